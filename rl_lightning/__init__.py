@@ -1,0 +1,45 @@
+"""Reinforcement learning built the Lightning way."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use: torch and Lightning take seconds, and `--version` needs neither.
+_HOMES = {
+    "A2C": "algorithms.a2c",
+    "DQN": "algorithms.dqn",
+    "PPO": "algorithms.ppo",
+    "SAC": "algorithms.sac",
+    "ActorCritic": "networks.actor_critic",
+    "Algorithm": "algorithms.base",
+    "CheckpointError": "errors",
+    "ConfigError": "errors",
+    "EnvDataModule": "data.module",
+    "EnvError": "errors",
+    "MLflowLogger": "runtime.tracking",
+    "NonFiniteError": "errors",
+    "Policy": "policies.base",
+    "PrioritizedReplayBuffer": "data.buffers",
+    "RLLightningError": "errors",
+    "ReplayBuffer": "data.buffers",
+    "ReservoirReplayBuffer": "data.buffers",
+    "ResourceError": "errors",
+    "Resources": "runtime.resources",
+    "StepProgressBar": "runtime.progress",
+    "Window": "data.layout",
+    "load_policy": "policies.loading",
+    "make_trainer": "runtime.trainer",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""One LightningModule per algorithm, their base class and the update mechanism."""

@@ -1,0 +1,1 @@
+"""From environments to batches: the DataModule, the collector and the buffers."""

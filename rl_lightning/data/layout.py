@@ -1,0 +1,82 @@
+"""The one data layout, and how an algorithm declares what it learns from.
+
+Experience is a table of rows. Row t of an episode holds:
+
+| Column                           | Meaning                                                          |
+|----------------------------------|------------------------------------------------------------------|
+| `observation`, `observation.KEY` | observation t: one column per entry of the space, one frame each |
+| `action_mask`                    | the choices that were legal there, if the env has masks          |
+| `action`                         | the action taken there: choices, then continuous values          |
+| `reward`                         | the reward that followed                                         |
+| `first`                          | the episode starts here                                          |
+| `terminated`, `truncated`        | this action ended the episode                                    |
+| `valid`                          | an action was taken here                                         |
+
+An episode's final observation has a row of its own, with every flag false and a zero reward, so the next
+observation of a valid row is always the next row. The collector emits flat rows in time order, with an `env`
+column. Algorithms receive columns shaped [batch, time, ...].
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from rl_lightning import checks
+
+if TYPE_CHECKING:
+    from rl_lightning.data.buffers import ReplayBuffer
+
+
+def is_observation(column: str) -> bool:
+    return column == "observation" or column.startswith("observation.")
+
+
+@dataclass(frozen=True)
+class Window:
+    """Consecutive rows of one env. A transition is a window of 2, an n-step return one of n + 1.
+
+    Args:
+        length: Rows in the window.
+        edge: What a window does at its episode's end. `stop` pads with the final observation's row, `repeat`
+            does too but keeps the last action in the padding, and `cross` runs on into the next episode.
+            Padding is never `valid`.
+        frame_stack: Above 1, observation columns come back as [batch, time, frame_stack, ...], oldest frame
+            first, with an episode's first frame standing in for those before it.
+    """
+
+    length: int
+    edge: Literal["stop", "repeat", "cross"] = "stop"
+    frame_stack: int = 1
+
+    def __post_init__(self) -> None:
+        checks.count("A window's length", self.length)
+        checks.one_of("A window's edge", self.edge, ("stop", "repeat", "cross"))
+        checks.count("frame_stack", self.frame_stack)
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Learn on-policy: each round brings the last `steps` steps of every env, once."""
+
+    steps: int
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Learn off-policy, from windows sampled out of a buffer.
+
+    Args:
+        window: What one sample is.
+        batch_size: Windows in a batch, per rank.
+        round_steps: Steps that a rank collects in a round, rounded up to one step of every env.
+        replay_ratio: Updates per step that a rank collects.
+        warmup_steps: Steps of uniformly random legal actions before the first update.
+        default_buffer: Makes the buffer when the user names none.
+    """
+
+    window: Window
+    batch_size: int
+    round_steps: int
+    replay_ratio: float
+    warmup_steps: int
+    default_buffer: Callable[[], "ReplayBuffer"]

@@ -1,0 +1,35 @@
+"""Failures that a user can mend. The command line prints their message and no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class RLLightningError(Exception):
+    """Base of every error whose message gives the cause and the mend."""
+
+
+class ConfigError(RLLightningError, ValueError):
+    """An argument, config file, space or pairing that cannot work."""
+
+
+class CheckpointError(RLLightningError, ValueError):
+    """A checkpoint that cannot be read, trusted or written."""
+
+
+class EnvError(RLLightningError, RuntimeError):
+    """An environment raised, died, hung or broke its own spaces."""
+
+
+class NonFiniteError(RLLightningError, FloatingPointError):
+    """NaN or infinity came from an environment or a loss."""
+
+
+class ResourceError(RLLightningError, RuntimeError):
+    """More devices were asked for than the machine has."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" for the nearest known name, or "" when none is near."""
+    spellings = {candidate.lower(): candidate for candidate in known}
+    nearest = get_close_matches(name.lower(), spellings, n=1)
+    return f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""

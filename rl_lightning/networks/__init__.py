@@ -1,0 +1,1 @@
+"""Plain torch modules: encoders, heads, distributions and the networks made of them."""

@@ -1,0 +1,1 @@
+"""Pure tensor functions: returns, advantages and losses."""

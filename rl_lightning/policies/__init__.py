@@ -1,0 +1,1 @@
+"""What acts: while collecting, evaluating and deployed."""

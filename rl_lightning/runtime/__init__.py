@@ -1,0 +1,1 @@
+"""Lightning plug-ins: resources, checkpoints, tracking and progress."""
