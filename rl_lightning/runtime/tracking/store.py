@@ -1,0 +1,159 @@
+"""Where runs are kept: choosing, checking, creating and opening an MLflow tracking store."""
+
+import os
+import re
+import sqlite3
+import threading
+from contextlib import closing
+from importlib.metadata import entry_points, version
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote, unquote
+
+from filelock import FileLock
+
+from rl_lightning.errors import ConfigError
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+KEY_TAG = "rl_lightning.key"
+SCHEMES = {"http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks", "databricks-uc"}
+PROBE_SECONDS = 5
+
+_SQLITE = re.compile(r"sqlite(?:\+\w+)?:///([^?]*)(\?.*)?", re.DOTALL)
+_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=[?&;])(?:password|pwd|token)=[^&;\s]*", re.IGNORECASE)
+
+# A child forked in the middle of an import inherits that module's lock, with no thread to release it.
+_importing = threading.RLock()
+
+
+def wait_for_imports() -> None:
+    if _importing.acquire(timeout=60):
+        _importing.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=wait_for_imports)
+
+
+def without_secrets(text: str) -> str:
+    """Remove the credentials from every URI in `text`."""
+    return _SECRETS.sub("", text)
+
+
+def _uris_are_quoted() -> bool:
+    """SQLAlchemy decodes the percent escapes in a database's path from 2.1 on."""
+    return not version("sqlalchemy").startswith(("1.", "2.0."))
+
+
+def sqlite_uri(database: Path) -> str:
+    path = database.as_posix()
+    return f"sqlite:///{quote(path, safe='/:') if _uris_are_quoted() else path}"
+
+
+def _check_scheme(uri: str) -> None:
+    scheme = re.split(r"[+:]", uri)[0] if ":" in uri or uri in SCHEMES else "file"
+    if scheme == "file":
+        if os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() in ("true", "1"):
+            return
+        cause = "is a folder, and MLflow no longer accepts its file store"
+    elif scheme in ("http", "https") and not re.match(r"https?://[^/:\s]", uri):
+        cause = "names no host"
+    elif scheme == "sqlite" and not ((match := _SQLITE.fullmatch(uri)) and match[1] not in ("", ":memory:")):
+        cause = "names no database file"
+    elif scheme in SCHEMES or scheme in entry_points(group="mlflow.tracking_store").names:
+        return
+    else:
+        cause = f"has the unknown scheme {scheme!r}"
+    raise ConfigError(
+        f"The tracking URI {without_secrets(uri)!r} {cause}. Set tracking_uri or MLFLOW_TRACKING_URI to "
+        "sqlite:///path/to/mlflow.db or http://host:port, or leave both unset for mlflow.db in this folder."
+    )
+
+
+class Store:
+    """The store at `uri`, else at `MLFLOW_TRACKING_URI`, else `mlflow.db` here. Only `connect` touches it."""
+
+    def __init__(self, uri: str | None = None) -> None:
+        named = uri or os.environ.get("MLFLOW_TRACKING_URI")
+        self.is_default = not named
+        self.uri = str(named or sqlite_uri(Path.cwd() / "mlflow.db"))
+        _check_scheme(self.uri)
+        self.database: Path | None = None
+        if match := _SQLITE.fullmatch(self.uri):
+            # Absolute, since the working directory may change before the first write.
+            self.database = Path(unquote(match[1]) if _uris_are_quoted() else match[1]).absolute()
+            self.uri = sqlite_uri(self.database) + (match[2] or "")
+
+        # MLflow takes these from the environment alone. The jitter would draw from the global `random`.
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
+
+    def __str__(self) -> str:
+        return str(self.database or without_secrets(self.uri))
+
+    @property
+    def artifact_root(self) -> Path | None:
+        """Beside a local database, where `mlflow ui` would put it. A server chooses its own."""
+        return self.database.parent / "mlruns" if self.database else None
+
+    def connect(self) -> "MlflowClient":
+        """Return a client, creating a local database if need be. Raises quickly when a server is down."""
+        with _importing:
+            from mlflow import MlflowClient
+            from mlflow.utils.logging_utils import should_suppress_logs_in_thread
+
+            if self.database:
+                import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
+
+        should_suppress_logs_in_thread.set(True)
+        if self.database:
+            _create_database(self.database)
+        elif self.uri.startswith("http"):
+            _probe(self.uri)
+        return MlflowClient(self.uri)
+
+
+def holds_run(database: Path, key: str) -> bool:
+    """Whether this file is an MLflow database with that run in it. Creates and migrates nothing."""
+    if not database.is_file():
+        return False
+    try:
+        with closing(sqlite3.connect(f"{database.absolute().as_uri()}?mode=rw", uri=True)) as connection:
+            found = connection.execute("SELECT 1 FROM tags WHERE key = ? AND value = ?", (KEY_TAG, key))
+            return found.fetchone() is not None
+    except sqlite3.Error:
+        return False
+
+
+def _create_database(database: Path) -> None:
+    """MLflow's migrations survive neither a rival process nor a kill: run them on a draft, under a lock."""
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    def exists() -> bool:
+        return database.is_file() and database.stat().st_size > 0
+
+    if exists():
+        return
+    database.parent.mkdir(parents=True, exist_ok=True)
+    draft, lock = (database.with_name(f".{database.name}.{suffix}") for suffix in ("draft", "lock"))
+    with FileLock(lock):
+        if not exists():
+            for leftover in (draft, Path(f"{draft}-journal"), Path(f"{database}-journal")):
+                leftover.unlink(missing_ok=True)
+            SqlAlchemyStore(sqlite_uri(draft), (database.parent / "mlruns").as_uri()).engine.dispose()
+            draft.replace(database)
+    lock.unlink(missing_ok=True)  # Safe now: whoever takes a new lock finds the database there.
+
+
+def _probe(uri: str) -> None:
+    """Ask once whether the server is up. The client's own requests retry for minutes before they fail."""
+    from mlflow.utils.credentials import get_default_host_creds
+    from mlflow.utils.rest_utils import http_request
+
+    try:
+        http_request(get_default_host_creds(uri), "/health", "GET", max_retries=0, timeout=PROBE_SECONDS)
+    except Exception as error:
+        raise ConnectionError("no answer") from error

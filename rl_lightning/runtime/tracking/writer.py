@@ -1,0 +1,185 @@
+"""Sends a spool's batches to their run in a store. Everything here may block and may raise."""
+
+import getpass
+import logging
+import threading
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rl_lightning.runtime.tracking.records import MAX_VALUE_LENGTH, Batch, Run
+from rl_lightning.runtime.tracking.spool import Spool
+from rl_lightning.runtime.tracking.store import KEY_TAG, Store
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run as StoredRun
+
+log = logging.getLogger(__name__)
+
+FILES_PER_ROUND = 100
+ITEMS_PER_REQUEST = {"params": 100, "tags": 100, "metrics": 1000}
+
+
+class RunWriter:
+    """Finds or creates one run in a store, and keeps it up to date."""
+
+    client: "MlflowClient"
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.run_id: str | None = None
+        self._lock = threading.Lock()
+        self._awaits_first_ending = False
+        self._refused: set[str] = set()
+
+    def send(self, spool: Spool) -> None:
+        """Send what the spool holds now, oldest first, and delete each file once the store has it."""
+        with self._lock:
+            if not spool.is_empty():
+                self.client = self.store.connect()
+                self._send_values(spool)
+                self._send_artifacts(spool)
+
+    def _send_values(self, spool: Spool) -> None:
+        waiting = spool.files("values")
+        for start in range(0, len(waiting), FILES_PER_ROUND):
+            files = waiting[start : start + FILES_PER_ROUND]
+            run, batch = spool.read(files)
+            if run:
+                self._write(self._open(run), batch)
+            for file in files:
+                file.unlink(missing_ok=True)
+
+    def _send_artifacts(self, spool: Spool) -> None:
+        failure, sent = None, set()
+        for file in spool.files("artifact"):
+            run, batch = spool.read([file])
+            try:
+                for path, folder in set(batch.artifacts) - sent:
+                    if run and Path(path).exists():
+                        self.client.log_artifact(self._open(run).info.run_id, path, folder)
+                    else:
+                        log.warning("%s was removed before it could be sent to MLflow.", path)
+                    sent.add((path, folder))
+                file.unlink(missing_ok=True)
+            except Exception as error:
+                failure = error
+        if failure:
+            raise failure
+
+    def _open(self, run: Run) -> "StoredRun":
+        """Look the run up afresh each time, since it can be deleted in the UI at any moment."""
+        stored = self._by_id(self.run_id or run.run_id, run.key)
+        if stored is None:
+            experiment_id = self._experiment_id(run.experiment)
+            found = self.client.search_runs([experiment_id], f"tags.`{KEY_TAG}` = '{run.key}'", max_results=1)
+            stored = found[0] if found else self._create(experiment_id, run)
+        self.run_id = stored.info.run_id
+        return stored
+
+    def _by_id(self, run_id: str | None, key: str) -> "StoredRun | None":
+        from mlflow import MlflowException
+
+        if run_id is None:
+            return None
+        try:
+            stored = self.client.get_run(run_id)
+        except MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                return None
+            raise
+        is_ours = stored.data.tags.get(KEY_TAG) == key
+        return stored if is_ours and stored.info.lifecycle_stage == "active" else None
+
+    def _create(self, experiment_id: str, run: Run) -> "StoredRun":
+        tags = {KEY_TAG: run.key}
+        with suppress(KeyError, OSError):  # A container's user may have no name.
+            tags["mlflow.user"] = getpass.getuser()
+        self._awaits_first_ending = True
+        # Always named: MLflow would draw a name from the global `random`.
+        return self.client.create_run(experiment_id, run.start_time, tags, run.name or run.key)
+
+    def _experiment_id(self, wanted: str) -> str:
+        """A deleted experiment keeps its name, so its successors are `name-2`, `name-3` and so on."""
+        from mlflow import MlflowException
+
+        root = self.store.artifact_root
+        numbers = count(2)
+        name = wanted
+        while True:
+            experiment = self.client.get_experiment_by_name(name)
+            if experiment is None:
+                try:
+                    return self.client.create_experiment(name, root.as_uri() if root else None)
+                except MlflowException:
+                    # Another run may have been quicker.
+                    if (experiment := self.client.get_experiment_by_name(name)) is None:
+                        raise
+            if experiment.lifecycle_stage == "active":
+                return experiment.experiment_id
+            name = f"{wanted}-{next(numbers)}"
+
+    def _write(self, stored: "StoredRun", batch: Batch) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        run_id = stored.info.run_id
+        params, changed_params = _new_and_changed(batch.params, stored.data.params, stored.data.tags)
+        origin, changed_origin = _new_and_changed(batch.provenance, stored.data.tags, stored.data.tags)
+        tags = origin | changed_origin | changed_params | dict(batch.tags)
+        self._log(run_id, "params", [Param(*item) for item in params.items()])
+        self._log(run_id, "tags", [RunTag(*item) for item in tags.items()])
+        self._log(run_id, "metrics", [Metric(*item) for item in batch.metrics])
+
+        for status, time, from_training in batch.statuses:
+            # A run's status tells how its training ended: a later test leaves it as it is.
+            if from_training or self._awaits_first_ending:
+                self._set_status(run_id, status, time)
+
+    def _set_status(self, run_id: str, status: str, time: int) -> None:
+        from mlflow.entities import RunStatus
+
+        if status == "RUNNING":
+            self.client.update_run(run_id, status)
+        else:
+            # The client's own `set_terminated` prints links to standard output.
+            store = self.client._tracking_client.store
+            store.update_run_info(run_id, RunStatus.from_string(status), time, run_name=None)
+            self._awaits_first_ending = False
+
+    def _log(self, run_id: str, kind: str, items: list[Any], size: int | None = None) -> None:
+        """One bad item spoils a whole request, so halve a refused request until that item is alone."""
+        from mlflow import MlflowException
+
+        size = size or ITEMS_PER_REQUEST[kind]
+        for start in range(0, len(items), size):
+            chunk = [item for item in items[start : start + size] if item.key not in self._refused]
+            try:
+                if chunk:
+                    arguments: dict[str, Any] = {kind: chunk}
+                    self.client.log_batch(run_id, synchronous=True, **arguments)
+            except MlflowException as error:
+                is_refusal = error.error_code == "INVALID_PARAMETER_VALUE"
+                if not is_refusal or self.client.get_run(run_id).info.lifecycle_stage != "active":
+                    raise
+                if len(chunk) > 1:
+                    self._log(run_id, kind, chunk, size=(len(chunk) + 1) // 2)
+                else:
+                    self._refused.add(chunk[0].key)
+                    log.warning("MLflow refuses %r, which is left out: %s", chunk[0].key, error.message)
+
+
+def _new_and_changed(
+    values: list[tuple[str, str]], stored: dict[str, str], tags: dict[str, str]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Split values into those not stored yet, and tags such as `changed.lr: "0.1 -> 0.01"` for the rest."""
+    new: dict[str, str] = {}
+    changed: dict[str, str] = {}
+    for name, value in values:
+        first = stored[name] if name in stored else new.setdefault(name, value)
+        tag = f"changed.{name}"
+        history = changed.get(tag) or tags.get(tag) or first
+        if history != value and not history.endswith(f" -> {value}"):
+            changed[tag] = f"{history} -> {value}"[-MAX_VALUE_LENGTH:]
+    return new, changed
