@@ -113,7 +113,8 @@ def conform(batch: Batch, schema: Arrays, given: Mapping[str, Any]) -> list[str]
         with np.errstate(invalid="ignore", over="ignore"):
             cast = values.astype(held.dtype)
         # Rounding between floats is expected. Anything else must keep the value.
-        same = np.isfinite(cast) == np.isfinite(values) if held.dtype.kind == "f" else cast == values
+        rounds = held.dtype.kind == values.dtype.kind == "f"
+        same = np.isfinite(cast) == np.isfinite(values) if rounds else cast == values
         if same.all():
             batch.columns[name] = cast
         elif held.dtype == np.int64 and values.dtype == np.float64 and isinstance(given[name], list | tuple):

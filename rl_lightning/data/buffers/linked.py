@@ -12,7 +12,7 @@ from rl_lightning.data.buffers.batch import Batch
 from rl_lightning.data.buffers.ring import Changes, Ring
 from rl_lightning.data.buffers.table import Table
 from rl_lightning.data.layout import Window, is_observation
-from rl_lightning.errors import ConfigError
+from rl_lightning.errors import CheckpointError, ConfigError
 
 # In place of a slot or a serial: a row that was overwritten, or never given.
 MISSING = -1
@@ -62,6 +62,8 @@ class LinkedRing(Ring):
         self.next = np.zeros(self.capacity, self.sizes.dtype)
         self.previous = np.zeros(self.capacity, self.sizes.dtype)
         self.streams: defaultdict[int, Stream] = defaultdict(Stream)
+        # `added` again, in memory that a state shares as it does the links, to tell if they have moved on.
+        self._live_added = np.zeros(1, np.int64)
 
     def add(self, batch: Batch) -> Changes:
         # Row by row: a round brings a handful, for which plain Python beats a chain of NumPy calls.
@@ -88,6 +90,7 @@ class LinkedRing(Ring):
             stream.newest, stream.running, stream.ended = serial, not last, ended
             for start, size in self._cut(stream.waiting, serial, first, valid, last):
                 self._publish(start, size, changes.gained)
+        self._live_added[0] = self.added
         self.items += len(changes.gained) - len(changes.lost)
         self._write_newest(batch.columns, len(batch))
         for slot in map(self._slot, cut_short):
@@ -97,6 +100,7 @@ class LinkedRing(Ring):
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
+            "live_added": torch.from_numpy(self._live_added),
             "next": torch.from_numpy(self.next[: self.rows]),
             "previous": torch.from_numpy(self.previous[: self.rows]),
             "streams": {
@@ -106,7 +110,13 @@ class LinkedRing(Ring):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["live_added"].item() != state["added"]:
+            raise CheckpointError(
+                "This state shares memory with a buffer that has taken rows since. "
+                "Save or deepcopy a state before the next add."
+            )
         super().load_state_dict(state)
+        self._live_added[0] = self.added
         self.next[: self.rows] = state["next"].numpy(force=True)
         self.previous[: self.rows] = state["previous"].numpy(force=True)
         for env, s in state["streams"].items():

@@ -101,7 +101,7 @@ class ReplayBuffer:
         self._rng = np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=tuple(b"buffer")))
         # Let go of the last run's columns first: both may not fit.
         self._adopt({}, None)
-        self._adopt(schema, self._new_store(schema, longest_item=1))
+        self._adopt(schema, self._new_store(schema))
 
     def add(self, rows: Mapping[str, Any]) -> None:
         """Copy in columns of lists, arrays or tensors, each [rows, ...], in time order.
@@ -115,7 +115,7 @@ class ReplayBuffer:
         if self._store is None:
             schema = schema_of(batch.columns)
             self._check_schema(schema, self.window)
-            conform(batch, schema, rows)
+            conform(batch, schema, rows)  # to native byte order
             store = self._new_store(schema, int(batch.item_lengths().max()))
             store.check(batch)
             self._adopt(schema, store)
@@ -165,9 +165,10 @@ class ReplayBuffer:
             store.table.load(state["columns"])
 
     def _adopt(self, schema: Arrays, store: Any) -> None:
+        """Start over with a `Ring` or a `Reservoir`, or with None until the columns are known."""
         self._schema, self._store = schema, store
 
-    def _new_store(self, schema: Arrays, longest_item: int) -> Any:
+    def _new_store(self, schema: Arrays, longest_item: int = 1) -> Any:
         return make_ring(self._table(schema, self.capacity), self.storage_unit, self.window)
 
     def _table(self, schema: Arrays, capacity: int) -> Table:
@@ -180,7 +181,7 @@ class ReplayBuffer:
 
     def _restore(self, schema: Arrays, state: Mapping[str, Any]) -> Any:
         """A store with the saved bookkeeping, whose table is ready for the saved columns."""
-        store = self._new_store(schema, state["store"].get("slot_rows", 1))
+        store = self._new_store(schema)
         store.load_state_dict(state["store"])
         store.table.check(state["columns"], store.filled_rows)
         return store
@@ -239,8 +240,7 @@ class ReplayBuffer:
 
     def _check_sample(self, n: int) -> int:
         if not len(self):
-            reason = "it holds no complete item yet" if self.num_timesteps else "it is empty"
-            raise ConfigError(f"Cannot sample the buffer: {reason}. Add rows until can_sample is true.")
+            raise ConfigError("The buffer is empty: it has no complete item. Add rows until it can_sample.")
         return checks.count("The number of items to sample", n)
 
     def _check_state(self, state: Mapping[str, Any]) -> Arrays:

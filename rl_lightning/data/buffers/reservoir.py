@@ -63,8 +63,8 @@ class Reservoir:
             check_episodes(batch, lengths, self.slot_rows, limit_name)
         elif batch.lengths is not None and (longest := batch.lengths.max()) > self.slot_rows:
             raise ConfigError(
-                f"An item of {longest:,} timesteps is larger than the reservoir's slots of {self.slot_rows:,}. "
-                "Set max_item_length to the longest that you will add, within the capacity."
+                f"An item of {longest:,} timesteps is larger than the reservoir's slots of "
+                f"{self.slot_rows:,}. Set max_item_length to the longest, within the capacity."
             )
 
     def add(self, batch: Batch, rng: np.random.Generator) -> None:
@@ -102,7 +102,8 @@ class Reservoir:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore a new reservoir's bookkeeping and stages. The table is the caller's to fill."""
-        self.offered = int(state["offered"])
+        self.slot_rows, self.offered = int(state["slot_rows"]), int(state["offered"])
+        self.sizes = np.zeros(self.table.capacity // self.slot_rows, np.int64)
         self.sizes[: self.items] = state["sizes"].numpy(force=True)
         for env, saved in state["stages"].items():
             stage = self._stage(env)
@@ -175,7 +176,7 @@ class ReservoirReplayBuffer(ReplayBuffer):
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {"max_item_length": self.max_item_length}
 
-    def _new_store(self, schema: Arrays, longest_item: int) -> Reservoir:
+    def _new_store(self, schema: Arrays, longest_item: int = 1) -> Reservoir:
         held = schema
         if self.window is None:
             slot_rows = self.max_item_length or min(longest_item, self.capacity)
@@ -201,7 +202,7 @@ class ReservoirReplayBuffer(ReplayBuffer):
         super()._check_window(window, copies)
         fixed = window.length if window else 1 if self.storage_unit == "timesteps" else None
         if fixed is not None and self.max_item_length not in (None, fixed):
-            raise ConfigError(f"Every item here has {fixed} rows. Leave max_item_length unset.")
+            raise ConfigError(f"These items have a fixed length of {fixed}. Leave max_item_length unset.")
 
     def _check_schema(self, schema: Arrays, window: Window | None) -> None:
         super()._check_schema(schema, window)
