@@ -36,6 +36,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     """
 
     _kind = "PrioritizedReplayBuffer"
+    _max_mass: float
 
     def __init__(
         self,

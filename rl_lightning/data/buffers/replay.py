@@ -240,7 +240,7 @@ class ReplayBuffer:
 
     def _check_sample(self, n: int) -> int:
         if not len(self):
-            raise ConfigError("The buffer is empty: it has no complete item. Add rows until it can_sample.")
+            raise ConfigError("The buffer is empty: it has no complete item to sample. Add rows first.")
         return checks.count("The number of items to sample", n)
 
     def _check_state(self, state: Mapping[str, Any]) -> Arrays:

@@ -39,7 +39,7 @@ class Ring:
         self.added = 0
         self.items = 0
         # Steps in the item that starts at each slot, or 0 where none does.
-        self.sizes = np.zeros(self.capacity, np.int32 if self.capacity < 2**31 else np.int64)
+        self.sizes: np.ndarray = np.zeros(self.capacity, np.int32 if self.capacity < 2**31 else np.int64)
 
     @property
     def rows(self) -> int:

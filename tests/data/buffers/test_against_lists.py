@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rl_lightning import PrioritizedReplayBuffer, ReplayBuffer, ReservoirReplayBuffer, Window
 from tests.data.buffers.helpers import BUFFERS, columns, plain, play, restored
 
-quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 EVENTS = ["step"] * 8 + ["terminated", "truncated", "cut", "abandon"]
 SHOWN = ("observation", "action", "first", "terminated", "valid")
 

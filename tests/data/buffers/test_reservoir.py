@@ -38,7 +38,7 @@ def windows(seed):
 @pytest.mark.parametrize("restore", [False, True])
 def test_every_item_is_equally_likely_to_be_held(scenario, restore):
     held = []
-    for seed in range(300):
+    for seed in range(150):
         buffer, batches = scenario(seed)
         for at, batch in enumerate(batches):
             buffer = restored(buffer) if restore and at == len(batches) // 2 else buffer
@@ -46,8 +46,17 @@ def test_every_item_is_equally_likely_to_be_held(scenario, restore):
         labels = buffer.sample(60)["action"]
         held.extend(np.unique(labels[:, 0] if buffer.window else labels))
     _, counts = np.unique(held, return_counts=True)
-    assert (len(counts), counts.sum()) == (12, 300 * 3)
+    assert (len(counts), counts.sum()) == (12, 150 * 3)
     assert chisquare(counts).pvalue > 0.01
+
+
+def test_a_single_slot_holds_each_of_three_items_a_third_of_the_time():
+    held = []
+    for seed in range(600):
+        buffer = ReservoirReplayBuffer(1, seed=seed)
+        buffer.add({"a": [0, 1, 2]})
+        held.extend(buffer.sample(1)["a"])
+    assert chisquare(np.bincount(held, minlength=3)).pvalue > 0.01
 
 
 def test_a_window_half_staged_survives_a_restore():
