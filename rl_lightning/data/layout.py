@@ -56,9 +56,15 @@ class Window:
 
 @dataclass(frozen=True)
 class Rollouts:
-    """Learn on-policy: each round brings the last `steps` steps of every env, once."""
+    """Learn on-policy: each round brings the last `steps` steps of every env, once.
+
+    Args:
+        steps: Steps per env in a round.
+        recorded: Parts of the policy's memory that become columns, as they were before each row's action.
+    """
 
     steps: int
+    recorded: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,7 @@ class Replay:
         replay_ratio: Updates per step that a rank collects.
         warmup_steps: Steps of uniformly random legal actions before the first update.
         default_buffer: Makes the buffer when the user names none.
+        recorded: As for `Rollouts`.
     """
 
     window: Window
@@ -80,3 +87,4 @@ class Replay:
     replay_ratio: float
     warmup_steps: int
     default_buffer: Callable[[], "ReplayBuffer"]
+    recorded: tuple[str, ...] = ()

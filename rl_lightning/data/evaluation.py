@@ -1,0 +1,95 @@
+"""Whole episodes on separate envs, for validation and test."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torchmetrics import MeanMetric
+
+from rl_lightning import randomness, ranks
+from rl_lightning.data.collector import Collector
+from rl_lightning.data.episodes import EpisodeFigures
+from rl_lightning.envs.base import Envs
+from rl_lightning.errors import EnvError, NonFiniteError
+from rl_lightning.policies.base import Policy
+
+Episode = dict[str, float]
+_LABELS = ("episode", "seed")
+
+
+@dataclass
+class Evaluation:
+    """The loader of `val` and `test`. A batch is one episode from each env, so short ones are not favoured.
+
+    Episode n always has the same seed, however many envs and ranks share the work.
+    """
+
+    envs: Envs
+    policy: Policy
+    stage: str
+    episodes: int
+    seed: int
+    rank: int
+    max_steps: int
+    deterministic: bool
+    info_metrics: Mapping[str, str]
+
+    def __len__(self) -> int:
+        return math.ceil(self.episodes / (self.envs.num_envs * ranks.world_size()))
+
+    def __iter__(self) -> Iterator[list[Episode]]:
+        self._unreported = set(self.info_metrics)
+        for batch in range(len(self)):
+            start = (batch * ranks.world_size() + self.rank) * self.envs.num_envs
+            try:
+                with randomness.forked(self.policy.like.device):
+                    episodes = self._play(start) if start < self.episodes else []
+            except (EnvError, NonFiniteError) as error:
+                error.args = (f"{error} (in a {self.stage} episode).",)
+                raise
+            if self._unreported and batch == len(self) - 1 and self.rank == 0:
+                warnings.warn(
+                    f"No {self.stage} episode reported {', '.join(sorted(self._unreported))} in its info. "
+                    "Check the keys of info_metrics.",
+                    stacklevel=1,
+                )
+            yield episodes
+
+    def _play(self, start: int) -> list[Episode]:
+        numbers = range(start, start + self.envs.num_envs)
+        seeds = [randomness.episode_seed(self.seed, self.stage, number) for number in numbers]
+        randomness.seed_globals(seeds[0])
+        collector = Collector(self.envs, lambda index, _: seeds[index])
+        collector.attach(self.policy)
+        collector.reset()
+        active = np.array(numbers) < self.episodes
+        figures = [EpisodeFigures(self.info_metrics) for _ in range(active.sum())]
+        with collector.acting():
+            for _ in range(self.max_steps):
+                _, step = collector.step(self.deterministic, active=active)
+                for index in active.nonzero()[0].tolist():
+                    figures[index].add(float(step.reward[index]), step.infos[index])
+                active &= ~(step.terminated | step.truncated)
+                if not active.any():
+                    break
+            else:
+                warnings.warn(
+                    f"A {self.stage} episode was cut at eval_max_steps={self.max_steps:,}. Give the env a time "
+                    "limit, or raise eval_max_steps.",
+                    stacklevel=1,
+                )
+        self._unreported.difference_update(*(each.reported for each in figures))
+        return [{"episode": start + i, "seed": seeds[i], **each.summary()} for i, each in enumerate(figures)]
+
+
+def summarize(episodes: list[Episode]) -> dict[str, float]:
+    """Each figure's mean over the episodes that have it. An episode that never reported success failed."""
+    metrics: dict[str, MeanMetric] = {}
+    for name in dict.fromkeys(name for episode in episodes for name in episode if name not in _LABELS):
+        values = [episode.get(name, 0.0 if name == "success" else math.nan) for episode in episodes]
+        metrics[name] = MeanMetric(nan_strategy="ignore", sync_on_compute=False).set_dtype(torch.float64)  # type: ignore[assignment]
+        metrics[name].update(torch.tensor(values, dtype=torch.float64))
+    return {name: metric.compute().item() for name, metric in metrics.items()}

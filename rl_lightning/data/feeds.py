@@ -1,0 +1,178 @@
+"""Collected rows to batches, in the way that the algorithm declared."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from rl_lightning import ranks
+from rl_lightning.data.buffers import PrioritizedReplayBuffer, ReplayBuffer
+from rl_lightning.data.collector import Collector, concatenate, select
+from rl_lightning.data.layout import Replay, Rollouts, is_observation
+from rl_lightning.envs.observations import Columns
+from rl_lightning.networks.encoders import Tensors
+from rl_lightning.plain import pack, unpack
+from rl_lightning.policies.base import Policy
+from rl_lightning.policies.normalizers import RewardNormalizer
+
+
+class Feed(ABC):
+    """Collects a round's steps, and hands out batches that are normalised and on the policy's device.
+
+    Attributes:
+        steps_per_env: The steps that each env takes in a round.
+    """
+
+    steps_per_env: int
+
+    def __init__(self, collector: Collector, policy: Policy, rewards: RewardNormalizer | None, clip_rewards: bool) -> None:
+        self.collector, self.policy = collector, policy
+        self._rewards, self._clip_rewards = rewards, clip_rewards
+
+    @property
+    def round_steps(self) -> int:
+        """How far a round moves the run's clock."""
+        return self.steps_per_env * self.collector.envs.num_envs * ranks.world_size()
+
+    @abstractmethod
+    def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
+        """Collect the round that starts at `steps`, and return its batches."""
+
+    @abstractmethod
+    def count_batches(self, steps: int) -> int:
+        """How many batches a run has handed out once it reaches `steps`."""
+
+    def write_back(self, batch: Tensors, priority: torch.Tensor) -> None:  # noqa: B027
+        """Take what an update learned about its samples. Only some buffers care."""
+
+    def _collect(self, random: bool = False) -> Columns:
+        rows = self.collector.collect(self.steps_per_env, random)
+        if self._clip_rewards:
+            rows["reward"] = np.sign(rows["reward"])
+        if self._rewards:
+            self._rewards.update(rows)
+        return rows
+
+    def _prepare(self, columns: Any) -> Tensors:
+        batch = self.policy.normalizer.forward(self.policy.as_tensors(columns))
+        if self._rewards:
+            batch["reward"] = self._rewards(batch["reward"])
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"collector": self.collector.state_dict(), "rewards": self._rewards and self._rewards.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._rewards and state["rewards"]:
+            self._rewards.load_state_dict(state["rewards"])
+        if (final_rows := self.collector.load_state_dict(state["collector"])) is not None:
+            self._close_episodes(final_rows)
+
+    @abstractmethod
+    def _close_episodes(self, final_rows: Columns) -> None:
+        """End the episodes that a resumed run could not continue."""
+
+
+class RolloutFeed(Feed):
+    """One batch a round: [env, time] rows, padded with the observation that each env has now reached."""
+
+    def __init__(self, experience: Rollouts, *args: Any) -> None:
+        super().__init__(*args)
+        self.steps_per_env = experience.steps
+        # The rows that the next rollout's frame stacks reach back to.
+        self._earlier: list[Columns] = []
+
+    def count_batches(self, steps: int) -> int:
+        return math.ceil(steps / self.round_steps)
+
+    def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
+        rows, normalizer = self._collect(), self.policy.normalizer
+        # The batch is scaled as the policy saw it when it acted, unless that was with no statistics at all.
+        if is_new := normalizer.is_new:
+            normalizer.update(rows)
+        batch = self._prepare(self._arrange(rows))
+        if not is_new:
+            normalizer.update(rows)
+        return iter([batch])
+
+    def _arrange(self, rows: Columns) -> Columns:
+        num_envs, frame_stack = self.collector.envs.num_envs, self.policy.spaces.frame_stack
+        fresh = np.bincount(rows["env"], minlength=num_envs)
+        table = concatenate([*self._earlier, rows, self.collector.current_rows()])
+        order = np.argsort(table["env"], kind="stable")
+        last = np.cumsum(np.bincount(table["env"])) - 1
+        length = max(fresh.max(), self.steps_per_env) + 1
+        places = np.minimum((last - fresh)[:, None] + np.arange(length), last[:, None])
+        index = frames = order[places]
+        if frame_stack > 1:
+            stack, first = [places], table["first"][order]
+            for _ in range(frame_stack - 1):
+                stack.append(np.where(first[stack[-1]], stack[-1], stack[-1] - 1))
+            frames = order[np.stack(stack[::-1], -1)]
+            distance = last[table["env"][order]] - np.arange(len(order))
+            self._earlier = [select(table, order[(distance > 0) & (distance < frame_stack)])]
+        del table["env"]
+        return {name: column[frames if is_observation(name) else index] for name, column in table.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"earlier": pack(self._earlier)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._earlier = unpack(state["earlier"])
+        super().load_state_dict(state)
+
+    def _close_episodes(self, final_rows: Columns) -> None:
+        self._earlier = []
+
+
+class ReplayFeed(Feed):
+    """Adds each round's rows to a buffer, and samples as many batches as the steps have earned."""
+
+    def __init__(self, experience: Replay, buffer: ReplayBuffer, seed: int, *args: Any) -> None:
+        super().__init__(*args)
+        self._replay, self.buffer = experience, buffer
+        num_envs = self.collector.envs.num_envs
+        self.steps_per_env = math.ceil(experience.round_steps / num_envs)
+        self._every_rank_can_sample = False
+        window = replace(experience.window, frame_stack=self.policy.spaces.frame_stack)
+        example = select(self.collector.current_rows(), np.arange(1))
+        buffer.configure(window, example, num_envs=num_envs, seed=seed)
+
+    def count_batches(self, steps: int) -> int:
+        learning_steps = max(0, steps - self._replay.warmup_steps) / ranks.world_size()
+        # The margin keeps a ratio such as 0.1 from losing an update to rounding.
+        return math.floor(learning_steps * self._replay.replay_ratio + 1e-6)
+
+    def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
+        rows = self._collect(random=steps < self._replay.warmup_steps)
+        self.buffer.add(rows)
+        self.policy.normalizer.update(rows)
+        if not self._every_rank_can_sample:
+            self._every_rank_can_sample = not ranks.total(not self.buffer.can_sample)
+        due = self.count_batches(steps + self.round_steps) - self.count_batches(steps)
+        return (self._sample(progress) for _ in range(due if self._every_rank_can_sample else 0))
+
+    def _sample(self, progress: float) -> Tensors:
+        buffer, size = self.buffer, self._replay.batch_size
+        if isinstance(buffer, PrioritizedReplayBuffer):
+            return self._prepare(buffer.sample(size, beta=buffer.beta + (1 - buffer.beta) * progress))
+        return self._prepare(buffer.sample(size))
+
+    def write_back(self, batch: Tensors, priority: torch.Tensor) -> None:
+        # A loss that is not finite is reported as such at the round's end.
+        if isinstance(self.buffer, PrioritizedReplayBuffer) and priority.isfinite().all():
+            self.buffer.update_priorities(batch["index"].cpu().numpy(), priority.cpu().numpy())
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"buffer": self.buffer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.buffer.load_state_dict(state["buffer"])
+        super().load_state_dict(state)
+
+    def _close_episodes(self, final_rows: Columns) -> None:
+        self.buffer.add(final_rows)

@@ -1,0 +1,282 @@
+"""The DataModule: it owns the envs, the collector and the buffer."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from lightning import LightningDataModule, Trainer
+
+from rl_lightning import checks, randomness
+from rl_lightning.data.buffers import ReplayBuffer
+from rl_lightning.data.collector import Collector
+from rl_lightning.data.episodes import REDUCTIONS
+from rl_lightning.data.evaluation import Evaluation
+from rl_lightning.data.feeds import Feed, ReplayFeed, RolloutFeed
+from rl_lightning.data.layout import Replay, Rollouts
+from rl_lightning.data.rounds import Rounds
+from rl_lightning.envs.base import Envs
+from rl_lightning.envs.making import EnvRecipe, start_envs
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError
+from rl_lightning.policies.base import Policy
+from rl_lightning.policies.normalizers import RewardNormalizer
+from rl_lightning.runtime.clock import StepClock, lift_epoch_limits
+from rl_lightning.runtime.support import refuse_unsupported_callbacks, refuse_unsupported_options
+
+MAX_ENVS = 65_536
+MAX_FRAME_STACK = 256
+MAX_EPISODES = 1_000_000
+_VALIDATIONS_PER_RUN = 10
+
+
+class EnvDataModule(LightningDataModule):
+    """Feeds an algorithm from an environment, and evaluates it on separate ones.
+
+    Args:
+        env: A Gymnasium id, `module:name` (a callable of that module, or an id that it registers), or a callable.
+            A callable returns an env or a vector env.
+        total_steps: The run's length: decisions, summed over envs and ranks. The last round is finished.
+        num_envs: Training envs per rank. By default 1, or as many as the callable's vector env has.
+        env_kwargs: Passed to `gymnasium.make`, or to the callable.
+        wrappers: Applied in order. Each is an import path, `{class_path, init_args}` or a callable.
+        native_vector: Make the id's own vectorised implementation, rather than `num_envs` single envs.
+        atari: Standard Atari preprocessing: no-op starts, 4 frames a step, grey, 84×84. It also makes
+            `frame_stack` default to 4 and `clip_rewards` to true.
+        action_repeat: Apply each action this many times.
+        frame_stack: Show the policy this many observations at once. Each is still stored once.
+        drop_observations: Dotted keys of observation entries to ignore.
+        normalize_observations: Standardise vector observations by running statistics, kept with the policy.
+        normalize_rewards: Learn from rewards scaled by the running deviation of the return.
+        clip_rewards: Learn from the sign of each reward. Reported returns are always raw.
+        buffer: The replay buffer of an off-policy algorithm. Each has a default.
+        replay_episodes: On resume, bring envs back mid-episode by replaying their actions. Switch it off for
+            real hardware.
+        eval_env: The env for validation and test, if it is not `env`.
+        eval_env_kwargs: Its arguments. Without `eval_env`, they are laid over `env_kwargs`.
+        eval_wrappers: Its wrappers, if they are not `wrappers`.
+        num_eval_envs: Evaluation envs per rank. By default no more than there are training envs.
+        eval_deterministic: Evaluate the best action, rather than explore as in training.
+        eval_max_steps: Cut an evaluation episode here, with a warning.
+        val_every: Steps between validations. By default a tenth of the run; 0 builds no second env.
+        val_episodes: Episodes per validation, always with the same seeds.
+        test_episodes: Episodes per test, with seeds that neither training nor validation uses.
+        info_metrics: Keys of `info` to report, each with its reduction over an episode: sum, mean, min, max
+            or last.
+        seed: Seeds envs and sampling. By default, the run's seed.
+    """
+
+    def __init__(
+        self,
+        env: str | Callable[..., Any],
+        *,
+        total_steps: int = 100_000,
+        num_envs: int | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        wrappers: list[Any] | None = None,
+        native_vector: bool = False,
+        atari: bool = False,
+        action_repeat: int = 1,
+        frame_stack: int | None = None,
+        drop_observations: list[str] | None = None,
+        normalize_observations: bool = False,
+        normalize_rewards: bool = False,
+        clip_rewards: bool | None = None,
+        buffer: ReplayBuffer | None = None,
+        replay_episodes: bool = True,
+        eval_env: str | Callable[..., Any] | None = None,
+        eval_env_kwargs: dict[str, Any] | None = None,
+        eval_wrappers: list[Any] | None = None,
+        num_eval_envs: int | None = None,
+        eval_deterministic: bool = True,
+        eval_max_steps: int = 30_000,
+        val_every: int | None = None,
+        val_episodes: int = 10,
+        test_episodes: int = 100,
+        info_metrics: dict[str, str] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self.arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__()
+        for name, value in (("env", env), ("eval_env", eval_env or env)):
+            if not isinstance(value, str) and not callable(value):
+                raise ConfigError(f"{name} must be an id or a callable that makes an env, such as `lambda: MyEnv()`.")
+        self.total_steps = checks.count("total_steps", total_steps, 0)
+        self.num_envs = _optional_count("num_envs", num_envs, 1, MAX_ENVS)
+        self.frame_stack = _optional_count("frame_stack", frame_stack, 1, MAX_FRAME_STACK) or (4 if atari else 1)
+        self.drop_observations = drop_observations or []
+        self.normalize_observations, self.normalize_rewards = normalize_observations, normalize_rewards
+        self.clip_rewards = atari if clip_rewards is None else clip_rewards
+        self.buffer, self.replay_episodes = buffer, replay_episodes
+        self.num_eval_envs = _optional_count("num_eval_envs", num_eval_envs, 1, MAX_ENVS)
+        self.eval_deterministic = eval_deterministic
+        self.eval_max_steps = checks.count("eval_max_steps", eval_max_steps)
+        self.val_every = _optional_count("val_every", val_every, 0)
+        self.val_episodes = checks.count("val_episodes", val_episodes, maximum=MAX_EPISODES)
+        self.test_episodes = checks.count("test_episodes", test_episodes, maximum=MAX_EPISODES)
+        self.info_metrics = info_metrics or {}
+        for key, reduction in self.info_metrics.items():
+            checks.one_of(f"info_metrics.{key}", reduction, REDUCTIONS)
+            if key in ("return", "length", "episode", "seed"):
+                raise ConfigError(f"info_metrics cannot use the name {key!r}, which is taken. Rename it in the env.")
+        self.seed = _optional_count("seed", seed, 0)
+
+        repeat = checks.count("action_repeat", action_repeat)
+        self._recipe = EnvRecipe(env, env_kwargs or {}, wrappers or (), atari, repeat, native_vector)
+        self._eval_recipe = replace(
+            self._recipe,
+            env=eval_env or env,
+            kwargs={**({} if eval_env else self._recipe.kwargs), **(eval_env_kwargs or {})},
+            wrappers=self._recipe.wrappers if eval_wrappers is None else eval_wrappers,
+        )
+        self._train_envs: Envs | None = None
+        self._eval_envs: Envs | None = None
+        self._feed: Feed | None = None
+        self._finished_state: dict[str, Any] = {}
+
+    @property  # type: ignore[override]
+    def trainer(self) -> Any:
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        # Being attached is the only moment that comes before Lightning checks and fixes its own limits.
+        self._trainer = trainer
+        if trainer is not None and trainer.state.fn == "fit":
+            refuse_unsupported_options(trainer, self.total_steps)
+            lift_epoch_limits(trainer)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of this rank's training envs, or read an attribute, and return each env's result."""
+        return self._running_envs().call(name, *args, **kwargs)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an attribute of this rank's training envs. A resumed run remembers it."""
+        self._running_envs().set_attr(name, value)
+
+    def _running_envs(self) -> Envs:
+        if self._train_envs is None:
+            raise ConfigError("The training envs exist only during fit. Reach them from a callback's hooks.")
+        return self._train_envs
+
+    @property
+    def recent_return(self) -> float | None:
+        """The mean return of this rank's latest training episodes."""
+        return self._feed.collector.episodes.recent_return if self._feed else None
+
+    def setup(self, stage: str) -> None:
+        self._seed = randomness.run_seed() if self.seed is None else self.seed
+        episodes = self.test_episodes if stage == "test" else self.val_episodes
+        if stage == "fit":
+            self._start_training_envs()
+        elif stage == "predict":
+            raise ConfigError("There is no dataset to predict on. Use `test`, or load_policy(...).act(observation).")
+        if stage != "fit" or self.clock.validates:
+            count = self.num_eval_envs or min(self.num_envs or 1, math.ceil(episodes / self.trainer.world_size))
+            self._eval_envs = start_envs(self._eval_recipe, count, self.drop_observations)
+            if stage != "fit":
+                self.spaces = self._prepared(self._eval_envs.spaces, masked=False)
+            elif difference := self.spaces.difference(self._eval_envs.spaces):
+                raise ConfigError(f"The training and evaluation envs differ in their {difference}. Make them agree.")
+
+    def _start_training_envs(self) -> None:
+        tenth = max(1, self.total_steps // _VALIDATIONS_PER_RUN)
+        self.clock = StepClock(self.trainer, self.total_steps, tenth if self.val_every is None else self.val_every)
+        envs = self._train_envs = start_envs(self._recipe, self.num_envs, self.drop_observations, self.replay_episodes)
+        if self.num_envs not in (None, envs.num_envs):
+            raise ConfigError(f"num_envs is {self.num_envs}, but the vector env has {envs.num_envs}. Leave it out.")
+        self._collector = Collector(envs, self._training_seed)
+        self._collector.reset()
+        self.spaces = self._prepared(envs.spaces, masked="action_mask" in self._collector.observation)
+
+    def _training_seed(self, env: int, episode: int) -> int:
+        return randomness.episode_seed(self._seed, "train", self.trainer.global_rank, env, episode)
+
+    def _prepared(self, spaces: Spaces, masked: bool) -> Spaces:
+        return replace(
+            spaces, masked=masked, frame_stack=self.frame_stack, normalize_observations=self.normalize_observations
+        )
+
+    def connect(self, policy: Policy, experience: Rollouts | Replay, gamma: float) -> None:
+        """Collect with `policy`, in the form that `experience` declares. The same policy again continues its run."""
+        continues = self._feed is not None and self._feed.policy is policy and bool(self._finished_state)
+        self._collector.attach(policy, experience.recorded)
+        rewards = RewardNormalizer(self._collector.envs.num_envs, gamma) if self.normalize_rewards else None
+        shared = self._collector, policy, rewards, self.clip_rewards
+        if isinstance(experience, Replay):
+            self.buffer = experience.default_buffer() if self.buffer is None else self.buffer
+            seed = randomness.derive_seed(self._seed, "buffer", self.trainer.global_rank)
+            self._feed = ReplayFeed(experience, self.buffer, seed, *shared)
+        elif self.buffer is None:
+            self._feed = RolloutFeed(experience, *shared)
+        else:
+            raise ConfigError(
+                f"{type(self.trainer.lightning_module).__name__} learns only from its latest steps, so it cannot "
+                "use a replay buffer. Remove the buffer, or choose an off-policy algorithm such as DQN or SAC."
+            )
+        refuse_unsupported_callbacks(self.trainer, self._feed.round_steps)
+        self.clock.start_at(0)
+        if continues and not self.trainer.ckpt_path:
+            self.load_state_dict(self._finished_state)
+        self._finished_state = {}
+
+    @property
+    def feed(self) -> Feed:
+        assert self._feed is not None, "connect() comes first"
+        return self._feed
+
+    def train_dataloader(self) -> Rounds:
+        return Rounds(self.feed, self.clock)
+
+    def val_dataloader(self) -> Evaluation:
+        return self._evaluation("val", self.val_episodes)
+
+    def test_dataloader(self) -> Evaluation:
+        return self._evaluation("test", self.test_episodes)
+
+    def _evaluation(self, stage: str, episodes: int) -> Evaluation:
+        assert self._eval_envs is not None, "setup() comes first"
+        return Evaluation(
+            envs=self._eval_envs,
+            policy=self.trainer.lightning_module.policy,
+            stage=stage,
+            episodes=episodes,
+            seed=self._seed,
+            rank=self.trainer.global_rank,
+            max_steps=self.eval_max_steps,
+            deterministic=self.eval_deterministic,
+            info_metrics=self.info_metrics,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's share of the run. A buffer's columns are not copied."""
+        if self._train_envs is None or self._feed is None:
+            return self._finished_state
+        return {"seed": self._seed, "steps": self.clock.steps, "feed": self._feed.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._seed = state_dict["seed"]
+        self.clock.start_at(state_dict["steps"])
+        self.feed.load_state_dict(state_dict["feed"])
+
+    def teardown(self, stage: str) -> None:
+        # The run can still be saved or continued once its envs are gone.
+        self._finished_state = self.state_dict()
+        self._close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        with suppress(Exception):
+            self._close()
+
+    def _close(self) -> None:
+        opened = self._train_envs, self._eval_envs
+        self._train_envs = self._eval_envs = None
+        if self.trainer.state.fn == "fit" and hasattr(self, "clock"):
+            self.clock.release()
+        for envs in filter(None, opened):
+            envs.close()
+
+
+def _optional_count(name: str, value: int | None, minimum: int, maximum: int | None = None) -> int | None:
+    return None if value is None else checks.count(name, value, minimum, maximum)

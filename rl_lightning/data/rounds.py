@@ -1,0 +1,64 @@
+"""The training loader. One batch of Lightning's is one round: some steps, then the updates that they earn."""
+
+import math
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from rl_lightning import ranks
+from rl_lightning.data.feeds import Feed
+from rl_lightning.errors import EnvError, NonFiniteError
+from rl_lightning.networks.encoders import Tensors
+from rl_lightning.runtime.clock import StepClock
+
+
+class Round:
+    """Iterates over the round's batches, each sampled only when it is asked for.
+
+    Attributes:
+        start: The run's step count before this round's steps.
+        end: The count after them.
+    """
+
+    def __init__(self, feed: Feed, start: int, progress: float) -> None:
+        self._feed = feed
+        self._batches = feed.advance(start, progress)
+        self.start, self.end = start, start + feed.round_steps
+
+    def __iter__(self) -> Iterator[Tensors]:
+        return self._batches
+
+    def crosses(self, interval: int) -> bool:
+        """Whether the step count passed a multiple of `interval` in this round."""
+        return self.end // interval > self.start // interval
+
+    def write_back(self, batch: Tensors, priority: Tensor) -> None:
+        """Tell the buffer how much each sample [batch] has left to teach."""
+        self._feed.write_back(batch, priority)
+
+
+class Rounds:
+    """Collects a round whenever the Trainer asks for a batch, until the clock says stop."""
+
+    def __init__(self, feed: Feed, clock: StepClock) -> None:
+        self._feed, self._clock = feed, clock
+        self._length = math.ceil(clock.steps_left / feed.round_steps)
+
+    def __len__(self) -> int:
+        # A loader with no length is prefetched, which would make every rollout one update stale. One more than
+        # is needed, because Lightning treats an epoch's last batch specially.
+        return self._length + 1
+
+    def __iter__(self) -> Iterator[Round]:
+        clock = self._clock
+        while clock.steps_left:
+            try:
+                round = Round(self._feed, clock.steps, clock.progress)
+            except (EnvError, NonFiniteError) as error:
+                collector = self._feed.collector
+                step = clock.steps + collector.steps_begun * collector.envs.num_envs * ranks.world_size()
+                error.args = (f"{error} (at step {step:,}).",)
+                raise
+            clock.advance(round.end)
+            yield round
+        clock.stop()

@@ -1,0 +1,134 @@
+"""Actions of any space as one float32 vector, and masks as one boolean vector."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rl_lightning.envs import trees
+from rl_lightning.errors import ConfigError, EnvError
+
+# Envs write "no bound" as the largest float as often as they write it as infinity.
+_NO_BOUND = 1e30
+
+
+class _Choices:
+    """A Discrete, MultiDiscrete or MultiBinary leaf."""
+
+    def __init__(self, space: Any, offset: int) -> None:
+        self.space = space
+        self.sizes, self.start = trees.choices(space)
+        self.place = slice(offset, offset + len(self.sizes))
+
+    def decode(self, actions: np.ndarray) -> np.ndarray:
+        values = (actions[:, self.place] + self.start).astype(self.space.dtype)
+        return values.reshape(len(actions), *self.space.shape)
+
+
+class _Continuous:
+    """A Box leaf. [-1, 1] spans each dimension that has two bounds; the others keep their own scale."""
+
+    def __init__(self, space: spaces.Box, offset: int) -> None:
+        self.space = space
+        self.low, self.high = (np.ravel(bound).astype(np.float64) for bound in (space.low, space.high))
+        has_low, has_high = self.low > -_NO_BOUND, self.high < _NO_BOUND
+        self.bounded = has_low & has_high
+        low, high = np.where(has_low, self.low, 0), np.where(has_high, self.high, 0)
+        self.centre = np.where(self.bounded, (low + high) / 2, low + high)
+        self.radius = np.where(self.bounded, (high - low) / 2, 1)
+        self.place = slice(offset, offset + len(self.low))
+        self.is_whole = np.dtype(space.dtype).kind != "f"
+
+    def decode(self, actions: np.ndarray) -> np.ndarray:
+        values = np.minimum(np.maximum(self.centre + self.radius * actions[:, self.place], self.low), self.high)
+        if self.is_whole:
+            values = values.round()
+        return values.astype(self.space.dtype).reshape(len(actions), *self.space.shape)
+
+
+class ActionCodec:
+    """Turns action vectors into what the env takes.
+
+    A vector holds the index of each categorical variable, then every continuous value, each in the space's
+    order. A mask holds each categorical variable's choices, one variable after another.
+
+    Attributes:
+        sizes: How many choices each categorical variable has.
+        num_continuous: How many continuous values follow them.
+        unbounded: The names of the continuous dimensions that lack a bound.
+    """
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        leaves = list(trees.leaves(space))
+        for path, leaf in leaves:
+            if not isinstance(leaf, trees.LEAF_SPACES):
+                raise ConfigError(
+                    f"{trees.dotted('action', path)} is a {type(leaf).__name__} space. Use a wrapper that "
+                    "offers Box, Discrete, MultiDiscrete or MultiBinary actions, in any Dict or Tuple."
+                )
+        self.sizes = tuple(
+            int(size) for _, leaf in leaves if not isinstance(leaf, spaces.Box) for size in trees.choices(leaf)[0]
+        )
+        self.unbounded: list[str] = []
+        self._parts: list[_Choices | _Continuous] = []
+        next_choice, next_value = 0, len(self.sizes)
+        for path, leaf in leaves:
+            if isinstance(leaf, spaces.Box):
+                self._parts.append(box := _Continuous(leaf, next_value))
+                self.unbounded += [f"{trees.dotted('action', path)}[{i}]" for i in np.flatnonzero(~box.bounded)]
+                next_value = box.place.stop
+            else:
+                self._parts.append(_Choices(leaf, next_choice))
+                next_choice = self._parts[-1].place.stop
+        self.size = next_value
+        self.num_continuous = self.size - len(self.sizes)
+        self.mask_size = sum(self.sizes)
+        self._mask_starts = np.cumsum((0, *self.sizes[:-1]))
+        self._is_nested = not isinstance(space, trees.LEAF_SPACES)
+        if not self.size:
+            raise ConfigError(f"The action space {space} is empty. Give the env something to decide.")
+
+    def decode_batch(self, actions: np.ndarray) -> Any:
+        """[batch, size] to a vector env's batched action."""
+        return trees.assemble(self.space, (part.decode(actions) for part in self._parts))
+
+    def decode(self, actions: np.ndarray) -> Any:
+        """[batch, size] to a sequence of actions, each with the space's exact nesting, shape and dtype."""
+        parts = [self._split(part, part.decode(actions)) for part in self._parts]
+        if not self._is_nested:
+            return parts[0]
+        return [trees.assemble(self.space, iter(values)) for values in zip(*parts, strict=True)]
+
+    @staticmethod
+    def _split(part: _Choices | _Continuous, values: np.ndarray) -> Any:
+        # Indexing gives NumPy scalars, which Discrete wants and a Box of shape () does not.
+        is_scalar_box = values.ndim == 1 and isinstance(part, _Continuous)
+        return [np.asarray(value) for value in values] if is_scalar_box else values
+
+    def flatten_mask(self, mask: Any) -> np.ndarray:
+        """One env's mask, flat or nested like the action space, as booleans shaped [mask_size]."""
+        flat = _flatten(mask, self.space)
+        if len(flat) != self.mask_size:
+            raise EnvError(
+                f"the action mask has {len(flat)} entries, but {self.space} has {self.mask_size} choices"
+            )
+        return flat != 0
+
+    def is_legal(self, action: np.ndarray, mask: np.ndarray) -> bool:
+        return bool(mask[self._mask_starts + action[: len(self.sizes)].astype(np.int64)].all())
+
+    def is_stuck(self, masks: np.ndarray) -> np.ndarray:
+        """For masks [batch, mask_size], whether some variable has no legal choice: [batch]."""
+        return ~np.logical_or.reduceat(masks, self._mask_starts, axis=1).all(axis=1)
+
+
+def _flatten(mask: Any, space: Any) -> np.ndarray:
+    if isinstance(mask, dict) and isinstance(space, spaces.Dict):
+        parts = [_flatten(mask.get(key), child) for key, child in space.spaces.items()]
+    elif isinstance(mask, tuple | list) and not all(np.isscalar(part) for part in mask):
+        nested = isinstance(space, spaces.Tuple) and len(space) == len(mask)
+        parts = [_flatten(part, space[i] if nested else None) for i, part in enumerate(mask)]
+    else:
+        return np.zeros(0) if mask is None else np.ravel(mask)
+    return np.concatenate(parts)

@@ -1,0 +1,158 @@
+"""Single envs, stepped one after another in this process.
+
+Gymnasium's SyncVectorEnv would do, but it cannot leave a finished env idle, and it casts every env's info to the
+first one's dtype, so that a 0 in env 0 turns a 0.7 in env 1 into 0.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rl_lightning.envs.base import MASKS_COME_AND_GO, Envs, Step, blame, check_arrival, check_step, given_mask
+from rl_lightning.envs.journal import Journal, layers, owner
+from rl_lightning.envs.observations import Columns
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError, EnvError
+
+
+def assign(env: gym.Env, name: str, value: Any) -> None:
+    setattr(owner(env, name), name, value)
+
+
+class EnvGroup(Envs):
+    """A list of envs with the same spaces.
+
+    Args:
+        envs: The environments, which the group closes.
+        drop: Observation entries to leave out.
+        replay: Record open episodes, so that `restore` can play them again.
+        first_index: The number by which errors call the first env.
+    """
+
+    def __init__(
+        self, envs: Sequence[gym.Env], drop: Sequence[str] = (), replay: bool = False, first_index: int = 0
+    ) -> None:
+        self.envs = list(envs)
+        self.num_envs = len(envs)
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise ConfigError("The env callable returned the same object twice. It must make a new env each time.")
+        self.spaces = Spaces.of(envs[0].observation_space, envs[0].action_space, drop)
+        self._first_index = first_index
+        self._journals = [Journal(env, replay, partial(assign, env)) for env in envs]
+        self._mask_methods = [_mask_method(env) for env in envs]
+        self._masked: bool | None = None if self.spaces.action.sizes else False
+
+    def reset(self, seeds: Sequence[int]) -> Columns:
+        return self.restart(range(self.num_envs), seeds)
+
+    def restart(self, indices: Sequence[int], seeds: Sequence[int]) -> Columns:
+        columns = self._allocate()
+        for index, seed in zip(indices, seeds, strict=True):
+            self._reset_one(columns, index, seed)
+        unchanged = np.ones(self.num_envs, bool)
+        unchanged[list(indices)] = False
+        check_arrival(self.spaces, columns, unchanged, self._first_index)
+        return {name: column[list(indices)] for name, column in columns.items()}
+
+    def step(self, actions: np.ndarray, active: np.ndarray | None = None) -> Step:
+        count = self.num_envs
+        infos: list[Any] = [{}] * count
+        step = Step(self._allocate(), np.zeros(count), np.zeros(count, bool), np.zeros(count, bool), infos)
+        columns, reward, terminated, truncated, _ = step
+        decoded = self.spaces.action.decode(actions)
+        for index in range(count) if active is None else np.flatnonzero(active).tolist():
+            try:
+                self._journals[index].record(actions[index])
+                observation, earned, ended, cut, infos[index] = self.envs[index].step(decoded[index])
+                reward[index], terminated[index], truncated[index] = _scalar(earned), _scalar(ended), _scalar(cut)
+                self._write(columns, index, observation, infos[index], over=ended or cut)
+            except Exception as error:
+                raise blame(f"Env {self._first_index + index}", error)  # noqa: B904
+        over = terminated | truncated
+        check_step(self.spaces, step, over if active is None else over | ~active, self._first_index)
+        return step
+
+    def _allocate(self) -> Columns:
+        columns = self.spaces.observation.allocate(self.num_envs)
+        if self._masked:
+            columns["action_mask"] = np.ones((self.num_envs, self.spaces.action.mask_size), bool)
+        return columns
+
+    def _reset_one(self, columns: Columns, index: int, seed: int) -> None:
+        try:
+            self._journals[index].begin(seed)
+            result = self.envs[index].reset(seed=seed)
+            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+                raise EnvError("reset() must return (observation, info), as Gymnasium envs do")
+            self._write(columns, index, *result, over=False)
+        except Exception as error:
+            raise blame(f"Env {self._first_index + index}", error)  # noqa: B904
+
+    def _write(self, columns: Columns, index: int, observation: Any, info: dict[str, Any], over: bool) -> None:
+        self.spaces.observation.write(columns, index, observation)
+        if not self.spaces.action.sizes:
+            return
+        mask = given_mask(observation, info)
+        if mask is None and not over and (method := self._mask_methods[index]):
+            mask = method()
+        if self._masked is None:
+            self._masked = mask is not None
+            columns.update(self._allocate() | columns)
+        if mask is not None and self._masked:
+            columns["action_mask"][index] = self.spaces.action.flatten_mask(mask)
+        elif not over and (self._masked or mask is not None):
+            raise EnvError(MASKS_COME_AND_GO)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        results = []
+        for env, journal in zip(self.envs, self._journals, strict=True):
+            result = getattr(owner(env, name), name)
+            if callable(result):
+                result = result(*args, **kwargs)
+                journal.note_call(name, result)
+            results.append(result)
+        return results
+
+    def set_attr(self, name: str, value: Any) -> None:
+        for journal in self._journals:
+            journal.set_attr(name, value)
+
+    def state_dict(self) -> list[Any]:
+        return [journal.state_dict() for journal in self._journals]
+
+    def restore(self, states: Sequence[Any]) -> tuple[Columns, np.ndarray]:
+        columns = self._allocate()
+        restored = [
+            self._journals[index].restore(
+                state,
+                (self.spaces.action.size,),
+                reset=partial(self._reset_one, columns, index),
+                step=partial(self._replay_one, columns, index),
+            )
+            for index, state in enumerate(states)
+        ]
+        return columns, np.array(restored)
+
+    def _replay_one(self, columns: Columns, index: int, action: np.ndarray) -> bool:
+        if "action_mask" in columns and not self.spaces.action.is_legal(action, columns["action_mask"][index]):
+            return False
+        step = self.step(np.tile(action, (self.num_envs, 1)), np.arange(self.num_envs) == index)
+        for name, column in columns.items():
+            column[index] = step.observation[name][index]
+        return not (step.terminated[index] or step.truncated[index])
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+def _mask_method(env: gym.Env) -> Callable[[], Any] | None:
+    return next((layer.action_masks for layer in layers(env) if hasattr(layer, "action_masks")), None)
+
+
+def _scalar(value: Any) -> Any:
+    """Envs with an action of shape (1,) often return rewards and flags of that shape too."""
+    return value.item() if type(value) is np.ndarray else value

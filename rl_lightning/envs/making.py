@@ -1,0 +1,120 @@
+"""From what a user calls an env to running copies of it."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+
+from rl_lightning.envs.base import Envs
+from rl_lightning.envs.group import EnvGroup
+from rl_lightning.envs.native import NativeEnvs
+from rl_lightning.envs.wrappers import ActionRepeat
+from rl_lightning.errors import ConfigError, RLLightningError, did_you_mean
+from rl_lightning.naming import check_arguments, import_user_module, resolve_factory
+
+# The start of an id, the module that registers it, and the extra that installs that module.
+_SUITES = (
+    ("ALE/", "ale_py", "atari"),
+    ("MinAtar/", "minatar.gym", "minatar"),
+    ("Platform-", "gym_platform", "platform"),
+    ("popgym-", "popgym", "popgym"),
+)
+
+
+@dataclass(frozen=True)
+class EnvRecipe:
+    """How to make one env. It can be sent to another process."""
+
+    env: str | Callable[..., Any]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: Sequence[Any] = ()
+    atari: bool = False
+    action_repeat: int = 1
+    native_vector: bool = False
+
+    def make(self, num_envs: int = 1) -> gym.Env | VectorEnv:
+        """One env. `num_envs` matters only to a registered native vector env."""
+        wrappers = [resolve_factory(wrapper, "wrapper") for wrapper in self.wrappers]
+        try:
+            env = self._make_bare(num_envs)
+            if isinstance(env, VectorEnv):
+                if self.atari or self.action_repeat > 1:
+                    raise ConfigError("atari and action_repeat wrap single envs. Set them in the vector env itself.")
+            elif not isinstance(env, gym.Env):
+                raise ConfigError(f"The env callable returned a {type(env).__name__}, not a Gymnasium env.")
+            elif self.atari:
+                env = gym.wrappers.AtariPreprocessing(env)
+            for wrapper in wrappers:
+                env = wrapper(env)
+        except RLLightningError:
+            raise
+        except (gym.error.Error, ImportError, TypeError, ValueError) as error:
+            if not isinstance(self.env, str):
+                raise
+            raise ConfigError(f"Cannot make the env {self.env}: {_cause(error)}") from error
+        return ActionRepeat(env, self.action_repeat) if self.action_repeat > 1 else env
+
+    def _make_bare(self, num_envs: int) -> Any:
+        target = _locate(self.env) if isinstance(self.env, str) else self.env
+        if callable(target):
+            if self.native_vector:
+                raise ConfigError("native_vector needs a Gymnasium id. A callable can return a vector env itself.")
+            check_arguments(target, self.kwargs, f"The env {self.env}")
+            return target(**self.kwargs)
+        if self.native_vector:
+            return gym.make_vec(target, num_envs, vectorization_mode="vector_entry_point", **self.kwargs)
+        # The preprocessing skips frames itself, so that it can take the brighter of the last two.
+        kwargs = {"frameskip": 1, **self.kwargs} if self.atari else self.kwargs
+        # Every step is checked here anyway, with errors where Gymnasium's checker only warns.
+        return gym.make(target, **{"disable_env_checker": True, **kwargs})
+
+
+def _cause(error: Exception) -> str:
+    """Gymnasium appends every keyword argument to a constructor's error."""
+    return str(error).split(" was raised from the environment creator")[0]
+
+
+def _locate(name: str) -> str | Callable[..., Any]:
+    """A callable, or an id that is now registered."""
+    module_name, _, name = name.rpartition(":")
+    if module_name:
+        module = import_user_module(module_name, "env")
+        if callable(getattr(module, name, None)):
+            return getattr(module, name)
+    if name not in gym.registry:
+        _register_suite(name)
+    if name not in gym.registry and not any(known.startswith(f"{name}-v") for known in gym.registry):
+        hint = did_you_mean(name, [*gym.registry, *(dir(module) if module_name else ())])
+        mend = hint or " For an env of your own, write my_module:make_env or my_module:MyEnv-v0."
+        raise ConfigError(f"There is no env {name!r}{f' in {module_name}' if module_name else ''}.{mend}")
+    return name
+
+
+def _register_suite(name: str) -> None:
+    for prefix, module_name, extra in _SUITES:
+        if name.startswith(prefix) or (extra == "atari" and "NoFrameskip-" in name):
+            try:
+                module = import_module(module_name)
+            except ImportError as error:
+                raise ConfigError(f"{name} needs the {extra} extra ({error}): pip install '.[{extra}]'") from None
+            if hasattr(module, "register_envs"):
+                with warnings.catch_warnings(action="ignore"):
+                    module.register_envs()
+
+
+def start_envs(recipe: EnvRecipe, num_envs: int | None, drop: Sequence[str] = (), replay: bool = False) -> Envs:
+    """`num_envs` copies, or one. A callable's vector env brings its own number."""
+    made = [recipe.make(num_envs or 1)]
+    try:
+        if isinstance(made[0], VectorEnv):
+            return NativeEnvs(made[0], drop, replay)
+        made.extend(recipe.make() for _ in range(1, num_envs or 1))
+        return EnvGroup(made, drop, replay)  # type: ignore[arg-type]
+    except BaseException:
+        for env in made:
+            env.close()
+        raise

@@ -1,0 +1,131 @@
+"""An env's observations as columns: one array per entry of the space."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from rl_lightning.envs import trees
+from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
+
+Columns = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One leaf of an observation space.
+
+    Attributes:
+        kind: `pixels` are bytes from 0 to 255, and a `grid` is any other array with two spatial axes.
+            A `categorical` entry holds indices that count from 0.
+        sizes: How many values each variable of a categorical entry takes.
+    """
+
+    name: str
+    kind: Literal["vector", "categorical", "pixels", "grid"]
+    shape: tuple[int, ...]
+    sizes: tuple[int, ...] = ()
+    dtype: np.dtype = field(default=np.dtype(np.float32), compare=False)
+    path: trees.Path = field(default=(), compare=False)
+    start: Any = field(default=None, compare=False)
+
+    @property
+    def is_image(self) -> bool:
+        return self.kind in ("pixels", "grid")
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.kind} {list(self.sizes or self.shape)}"
+
+
+def has_channels_last(shape: tuple[int, ...]) -> bool:
+    """Whether the last three axes are height, width, channels: by the square they make, else by size."""
+    first, middle, last = shape[-3:]
+    return first == middle or (middle != last and last < first)
+
+
+def _entry(path: trees.Path, space: Any) -> Entry:
+    name = trees.dotted("observation", path)
+    if not isinstance(space, trees.LEAF_SPACES):
+        mend = "Turn it into numbers with a wrapper"
+        if path and isinstance(path[-1], str):
+            mend += f", or drop it with --data.drop_observations '[{name.removeprefix('observation.')}]'"
+        raise ConfigError(f"{name} is a {type(space).__name__} space, which no network can read. {mend}.")
+    shape, dtype = tuple(map(int, space.shape or ())), np.dtype(space.dtype)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes, start = trees.choices(space)
+        return Entry(name, "categorical", shape, tuple(sizes.tolist()), np.dtype(np.int64), path, start.reshape(shape))
+    if len(shape) == 3 or (len(shape) in (2, 4) and dtype.itemsize == 1):
+        plane = shape[-3:-1] if len(shape) > 2 and has_channels_last(shape) else shape[-2:]
+        if min(plane) >= 3:
+            is_pixels = isinstance(space, spaces.Box) and dtype == np.uint8 and space.high.max() == 255
+            return Entry(name, "pixels" if is_pixels else "grid", shape, (), _stored(dtype), path)
+    return Entry(name, "vector", shape, (), _stored(dtype), path)
+
+
+def _stored(dtype: np.dtype) -> np.dtype:
+    # Networks compute in float32, and torch has next to no operations for wide unsigned integers.
+    if dtype.kind == "f" and dtype.itemsize > 4:
+        return np.dtype(np.float32)
+    return np.dtype(np.int64) if dtype.kind == "u" and dtype.itemsize > 1 else dtype
+
+
+class ObservationCodec:
+    """Reads observations of one space into columns shaped [batch, *entry shape]."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        self.entries = [_entry(path, leaf) for path, leaf in trees.leaves(space)]
+        names = [entry.name for entry in self.entries]
+        if not names:
+            raise ConfigError("The observation space has no entry left to learn from. Keep at least one.")
+        if len(set(names)) < len(names):
+            raise ConfigError(f"Two observation entries share a dotted name among {names}. Rename one.")
+
+    def allocate(self, count: int) -> Columns:
+        return {entry.name: np.zeros((count, *entry.shape), entry.dtype) for entry in self.entries}
+
+    def write(self, columns: Columns, row: int | slice, observation: Any) -> None:
+        """Copy one observation into a row, or a batched observation into a slice of rows."""
+        for entry in self.entries:
+            value, column = observation, columns[entry.name]
+            try:
+                for key in entry.path:
+                    value = value[key]
+            except (KeyError, IndexError, TypeError):
+                raise EnvError(f"{entry.name} is missing, though the observation space has it") from None
+            shape = entry.shape if isinstance(row, int) else column[row].shape
+            if getattr(value, "shape", None) != shape:
+                value = _reshaped(entry.name, value, shape)
+            column[row] = value if entry.start is None else value - entry.start
+
+    def check(self, columns: Columns, first_index: int = 0) -> None:
+        """Raise for the first value that is not finite, or not one of its space's choices."""
+        for entry in self.entries:
+            column = columns[entry.name]
+            if entry.dtype.kind == "f":
+                check_finite(entry.name, column, first_index)
+            elif entry.sizes:
+                flat = column.reshape(len(column), -1)
+                outside = ((flat < 0) | (flat >= entry.sizes)).any(axis=1)
+                if outside.any():
+                    row = int(outside.argmax())
+                    raise EnvError(
+                        f"Env {first_index + row}: {entry.name} is {column[row] + entry.start}, outside its "
+                        "space. Correct the env or its observation_space"
+                    )
+
+
+def check_finite(name: str, column: np.ndarray, first_index: int = 0) -> None:
+    if not np.isfinite(column).all():
+        row, *place = np.argwhere(~np.isfinite(column))[0].tolist()
+        raise NonFiniteError(f"Env {first_index + row}: {name}{place or ''} is {column[row, *place]}")
+
+
+def _reshaped(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise EnvError(f"{name} must hold numbers, but is {value!r:.80}")
+    if array.squeeze().shape != tuple(size for size in shape if size != 1):
+        raise EnvError(f"{name} has shape {array.shape}, but its space says {shape}")
+    return array.reshape(shape)

@@ -1,0 +1,93 @@
+"""Nested Dict and Tuple spaces as flat lists of leaves, and as plain data."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+Path = tuple[str | int, ...]
+
+LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each leaf space with its path. The order is the space's, whatever order the env's dicts have."""
+    if isinstance(space, spaces.Dict):
+        for key, child in space.spaces.items():
+            yield from leaves(child, (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, child in enumerate(space.spaces):
+            yield from leaves(child, (*path, index))
+    else:
+        yield path, space
+
+
+def assemble(space: spaces.Space, values: Iterator[Any]) -> Any:
+    """Nest one value per leaf as the space does."""
+    if isinstance(space, spaces.Dict):
+        return {key: assemble(child, values) for key, child in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(assemble(child, values) for child in space.spaces)
+    return next(values)
+
+
+def dotted(root: str, path: Path) -> str:
+    return ".".join((root, *map(str, path)))
+
+
+def without(space: spaces.Space, keys: set[str], prefix: str = "") -> spaces.Space:
+    """The space less the Dict entries at the given dotted keys."""
+    if isinstance(space, spaces.Dict):
+        kept = [(key, child) for key, child in space.spaces.items() if f"{prefix}{key}" not in keys]
+        return spaces.Dict([(key, without(child, keys, f"{prefix}{key}.")) for key, child in kept])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(without(child, keys, f"{prefix}{i}.") for i, child in enumerate(space.spaces))
+    return space
+
+
+def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The sizes and first values of the categorical variables in a leaf, both flat."""
+    if isinstance(space, spaces.MultiBinary):
+        count = int(np.prod(space.shape))
+        return np.full(count, 2), np.zeros(count, np.int64)
+    sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return np.ravel(sizes).astype(np.int64), np.ravel(space.start).astype(np.int64)
+
+
+def describe(space: Any) -> dict[str, Any]:
+    """The space as primitives, for checkpoints."""
+    if isinstance(space, spaces.Dict):
+        return {"type": "Dict", "spaces": [(key, describe(child)) for key, child in space.spaces.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "spaces": [describe(child) for child in space.spaces]}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "shape": [int(size) for size in space.shape]}
+    dtype = str(space.dtype)
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"type": "MultiDiscrete", "n": space.nvec.tolist(), "start": space.start.tolist(), "dtype": dtype}
+    low, high = _compact(space.low), _compact(space.high)
+    return {"type": "Box", "low": low, "high": high, "shape": list(space.shape), "dtype": dtype}
+
+
+def _compact(bound: np.ndarray) -> Any:
+    return bound.flat[0].item() if bound.size and (bound == bound.flat[0]).all() else bound.tolist()
+
+
+def rebuild(description: dict[str, Any]) -> spaces.Space:
+    match description:
+        case {"type": "Dict", "spaces": children}:
+            return spaces.Dict([(key, rebuild(child)) for key, child in children])
+        case {"type": "Tuple", "spaces": children}:
+            return spaces.Tuple(rebuild(child) for child in children)
+        case {"type": "MultiBinary", "shape": shape}:
+            return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+        case {"type": "Discrete", "n": n, "start": start, "dtype": dtype}:
+            return spaces.Discrete(n, start=start, dtype=dtype)
+        case {"type": "MultiDiscrete", "n": n, "start": start, "dtype": dtype}:
+            return spaces.MultiDiscrete(n, start=start, dtype=dtype)
+        case {"type": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}:
+            return spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), shape, dtype)
+    raise ValueError(f"Unknown kind of space: {description!r}.")

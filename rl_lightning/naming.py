@@ -1,0 +1,91 @@
+"""Users' code, to and from the names that configs hold."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+from importlib import import_module
+from numbers import Integral, Real
+from os import PathLike, fspath
+from typing import Any
+
+from rl_lightning.errors import ConfigError, did_you_mean
+
+
+def import_named(path: str, what: str) -> Any:
+    """The object at `module.name` or `module:name`."""
+    module_name, _, name = path.partition(":") if ":" in path else path.rpartition(".")
+    if not module_name or not name:
+        raise ConfigError(f"The {what} {path!r} is no import path. Write it as my_module.MyClass.")
+    module = import_user_module(module_name, what)
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        hint = did_you_mean(name, dir(module))
+        raise ConfigError(f"The module {module_name} has no {what} named {name!r}.{hint}") from None
+
+
+def import_user_module(name: str, what: str) -> Any:
+    try:
+        return import_module(name)
+    except (ImportError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"Cannot import {name!r} for the {what}: {error}. Install it, or run from the folder that holds it."
+        ) from None
+
+
+def resolve_factory(spec: Any, what: str) -> Callable[..., Any]:
+    """A callable from an import path, a `{class_path, init_args}` mapping, or a callable."""
+    if isinstance(spec, str):
+        spec = {"class_path": spec}
+    if isinstance(spec, Mapping) and "class_path" in spec and set(spec) <= {"class_path", "init_args"}:
+        factory, arguments = import_named(spec["class_path"], what), spec.get("init_args") or {}
+        check_arguments(factory, arguments, f"The {what} {spec['class_path']}")
+        return partial(factory, **arguments)
+    if not callable(spec):
+        raise ConfigError(
+            f"The {what} must be an import path or {{class_path: ..., init_args: {{...}}}}, not {spec!r}."
+        )
+    return spec
+
+
+def check_arguments(function: Any, arguments: Mapping[str, Any], subject: str) -> None:
+    if not callable(function):
+        raise ConfigError(f"{subject} is not a class or a function.")
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    for name in arguments:
+        if name not in parameters:
+            hint = did_you_mean(name, parameters) or f" It takes: {', '.join(parameters) or 'nothing'}."
+            raise ConfigError(f"{subject} takes no argument {name!r}.{hint}")
+
+
+def name_of(function: Any, separator: str = ".") -> str:
+    """The import path of a class or function. Raises `TypeError` for lambdas and local definitions."""
+    module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
+    if getattr(sys.modules.get(module), name, None) is not function:
+        raise TypeError(f"{function!r} has no import path")
+    return f"{module}{separator}{name}"
+
+
+def describe_factory(spec: Any) -> Any:
+    """The inverse of `resolve_factory`. Raises `TypeError` where a config cannot say it."""
+    if isinstance(spec, partial) and not spec.args:
+        return {"class_path": name_of(spec.func), "init_args": as_config(spec.keywords)}
+    return name_of(spec) if callable(spec) else as_config(spec)
+
+
+def as_config(value: Any) -> Any:
+    """`value` as YAML can hold it. Raises `TypeError` where it cannot."""
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str | PathLike):
+        return str(fspath(value))
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, Mapping):
+        return {as_config(key): as_config(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_config(item) for item in value]
+    raise TypeError(f"a config cannot hold a {type(value).__name__}")

@@ -1,0 +1,151 @@
+"""The network of PPO and A2C."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import gymnasium as gym
+import torch
+from torch import Tensor, nn
+
+from rl_lightning import checks
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.networks.distributions import ActionDistribution, full_precision
+from rl_lightning.networks.encoders import EncoderSpec, ObservationEncoder, Tensors
+from rl_lightning.networks.heads import ActionHead, StdMode
+from rl_lightning.networks.layers import MLP, Recurrence, orthogonal
+
+
+class ActorOutput(NamedTuple):
+    distribution: ActionDistribution
+    state: Tensor | None
+
+
+class CriticOutput(NamedTuple):
+    value: Tensor
+    state: Tensor | None
+
+
+class ActorCriticOutput(NamedTuple):
+    distribution: ActionDistribution
+    value: Tensor
+    state: Tensor | None
+
+
+class Tower(nn.Module):
+    """The actor or the critic: an encoder, an optional GRU and a head."""
+
+    def __init__(self, encoder: ObservationEncoder, gru: Recurrence | None, head: nn.Module, place: slice) -> None:
+        super().__init__()
+        self.encoder, self.gru, self.head = encoder, gru, head
+        self._place = place
+
+    def features(self, observation: Tensors, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Also returns `state`, with this tower's share of it moved on."""
+        features = self.encoder(observation)
+        if state is None or self.gru is None:
+            return features, None
+        memory, own = self.gru(features, state[..., self._place], observation.get("first"))
+        state = torch.cat([state[..., : self._place.start], own, state[..., self._place.stop :]], -1)
+        # The heads see the present directly, so that what needs no memory is learned as fast as without one.
+        return torch.cat([features, memory], -1), state
+
+
+class ActorCritic(nn.Module):
+    """A policy and a value function for any observation and action space.
+
+    An observation is a tensor [batch, *shape], or a dict of columns: `observation` or `observation.KEY`, and
+    optionally `action_mask` [batch, choices] and `first` [batch]. More leading axes may follow the batch's.
+    A recurrent network runs through observations [batch, time, ...] from a `state` [batch, state_size], or
+    takes one step from each if there is a state for every observation. No state means one step from zeros.
+
+    Args:
+        observation_space: A Gymnasium space, or an env's `Spaces`.
+        action_space: A Gymnasium space, unless `Spaces` were given.
+        encoder: `auto`, `mlp`, `conv`, `impala` or a user's own; see `ObservationEncoder`.
+        share_encoder: Whether the actor and the critic share their encoder and GRU.
+        hidden_sizes: Widths of the encoder's MLP.
+        channels: Widths of the encoder's convolutions.
+        image_features: Size of an encoded image.
+        head_sizes: Hidden widths of each head.
+        activation: Activation of the MLPs.
+        recurrent: Add a GRU after the encoder.
+        recurrent_size: The GRU's width.
+        std_mode: Whether continuous actions' deviation is `independent` of the state, `conditioned` or `fixed`.
+        initial_std: Where that deviation starts.
+        bound_mean: Pass continuous actions' mean through tanh.
+    """
+
+    def __init__(
+        self,
+        observation_space: gym.Space | Spaces,
+        action_space: gym.Space | None = None,
+        *,
+        encoder: EncoderSpec = "auto",
+        share_encoder: bool = True,
+        hidden_sizes: Sequence[int] = (128, 128, 64),
+        channels: Sequence[int] | None = (128, 128, 64),
+        image_features: int | None = 64,
+        head_sizes: Sequence[int] = (64,),
+        activation: str = "relu",
+        recurrent: bool = False,
+        recurrent_size: int = 64,
+        std_mode: StdMode = "independent",
+        initial_std: float | None = None,
+        bound_mean: bool = False,
+    ) -> None:
+        super().__init__()
+        if isinstance(observation_space, Spaces):
+            spaces = observation_space
+        elif action_space is None:
+            raise TypeError("ActorCritic needs an action space beside the observation space.")
+        else:
+            spaces = Spaces.of(observation_space, action_space)
+        memory = checks.count("recurrent_size", recurrent_size, maximum=checks.MAX_LAYER_WIDTH) if recurrent else 0
+        self.share_encoder = share_encoder
+        self.state_size = memory if share_encoder else 2 * memory
+
+        def trunk() -> tuple[ObservationEncoder, Recurrence | None]:
+            module = ObservationEncoder(spaces, encoder, hidden_sizes, activation, channels, image_features)
+            return module.start_orthogonal(), Recurrence(module.size, memory) if recurrent else None
+
+        actor_trunk = trunk()
+        critic_trunk = actor_trunk if share_encoder else trunk()
+        width = actor_trunk[0].size + memory
+        actor = orthogonal(ActionHead(width, spaces.action, head_sizes, activation, std_mode, initial_std, bound_mean))
+        critic = orthogonal(MLP(width, head_sizes, activation, 1))
+        # A near-uniform first policy matters more than most settings do (Andrychowicz et al., 2021).
+        for layer in actor.output_layers:
+            orthogonal(layer, gain=0.01)
+        orthogonal(critic[-1], gain=1)
+        self.actor = Tower(*actor_trunk, actor, slice(0, memory))
+        self.critic = Tower(*critic_trunk, critic, slice(self.state_size - memory, self.state_size))
+
+    def compute_actor(self, observation: Tensor | Tensors, state: Tensor | None = None) -> ActorOutput:
+        observation, state = self._inputs(observation, state)
+        actor = self.actor
+        features, state = actor.features(observation, state)
+        return ActorOutput(actor.head(features, observation.get("action_mask")), state)
+
+    def compute_critic(self, observation: Tensor | Tensors, state: Tensor | None = None) -> CriticOutput:
+        features, state = self.critic.features(*self._inputs(observation, state))
+        return CriticOutput(self._value(features), state)
+
+    def compute_actor_critic(self, observation: Tensor | Tensors, state: Tensor | None = None) -> ActorCriticOutput:
+        """Both at once, encoding once if the encoder is shared."""
+        observation, state = self._inputs(observation, state)
+        features, state = self.actor.features(observation, state)
+        distribution = self.actor.head(features, observation.get("action_mask"))
+        if not self.share_encoder:
+            features, state = self.critic.features(observation, state)
+        return ActorCriticOutput(distribution, self._value(features), state)
+
+    forward = compute_actor_critic
+
+    def _value(self, features: Tensor) -> Tensor:
+        return full_precision(self.critic.head(features)).squeeze(-1)
+
+    def _inputs(self, observation: Tensor | Tensors, state: Tensor | None) -> tuple[Tensors, Tensor | None]:
+        observation = {"observation": observation} if isinstance(observation, Tensor) else observation
+        if state is None and self.state_size:
+            state = next(self.parameters()).new_zeros(*self.actor.encoder.leading_shape(observation), self.state_size)
+        return observation, state

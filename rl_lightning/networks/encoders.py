@@ -1,0 +1,176 @@
+"""Observation columns of any space to one feature vector."""
+
+import base64
+import copy
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+
+from rl_lightning import checks
+from rl_lightning.envs.observations import Entry, has_channels_last
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError
+from rl_lightning.naming import describe_factory, resolve_factory
+from rl_lightning.networks.layers import MLP, orthogonal
+from rl_lightning.networks.vision import ConvEncoder, ImpalaEncoder
+
+Tensors = dict[str, Tensor]
+# A built-in name, an import path, `{class_path, init_args}`, a module, or a callable that makes one.
+EncoderSpec = str | dict[str, Any] | Callable[..., Any]
+
+ENCODERS = ("auto", "mlp", "conv", "impala")
+
+
+class _Input(nn.Module):
+    """One entry as floats: images as [..., channels, height, width] in [0, 1], the rest as [..., size].
+
+    Categorical entries become one-hot, and stacked frames become more channels or a longer vector.
+    """
+
+    offsets: Tensor
+    like: Tensor
+
+    def __init__(self, entry: Entry, frame_stack: int, flat: bool) -> None:
+        super().__init__()
+        self.entry = entry
+        self.is_image = entry.is_image and not flat
+        stored = (frame_stack, *entry.shape) if frame_stack > 1 else entry.shape
+        self.axes = len(stored)
+        self.register_buffer("offsets", torch.tensor((0, *entry.sizes[:-1])).cumsum(0), persistent=False)
+        self.register_buffer("like", torch.zeros(()), persistent=False)
+        self.example = torch.zeros(1, *stored, dtype=torch.int64)
+        self.shape = tuple(self.forward(self.example).shape[1:])
+
+    def forward(self, value: Tensor) -> Tensor:
+        entry, leading = self.entry, value.shape[: value.ndim - self.axes]
+        if entry.sizes:
+            index = value.reshape(*leading, -1, len(entry.sizes)) + self.offsets
+            return self.like.new_zeros(*index.shape[:-1], sum(entry.sizes)).scatter(-1, index, 1).flatten(-2)
+        if self.is_image:
+            if len(entry.shape) > 2 and has_channels_last(entry.shape):
+                value = value.movedim(-1, -3)
+            value = value.reshape(*leading, -1, *value.shape[-2:])
+        elif self.axes != 1:
+            value = value.reshape(*leading, -1)
+        value = value.to(self.like.dtype)
+        return value / 255 if entry.kind == "pixels" else value
+
+
+class ObservationEncoder(nn.Module):
+    """Observation columns [..., *entry shape] to features [..., size].
+
+    Each image gets a convolutional network. If there are other entries, they and the images' features pass
+    through an MLP together.
+
+    Args:
+        spaces: What is observed.
+        encoder: `auto` or `conv` as above, `impala` for residual image networks, `mlp` to flatten images too,
+            or a user's own module. That gets a batch of floats (a dict of them by key, if the space has several
+            entries) and returns [batch, features]. A factory is passed `observation_shape` if it takes it.
+        hidden_sizes: Widths of the MLP.
+        activation: The MLP's activation.
+        channels: Widths of the convolutions. By default, those of the image network's paper.
+        image_features: Size of each image's features. By default, that of the image network's paper.
+    """
+
+    def __init__(
+        self,
+        spaces: Spaces,
+        encoder: EncoderSpec = "auto",
+        hidden_sizes: Sequence[int] = (64, 64),
+        activation: str = "relu",
+        channels: Sequence[int] | None = None,
+        image_features: int | None = None,
+    ) -> None:
+        super().__init__()
+        entries = spaces.observation.entries
+        self._inputs = [_Input(entry, spaces.frame_stack, flat=encoder == "mlp") for entry in entries]
+        self.inputs = nn.ModuleList(self._inputs)
+        self.has_images = any(reader.is_image for reader in self._inputs)
+        self.is_custom = not (isinstance(encoder, str) and encoder in ENCODERS)
+        if self.is_custom:
+            self.custom = _custom_module(encoder, self._by_key([reader.shape for reader in self._inputs]))
+            self.size = self._measure_custom()
+            return
+        if encoder in ("conv", "impala") and not self.has_images:
+            raise ConfigError(
+                f"The {encoder} encoder needs an image or a grid, but the env gives "
+                f"{'; '.join(map(str, entries))}. Use encoder auto."
+            )
+        network = ImpalaEncoder if encoder == "impala" else ConvEncoder
+        sizes: dict[str, Any] = {"channels": channels, "features": image_features}
+        sizes = {name: size for name, size in sizes.items() if size is not None}
+        self.images = nn.ModuleDict(
+            {str(i): network(reader.shape, **sizes) for i, reader in enumerate(self._inputs) if reader.is_image}
+        )
+        width = sum(image[-2].out_features for image in self.images.values())  # type: ignore[index]
+        flat = sum(reader.shape[0] for reader in self._inputs if not reader.is_image)
+        self.mlp = MLP(width + flat, hidden_sizes if flat else (), activation)
+        self.size = self.mlp.size
+
+    def start_orthogonal(self) -> "ObservationEncoder":
+        """A user's module keeps its own weights, which may be pretrained."""
+        return self if self.is_custom else orthogonal(self)
+
+    def forward(self, observation: Tensors) -> Tensor:
+        values = [reader.forward(observation[reader.entry.name]) for reader in self._inputs]
+        if self.is_custom or self.has_images:
+            leading = self.leading_shape(observation)
+            values = [value.flatten(0, len(leading) - 1) for value in values]
+            if self.is_custom:
+                return self.custom(self._by_key(values)).unflatten(0, leading)
+            for index, network in self.images.items():
+                values[int(index)] = network(values[int(index)])
+            values = [value.unflatten(0, leading) for value in values]
+        return self.mlp(values[0] if len(values) == 1 else torch.cat(values, -1))
+
+    def leading_shape(self, observation: Tensors) -> torch.Size:
+        value = observation[self._inputs[0].entry.name]
+        return value.shape[: value.ndim - self._inputs[0].axes]
+
+    def _by_key(self, values: list[Any]) -> Any:
+        keys = [reader.entry.name.removeprefix("observation.") for reader in self._inputs]
+        return values[0] if len(values) == 1 else dict(zip(keys, values, strict=True))
+
+    def _measure_custom(self) -> int:
+        shapes = self._by_key([("batch", *reader.shape) for reader in self._inputs])
+        modes = {module: module.training for module in self.custom.modules()}
+        self.custom.to(self._inputs[0].like).eval()
+        try:
+            with torch.no_grad():
+                features = self.custom(self._by_key([reader(reader.example) for reader in self._inputs]))
+        except (RuntimeError, TypeError, KeyError, AttributeError, ValueError) as error:
+            raise ConfigError(f"The encoder fails on observations shaped {shapes}: {error}") from error
+        for module, mode in modes.items():
+            module.training = mode
+        if not isinstance(features, Tensor) or features.ndim != 2:
+            found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise ConfigError(f"The encoder must return a tensor [batch, features], not {found}. Flatten it.")
+        return features.shape[1]
+
+
+def _custom_module(spec: Any, observation_shape: Any) -> nn.Module:
+    if isinstance(spec, Mapping) and "pickle" in spec:
+        spec = cloudpickle.loads(base64.b64decode(spec["pickle"]))
+    if isinstance(spec, nn.Module):
+        return copy.deepcopy(spec)
+    if isinstance(spec, str) and not {".", ":"} & set(spec):
+        checks.one_of("encoder", spec, (*ENCODERS, "an import path"))
+    factory = resolve_factory(spec, "encoder")
+    wanted = "observation_shape" in inspect.signature(factory).parameters
+    module = factory(observation_shape=observation_shape) if wanted else factory()
+    if not isinstance(module, nn.Module):
+        raise ConfigError(f"The encoder must be a torch.nn.Module, not a {type(module).__name__}.")
+    return module
+
+
+def describe_encoder(spec: EncoderSpec) -> Any:
+    """The encoder as a config holds it. An object with no name is pickled, and opens only when trusted."""
+    try:
+        return describe_factory(spec)
+    except TypeError:
+        return {"pickle": base64.b64encode(cloudpickle.dumps(spec)).decode()}

@@ -1,0 +1,87 @@
+"""Features to action distributions."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from rl_lightning import checks
+from rl_lightning.envs.actions import ActionCodec
+from rl_lightning.networks.distributions import ActionDistribution, Categoricals, Gaussian, full_precision
+from rl_lightning.networks.layers import MLP
+
+StdMode = Literal["independent", "conditioned", "fixed"]
+STD_MODES = ("independent", "conditioned", "fixed")
+
+
+class GaussianHead(nn.Module):
+    """Features [..., inputs] to a Gaussian over [..., size].
+
+    Args:
+        std_mode: The deviation is learned for all states at once, predicted from the features, or fixed.
+        initial_std: Where it starts. By default 1, or 0.3 if it is fixed.
+        bound_mean: Pass the mean through tanh.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        size: int,
+        hidden_sizes: Sequence[int],
+        activation: str,
+        std_mode: StdMode = "independent",
+        initial_std: float | None = None,
+        bound_mean: bool = False,
+    ) -> None:
+        super().__init__()
+        self.conditioned = checks.one_of("std_mode", std_mode, STD_MODES) == "conditioned"
+        self.bound_mean = bound_mean
+        self.mlp = MLP(inputs, hidden_sizes, activation, 2 * size if self.conditioned else size)
+        if initial_std is None:
+            initial_std = 0.3 if std_mode == "fixed" else 1.0
+        log_std = torch.full((size,), math.log(checks.positive("initial_std", initial_std)))
+        self.log_std: Tensor = nn.Parameter(log_std) if std_mode == "independent" else nn.Buffer(log_std)
+
+    def forward(self, features: Tensor) -> Gaussian:
+        mean, log_std = full_precision(self.mlp(features)), self.log_std
+        if self.conditioned:
+            mean, change = mean.chunk(2, -1)
+            log_std = (log_std + change).clamp(-20, 2)
+        return Gaussian(mean.tanh() if self.bound_mean else mean, log_std.expand_as(mean))
+
+
+class ActionHead(nn.Module):
+    """Features [..., inputs] to a distribution over any action space, with a network for each part."""
+
+    def __init__(
+        self,
+        inputs: int,
+        actions: ActionCodec,
+        hidden_sizes: Sequence[int],
+        activation: str,
+        std_mode: StdMode = "independent",
+        initial_std: float | None = None,
+        bound_mean: bool = False,
+    ) -> None:
+        super().__init__()
+        self.sizes = actions.sizes
+        self.discrete = MLP(inputs, hidden_sizes, activation, actions.mask_size) if actions.sizes else None
+        self.continuous = (
+            GaussianHead(inputs, actions.num_continuous, hidden_sizes, activation, std_mode, initial_std, bound_mean)
+            if actions.num_continuous
+            else None
+        )
+
+    @property
+    def output_layers(self) -> list[nn.Module]:
+        networks = self.discrete, self.continuous and self.continuous.mlp
+        return [network[-1] for network in networks if network is not None]  # type: ignore[index]
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> ActionDistribution:
+        discrete, continuous = self.discrete, self.continuous
+        return ActionDistribution(
+            None if discrete is None else Categoricals(discrete(features), self.sizes, mask),
+            None if continuous is None else continuous(features),
+        )

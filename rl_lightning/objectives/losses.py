@@ -1,0 +1,36 @@
+"""Policy-gradient losses, and statistics over the valid rows of a batch."""
+
+import torch
+from torch import Tensor
+
+
+def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
+    return torch.where(valid, values, 0).sum() / valid.sum().clamp_min(1)
+
+
+def standardize(values: Tensor, valid: Tensor) -> Tensor:
+    """Zero mean and unit deviation over the valid entries. A lone entry is left as it is."""
+    count = valid.sum()
+    centred = values - masked_mean(values, valid)
+    variance = torch.where(valid, centred.square(), 0).sum() / (count - 1).clamp_min(1)
+    return torch.where(count > 1, centred / (variance.sqrt() + 1e-8), values)
+
+
+def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip_range: Tensor | float) -> Tensor:
+    """PPO's loss (Schulman et al., 2017), element-wise: −min(ρ·A, clip(ρ, 1 − ε, 1 + ε)·A)."""
+    clipped = 1 + (ratio - 1).clamp(-clip_range, clip_range)  # type: ignore[arg-type]
+    return -torch.minimum(ratio * advantage, clipped * advantage)
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """An unbiased, never negative estimate of KL(old ‖ new), element-wise: ρ − 1 − log ρ."""
+    return log_ratio.expm1() - log_ratio
+
+
+def explained_variance(prediction: Tensor, target: Tensor, valid: Tensor) -> Tensor:
+    """1 − Var(target − prediction) / Var(target): 1 for a perfect critic, 0 for a constant one."""
+
+    def variance(values: Tensor) -> Tensor:
+        return masked_mean((values - masked_mean(values, valid)).square(), valid)
+
+    return 1 - (variance(target - prediction) + 1e-8) / (variance(target) + 1e-8)

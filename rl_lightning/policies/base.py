@@ -1,0 +1,133 @@
+"""The one object that acts: while collecting, evaluating and deployed."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rl_lightning.envs.base import check_arrival, given_mask
+from rl_lightning.envs.observations import Columns
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
+from rl_lightning.networks.distributions import Categoricals
+from rl_lightning.networks.encoders import Tensors
+from rl_lightning.policies.normalizers import ObservationNormalizer
+
+_FRAMES = "frames."
+
+
+class Policy(nn.Module):
+    """Raw observations in, valid actions out. A subclass writes `decide`, and `memory_shapes` if it remembers.
+
+    Memory is explicit: a dict of tensors with one row per env, cleared for just the envs whose episode starts.
+    """
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self.spaces = spaces
+        self.normalizer = ObservationNormalizer(spaces)
+        self.like = nn.Buffer(torch.zeros(()), persistent=False)
+        self._own_memory: Tensors | None = None
+
+    def memory_shapes(self) -> dict[str, tuple[int, ...]]:
+        """What `decide` carries from step to step, per env. It is zero when an episode starts."""
+        return {}
+
+    def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
+        """Return action vectors [env, size] and the new memory.
+
+        `observation` holds the stacked and normalised columns [env, ...], `first`, and any `action_mask`.
+        """
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Forget the past. Call it at the start of each episode."""
+        self._own_memory = None
+
+    def act(self, observation: Any, action_mask: Any = None, deterministic: bool = True) -> Any:
+        """The action for one raw observation, ready for `env.step`.
+
+        Args:
+            observation: As the env returned it. An `action_mask` entry in it is used.
+            action_mask: The legal choices, if the env gives them elsewhere.
+            deterministic: Take the best action, rather than explore as in training.
+        """
+        columns = self.spaces.observation.allocate(1)
+        mask = given_mask(observation, {}) if action_mask is None else action_mask
+        try:
+            self.spaces.observation.write(columns, 0, observation)
+            if mask is not None and self.spaces.action.sizes:
+                columns["action_mask"] = self.spaces.action.flatten_mask(mask)[None]
+            check_arrival(self.spaces, columns, None)
+        except (EnvError, NonFiniteError) as error:
+            raise ConfigError(f"Cannot act: {str(error).removeprefix('Env 0: ')}.") from None
+        columns["first"] = np.array([self._own_memory is None])
+        with torch.inference_mode(), acting(self.modules()):
+            memory = self.initial_memory(1) if self._own_memory is None else self._own_memory
+            action, self._own_memory = self(self.as_tensors(columns), memory, deterministic)
+        return self.spaces.action.decode(action.float().cpu().numpy())[0]
+
+    def initial_memory(self, count: int) -> Tensors:
+        memory = {name: self.like.new_zeros(count, *shape) for name, shape in self.memory_shapes().items()}
+        if self.spaces.frame_stack > 1:
+            for name, frame in self.as_tensors(self.spaces.observation.allocate(count)).items():
+                memory[_FRAMES + name] = torch.stack([frame] * (self.spaces.frame_stack - 1), 1)
+        return memory
+
+    def forward(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
+        """One step for a batch of envs, from raw columns [env, ...] that include `first`."""
+        if self.spaces.masked and "action_mask" not in observation:
+            raise ConfigError(
+                "This policy was trained with action masks, and would choose illegal actions without one. "
+                "Pass action_mask to act(), or evaluate on an env that gives masks."
+            )
+        observation, own, frames = dict(observation), {}, {}
+        for name, past in memory.items():
+            first = observation["first"].view(-1, *[1] * (past.ndim - 1))
+            if name.startswith(_FRAMES):
+                column = name.removeprefix(_FRAMES)
+                frame = observation[column].unsqueeze(1)
+                observation[column] = torch.cat([torch.where(first, frame, past), frame], 1)
+                frames[name] = observation[column][:, 1:]
+            else:
+                own[name] = past.masked_fill(first, 0)
+        action, own = self.decide(self.normalizer.forward(observation), own, deterministic)
+        return action, own | frames
+
+    def random_action(self, observation: Tensors) -> Tensor:
+        """Uniform over the legal choices and the bounded ranges: [env, size]."""
+        actions, count = self.spaces.action, len(observation["first"])
+        values = 2 * torch.rand(count, actions.num_continuous, device=self.like.device, dtype=self.like.dtype) - 1
+        if not actions.sizes:
+            return values
+        logits = self.like.new_zeros(count, actions.mask_size)
+        return torch.cat([Categoricals(logits, actions.sizes, observation.get("action_mask")).sample(), values], -1)
+
+    def as_tensors(self, columns: Columns | Tensors) -> Tensors:
+        """Columns on the policy's device, with floats in its precision."""
+        like = self.like
+        tensors = {
+            name: torch.from_numpy(column) if isinstance(column, np.ndarray) else column
+            for name, column in columns.items()
+        }
+        return {
+            name: tensor.to(like) if tensor.is_floating_point() else tensor.to(like.device)
+            for name, tensor in tensors.items()
+        }
+
+
+@contextmanager
+def acting(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Switch dropout and batch statistics off, and leave a layer that the user froze as it was."""
+    training = [vars(module) for module in modules if module.training]
+    # `Module.train` costs as much per call as a whole step of a small policy.
+    for attributes in training:
+        attributes["training"] = False
+    try:
+        yield
+    finally:
+        for attributes in training:
+            attributes["training"] = True

@@ -1,0 +1,117 @@
+"""Running statistics, and the scaling of observations and rewards by them."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rl_lightning import ranks
+from rl_lightning.envs.observations import Columns, Entry
+from rl_lightning.envs.spaces import Spaces
+
+CLIP = 10.0
+_EPSILON = 1e-8
+
+
+class RunningMoments:
+    """Mean and variance of everything that every rank has seen (Chan et al., 1979).
+
+    They are kept in float64 and on the host: float32 stops moving after a few thousand batches.
+    """
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        self.count, self.mean, self.variance = 0.0, np.zeros(shape), np.ones(shape)
+
+    @property
+    def std(self) -> np.ndarray:
+        return np.sqrt(self.variance + _EPSILON)
+
+    def update(self, values: np.ndarray) -> None:
+        """Add values [batch, *shape]."""
+        offsets = values - self.mean
+        local = np.full(self.mean.shape, len(values)), offsets.sum(0), np.square(offsets).sum(0)
+        counts, total, squares = ranks.total(local)
+        count = self.count + counts.flat[0]
+        if count > self.count:
+            shift = total / count
+            self.variance = np.maximum((self.variance * self.count + squares) / count - np.square(shift), 0)
+            self.count, self.mean = count, self.mean + shift
+
+    def state_dict(self) -> Tensor:
+        return torch.from_numpy(np.stack([np.full(self.mean.shape, self.count), self.mean, self.variance]))
+
+    def load_state_dict(self, state: Tensor) -> None:
+        counts, self.mean, self.variance = state.cpu().numpy().copy()
+        self.count = float(counts.flat[0])
+
+
+class _Standardizer(nn.Module):
+    def __init__(self, entry: Entry) -> None:
+        super().__init__()
+        self.name = entry.name
+        self.moments = RunningMoments(entry.shape)
+        self.mean = nn.Buffer(torch.zeros(entry.shape), persistent=False)
+        self.std = nn.Buffer(torch.ones(entry.shape), persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((values - self.mean) / self.std).clamp(-CLIP, CLIP)
+
+    def refresh(self) -> None:
+        self.mean.copy_(torch.from_numpy(np.array(self.moments.mean)))
+        self.std.copy_(torch.from_numpy(np.array(self.moments.std)))
+
+    def get_extra_state(self) -> Tensor:
+        return self.moments.state_dict()
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.moments.load_state_dict(state)
+        self.refresh()
+
+
+class ObservationNormalizer(nn.Module):
+    """Standardises vector entries, if the spaces ask for it. Only `update` moves the statistics."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        entries = spaces.observation.entries if spaces.normalize_observations else []
+        self._standardizers = [_Standardizer(e) for e in entries if e.kind == "vector" and e.dtype != bool]
+        self.standardizers = nn.ModuleList(self._standardizers)
+
+    @property
+    def is_new(self) -> bool:
+        return any(standardizer.moments.count == 0 for standardizer in self._standardizers)
+
+    def forward(self, columns: dict[str, Tensor]) -> dict[str, Tensor]:
+        return columns | {each.name: each(columns[each.name]) for each in self._standardizers}
+
+    def update(self, rows: Columns) -> None:
+        for standardizer in self._standardizers:
+            standardizer.moments.update(rows[standardizer.name][rows["valid"]])
+            standardizer.refresh()
+
+
+class RewardNormalizer:
+    """Divides rewards by the deviation of the discounted return so far (Engstrom et al., 2020)."""
+
+    def __init__(self, num_envs: int, gamma: float) -> None:
+        self.moments = RunningMoments()
+        self._gamma = gamma
+        self._returns = np.zeros(num_envs)
+
+    def update(self, rows: Columns) -> None:
+        returns, seen = self._returns.tolist(), []
+        steps = (rows[name][rows["valid"]].tolist() for name in ("env", "first", "reward"))
+        for env, first, reward in zip(*steps, strict=True):
+            returns[env] = reward if first else returns[env] * self._gamma + reward
+            seen.append(returns[env])
+        self._returns = np.array(returns)
+        self.moments.update(np.array(seen))
+
+    def __call__(self, reward: Tensor) -> Tensor:
+        return (reward / float(self.moments.std)).clamp(-CLIP, CLIP)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"moments": self.moments.state_dict(), "returns": torch.tensor(self._returns)}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.moments.load_state_dict(state["moments"])
+        self._returns = np.resize(state["returns"].numpy(), len(self._returns))

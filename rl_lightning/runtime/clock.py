@@ -1,0 +1,109 @@
+"""Makes a stock Trainer count environment steps.
+
+A run is one epoch. `global_step`, `max_steps`, `val_check_interval`, `log_every_n_steps` and every logger's step
+all mean environment steps. Lightning offers no hook for that, so this file, and no other, writes its internal
+counters; `tests/runtime/test_clock.py` pins what they do.
+"""
+
+import math
+import sys
+from typing import Any
+
+from lightning import Trainer
+
+# Lightning's default `log_every_n_steps` is stretched so that a curve has at most this many points.
+_DEFAULT_LOG_INTERVAL = 50
+_POINTS_PER_CURVE = 250
+
+
+def lift_epoch_limits(trainer: Trainer) -> None:
+    """Call before the fit starts, which is when Lightning would choose limits of its own."""
+    loop = trainer.fit_loop
+    if loop.max_epochs is None:
+        loop.max_epochs = -1
+    if loop.min_epochs is None:
+        loop.min_epochs = 0
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+        # Its number counts rounds, through `limit_train_batches`.
+        loop.epoch_loop.max_steps = -1
+    # A second `fit` would otherwise reuse the first one's loaders, whose envs are closed.
+    loop._combined_loader = loop.epoch_loop.val_loop._combined_loader = None
+
+
+def show_steps(trainer: Trainer, steps: int) -> None:
+    loop = trainer.fit_loop.epoch_loop
+    loop.manual_optimization.optim_step_progress.total.completed = steps
+    loop._batches_that_stepped = steps
+
+
+class StepClock:
+    """Counts a fit's steps, and tells the Trainer when to validate, log and stop.
+
+    Attributes:
+        log_due: Curves get a point after the current round.
+        validation_due: Validation follows the current round.
+    """
+
+    def __init__(self, trainer: Trainer, total_steps: int, val_every: int) -> None:
+        self._trainer: Any = trainer
+        self.total_steps, self.steps = total_steps, 0
+        self.log_due = self.validation_due = False
+        self._last_step = total_steps if trainer.max_steps == -1 else min(total_steps, trainer.max_steps)
+        names = ("val_check_interval", "check_val_every_n_epoch", "log_every_n_steps", "limit_val_batches")
+        self._users = {name: getattr(trainer, name, 1.0) for name in names}
+
+        interval = self._users["val_check_interval"]
+        if isinstance(interval, int) or interval != 1.0:
+            val_every = interval if isinstance(interval, int) else math.ceil(interval * total_steps)
+        self._val_every = val_every
+        self._log_every = self._users["log_every_n_steps"]
+        if self._log_every == _DEFAULT_LOG_INTERVAL:
+            self._log_every = max(self._log_every, self._last_step // _POINTS_PER_CURVE)
+
+        self._trainer.log_every_n_steps = 0
+        by_time = self._trainer._val_check_time_interval is not None
+        self._by_steps = not by_time and not self._trainer.fast_dev_run
+        self.validates = bool(trainer.limit_val_batches) and (val_every > 0 or by_time)
+        if self.validates:
+            # This also tells EarlyStopping and ModelCheckpoint to act after each validation.
+            self._trainer.check_val_every_n_epoch = None
+        else:
+            self._trainer.limit_val_batches = 0
+
+    @property
+    def steps_left(self) -> int:
+        return max(0, self._last_step - self.steps)
+
+    @property
+    def progress(self) -> float:
+        """The share of `total_steps` that is done, which is what schedules follow."""
+        return min(1.0, self.steps / max(1, self.total_steps))
+
+    def start_at(self, steps: int) -> None:
+        self.steps = steps
+        show_steps(self._trainer, steps)
+
+    def advance(self, steps: int) -> None:
+        """Call once a round is collected, before the Trainer sees it."""
+        before, trainer = self.steps, self._trainer
+        self.start_at(steps)
+
+        def due(interval: int) -> bool:
+            return interval > 0 and (steps // interval > before // interval or not self.steps_left)
+
+        self.log_due = due(self._log_every)
+        self.validation_due = self.validates and self._by_steps and due(self._val_every)
+        trainer.log_every_n_steps = int(self.log_due)
+        if self._by_steps:
+            trainer.val_check_batch = 1 if self.validation_due else sys.maxsize
+        if not self.steps_left:
+            self.stop()
+
+    def stop(self) -> None:
+        self._trainer.should_stop = True
+
+    def release(self) -> None:
+        """Give the Trainer its settings back."""
+        show_steps(self._trainer, self.steps)
+        for name, value in self._users.items():
+            setattr(self._trainer, name, value)
