@@ -45,10 +45,10 @@ class StepProgressBar(ProgressBar):
     def disable(self) -> None:
         self._enabled = False
 
-    def print(self, *args: Any, sep: str = " ", **kwargs: Any) -> None:
+    def print(self, *args: Any, **kwargs: Any) -> None:
         """Print above the bar, for `LightningModule.print`."""
         with tqdm.external_write_mode(nolock=True):
-            print(*args, sep=sep, **kwargs)
+            print(*args, **kwargs)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._enabled:
@@ -105,7 +105,7 @@ class StepProgressBar(ProgressBar):
             **trainer.progress_bar_metrics,
         }
         shown = [f"{name} {_short(float(value))}" for name, value in values.items() if value is not None]
-        text = " | ".join([f"{steps} steps", *shown, f"{_short(speed)} steps/s", timing])
+        text = "  ".join([f"{steps} steps", *shown, f"{_short(speed)} steps/s", timing])
         if self._bar is None:
             print(text, flush=True)
         else:

@@ -227,8 +227,9 @@ class MLflowLogger(Logger):
     def _finalize_at_exit(self) -> None:
         self.finalize("failed" if hasattr(sys, "last_value") else "success")
 
+    @rank_zero_only
     def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned and rank_zero_only.rank == 0:
+        if topic not in self._warned:
             self._warned.add(topic)
             log.warning(message)
 

@@ -4,6 +4,7 @@ import os
 import re
 import sqlite3
 import threading
+import warnings
 from contextlib import closing
 from importlib.metadata import entry_points, version
 from pathlib import Path
@@ -90,6 +91,8 @@ class Store:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
+        # What MLflow uses of its own dependencies is nothing that a user can mend.
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"mlflow\.")
 
     def __str__(self) -> str:
         return str(self.database or without_secrets(self.uri))

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# Tells the UI that the experiment holds training runs, not the traces of language models.
+EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 FILES_PER_ROUND = 100
 ITEMS_PER_REQUEST = {"params": 100, "tags": 100, "metrics": 1000}
 
@@ -53,7 +55,8 @@ class RunWriter:
                 file.unlink(missing_ok=True)
 
     def _send_artifacts(self, spool: Spool) -> None:
-        failure, sent = None, set()
+        failure = None
+        sent: set[tuple[str, str | None]] = set()
         for file in spool.files("artifact"):
             run, batch = spool.read([file])
             try:
@@ -112,7 +115,9 @@ class RunWriter:
             experiment = self.client.get_experiment_by_name(name)
             if experiment is None:
                 try:
-                    return self.client.create_experiment(name, root.as_uri() if root else None)
+                    return self.client.create_experiment(
+                        name, root.as_uri() if root else None, EXPERIMENT_TAGS
+                    )
                 except MlflowException:
                     # Another run may have been quicker.
                     if (experiment := self.client.get_experiment_by_name(name)) is None:
