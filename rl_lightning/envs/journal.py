@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rl_lightning.errors import ConfigError, did_you_mean
-from rl_lightning.plain import pack, unpack
+from rl_lightning.plain import snapshot, unpack, with_tensors
 
 # An episode that never ends must not grow memory for ever.
 MAX_JOURNAL_STEPS = 100_000
@@ -43,7 +43,9 @@ class Journal:
 
     def __init__(self, env: Any, replay: bool, assign: Callable[[str, Any], None]) -> None:
         self._stateful = [
-            layer for layer in layers(env) if hasattr(layer, "state_dict") and hasattr(layer, "load_state_dict")
+            layer
+            for layer in layers(env)
+            if hasattr(layer, "state_dict") and hasattr(layer, "load_state_dict")
         ]
         self._replay = replay
         self._assign = assign
@@ -66,20 +68,25 @@ class Journal:
     def record(self, action: np.ndarray) -> None:
         if self._actions is not None:
             self._actions.append(action.tobytes())
-            if len(self._actions) > MAX_JOURNAL_STEPS or len(self._actions) * action.nbytes > MAX_JOURNAL_BYTES:
+            if (
+                len(self._actions) > MAX_JOURNAL_STEPS
+                or len(self._actions) * action.nbytes > MAX_JOURNAL_BYTES
+            ):
                 self._actions, self._changes = None, {}
 
     def set_attr(self, name: str, value: Any) -> None:
         self._assign(name, value)
         try:
-            self._attributes[name] = pack(value)
+            self._attributes[name] = snapshot(value)
         except TypeError:
             self._attributes.pop(name, None)
             self._unsaved.add(name)
-        self._note_change({name: self._attributes[name]} if name in self._attributes else {}, after_reset=True)
+        self._note_change(
+            {name: self._attributes[name]} if name in self._attributes else {}, after_reset=True
+        )
 
     def note_call(self, name: str, result: Any) -> None:
-        """A method may have changed the env. Its name is not replayed: a checkpoint never chooses what to call."""
+        """A method may have changed the env. It is not replayed: a checkpoint never chooses what to call."""
         if self._stateful:
             self._note_change({}, after_reset=True)
         elif result is None:
@@ -94,12 +101,18 @@ class Journal:
     def _own_state(self) -> list[Any]:
         states = [layer.state_dict() for layer in self._stateful]
         try:
-            return pack(states)
+            return snapshot(states)
         except TypeError as error:
             raise ConfigError(f"the env's state_dict() cannot be saved: {error}. Return plain data") from None
 
     def state_dict(self) -> dict[str, Any]:
-        actions = None if self._actions is None else pack(np.frombuffer(b"".join(self._actions), np.float32))
+        return with_tensors(self.snapshot())
+
+    def snapshot(self) -> dict[str, Any]:
+        """The state with NumPy arrays in place of tensors. `restore` takes either."""
+        actions = (
+            None if self._actions is None else snapshot(np.frombuffer(b"".join(self._actions), np.float32))
+        )
         return {
             "seed": self._seed,
             "actions": actions,
@@ -135,7 +148,7 @@ class Journal:
                     break
         else:
             self._actions = None
-        # Attributes come back as they were last set; the env may have moved them on since, as replay just did.
+        # Attributes come back as last set; the env may have moved them on since, as replay just did.
         last_change = state["changes"].get(len(self._actions or ()), {"attributes": {}})
         self._apply({**last_change, "own": state["now"]["own"]} if replayed else state["now"])
         if replayed:

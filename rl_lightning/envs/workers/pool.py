@@ -1,0 +1,165 @@
+"""Envs spread over worker processes, behind the same interface as envs in this one."""
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from itertools import chain, pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rl_lightning import checks
+from rl_lightning.envs.base import MASKS_COME_AND_GO, Envs, Step
+from rl_lightning.envs.observations import Columns
+from rl_lightning.envs.workers.handover import Handover, environment
+from rl_lightning.envs.workers.pickling import dump_for_worker
+from rl_lightning.envs.workers.processes import Crew, Worker
+from rl_lightning.envs.workers.serving import NO_VECTOR_ENVS, STEP, Unsendable
+from rl_lightning.envs.workers.shared import Board
+from rl_lightning.errors import ConfigError, EnvError
+from rl_lightning.plain import with_arrays, with_tensors
+
+if TYPE_CHECKING:
+    from rl_lightning.envs.making import EnvRecipe
+
+
+class WorkerPool(Envs):
+    """Each worker holds an `EnvGroup` of consecutive envs, so results do not depend on how many there are.
+
+    Args:
+        recipe: Makes one single env.
+        num_envs: How many envs there are in all.
+        num_workers: How many processes share them.
+        drop: Observation entries to leave out.
+        replay: Record open episodes, so that `restore` can play them again.
+        timeout: The seconds that one call into one env may take.
+        visible_devices: Each worker's CUDA_VISIBLE_DEVICES. By default they see what this process sees.
+    """
+
+    def __init__(
+        self,
+        recipe: "EnvRecipe",
+        num_envs: int,
+        num_workers: int,
+        drop: Sequence[str] = (),
+        replay: bool = False,
+        timeout: float = 300.0,
+        visible_devices: Sequence[str] | None = None,
+    ) -> None:
+        self.num_envs = num_envs = checks.count("num_envs", num_envs)
+        num_workers = checks.count("num_env_workers", num_workers)
+        if os.name != "posix":
+            raise ConfigError("Env workers need Linux, macOS or WSL. Set --data.num_env_workers 0.")
+        if recipe.native_vector:
+            raise ConfigError(NO_VECTOR_ENVS)
+        if num_workers > num_envs:
+            raise ConfigError(
+                f"num_env_workers is {num_workers}, but num_envs is {num_envs}: each worker needs an env. "
+                f"Set --data.num_envs to at least {num_workers}, or use fewer workers."
+            )
+        if visible_devices is not None and len(visible_devices) != num_workers:
+            raise ConfigError(
+                f"visible_devices needs an entry for each of {num_workers} workers: {visible_devices}."
+            )
+        handover = Handover.of(recipe)
+        self._masked: bool | None = None
+        self._crew = Crew(checks.positive("env_timeout", timeout))
+        self._workers = self._crew.workers
+        weakref.finalize(self, self._crew.close)
+        try:
+            bounds = [num_envs * place // num_workers for place in range(num_workers + 1)]
+            for place, (start, stop) in enumerate(pairwise(bounds)):
+                self._crew.hire(
+                    range(start, stop), environment(visible_devices[place] if visible_devices else None)
+                )
+            made = self._ask({each: ("make", handover, each.share, drop, replay) for each in self._workers})
+            self.spaces = made[0]
+            self._board = Board(self._crew.board_file.fileno(), self.spaces, num_envs)
+            self._ask_all("attach", self.spaces, num_envs)
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(self, seeds: Sequence[int]) -> Columns:
+        return self.restart(range(self.num_envs), seeds)
+
+    def restart(self, indices: Sequence[int], seeds: Sequence[int]) -> Columns:
+        seed_of = dict(zip(map(int, indices), map(int, seeds), strict=True))
+        requests = {}
+        for worker in self._workers:
+            if own := [index for index in seed_of if index in worker.share]:
+                requests[worker] = "restart", [i - worker.share.start for i in own], [seed_of[i] for i in own]
+        for (worker, (_, own, _)), masked in zip(requests.items(), self._ask(requests), strict=True):
+            if self._masked is None:
+                self._masked = masked
+            elif masked != self._masked:
+                raise EnvError(f"Env {worker.share[own[0]]}: {MASKS_COME_AND_GO}")
+        return {name: column[list(indices)] for name, column in self._observation().items()}
+
+    def step(self, actions: np.ndarray, active: np.ndarray | None = None) -> Step:
+        self._require_open()
+        board = self._board
+        board.action[:], board.active[:] = actions, True if active is None else active
+        for worker in self._workers:
+            worker.send(STEP)
+        infos: list[Any] = []
+        for worker in self._workers:
+            try:
+                infos += worker.receive() or [{}] * len(worker.share)
+            except Unsendable:
+                infos += self._ask({worker: ("sendable_infos",)})[0]
+        observation = {name: column.copy() for name, column in self._observation().items()}
+        return Step(observation, board.reward.copy(), board.terminated.copy(), board.truncated.copy(), infos)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        return list(chain.from_iterable(self._ask_all("call", name, args, kwargs)))
+
+    def set_attr(self, name: str, value: Any) -> None:
+        self._ask_all("set_attr", name, value)
+
+    def state_dict(self) -> list[Any]:
+        return with_tensors(list(chain.from_iterable(self._ask_all("state_dict"))))
+
+    def restore(self, states: Sequence[Any]) -> tuple[Columns, np.ndarray]:
+        states = with_arrays(list(states))
+        results = self._ask({each: ("restore", [states[i] for i in each.share]) for each in self._workers})
+        masked, replayed = zip(*results, strict=True)
+        if any(masked):
+            self._masked = True
+        return {name: column.copy() for name, column in self._observation().items()}, np.concatenate(replayed)
+
+    def close(self) -> None:
+        self._crew.close()
+
+    def _observation(self) -> Columns:
+        """Views that the workers' next answer overwrites."""
+        return {
+            name: view
+            for name, view in self._board.observation.items()
+            if self._masked or name != "action_mask"
+        }
+
+    def _ask_all(self, *request: Any) -> list[Any]:
+        return self._ask(dict.fromkeys(self._workers, request))
+
+    def _ask(self, requests: Mapping[Worker, tuple[Any, ...]]) -> list[Any]:
+        """Have workers run a `Server` method each, all at once. The lowest env's error is the one raised."""
+        self._require_open()
+        try:
+            payloads = [dump_for_worker(request) for request in requests.values()]
+        except Exception as error:
+            raise ConfigError(
+                f"A value cannot be sent to the env workers: {error}. Pass plain data."
+            ) from error
+        for worker, payload in zip(requests, payloads, strict=True):
+            worker.send(payload)
+        try:
+            return [worker.receive() for worker in requests]
+        except Unsendable as error:
+            raise ConfigError(
+                f"A result cannot be sent from an env worker: {error}. Return plain data."
+            ) from None
+
+    def _require_open(self) -> None:
+        if self._crew.is_closed:
+            raise EnvError("The env workers are closed")
