@@ -1,1 +1,9 @@
 """One LightningModule per algorithm, their base class and the update mechanism."""
+
+# By public path, so that saved configs do not depend on which file a class lives in.
+ALGORITHMS = {
+    "a2c": "rl_lightning.A2C",
+    "dqn": "rl_lightning.DQN",
+    "ppo": "rl_lightning.PPO",
+    "sac": "rl_lightning.SAC",
+}

@@ -32,7 +32,9 @@ def _lookup(info: Mapping[str, Any], key: str) -> float | None:
     try:
         return float(np.asarray(value).item())
     except (TypeError, ValueError):
-        raise ConfigError(f"info[{key!r}] is {value!r:.60}, not a number. Report one number per step.") from None
+        raise ConfigError(
+            f"info[{key!r}] is {value!r:.60}, not a number. Report one number per step."
+        ) from None
 
 
 def _success(info: Mapping[str, Any]) -> float | None:
@@ -104,7 +106,12 @@ class TrainingEpisodes:
         return {name: float(total / count) for name, (total, count) in tallies.items() if count}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"returns": self._returns, "lengths": self._lengths, "recent": self._recent, "unlogged": self._unlogged}
+        return {
+            "returns": self._returns,
+            "lengths": self._lengths,
+            "recent": self._recent,
+            "unlogged": self._unlogged,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._returns = np.resize(state["returns"], len(self._returns))

@@ -29,7 +29,9 @@ class Feed(ABC):
 
     steps_per_env: int
 
-    def __init__(self, collector: Collector, policy: Policy, rewards: RewardNormalizer | None, clip_rewards: bool) -> None:
+    def __init__(
+        self, collector: Collector, policy: Policy, rewards: RewardNormalizer | None, clip_rewards: bool
+    ) -> None:
         self.collector, self.policy = collector, policy
         self._rewards, self._clip_rewards = rewards, clip_rewards
 
@@ -64,7 +66,10 @@ class Feed(ABC):
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        return {"collector": self.collector.state_dict(), "rewards": self._rewards and self._rewards.state_dict()}
+        return {
+            "collector": self.collector.state_dict(),
+            "rewards": self._rewards and self._rewards.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._rewards and state["rewards"]:

@@ -97,14 +97,20 @@ class EnvDataModule(LightningDataModule):
         info_metrics: dict[str, str] | None = None,
         seed: int | None = None,
     ) -> None:
-        self.arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        self.arguments = {
+            name: value for name, value in locals().items() if name not in ("self", "__class__")
+        }
         super().__init__()
         for name, value in (("env", env), ("eval_env", eval_env or env)):
             if not isinstance(value, str) and not callable(value):
-                raise ConfigError(f"{name} must be an id or a callable that makes an env, such as `lambda: MyEnv()`.")
+                raise ConfigError(
+                    f"{name} must be an id or a callable that makes an env, such as `lambda: MyEnv()`."
+                )
         self.total_steps = checks.count("total_steps", total_steps, 0)
         self.num_envs = _optional_count("num_envs", num_envs, 1, MAX_ENVS)
-        self.frame_stack = _optional_count("frame_stack", frame_stack, 1, MAX_FRAME_STACK) or (4 if atari else 1)
+        self.frame_stack = _optional_count("frame_stack", frame_stack, 1, MAX_FRAME_STACK) or (
+            4 if atari else 1
+        )
         self.drop_observations = drop_observations or []
         self.normalize_observations, self.normalize_rewards = normalize_observations, normalize_rewards
         self.clip_rewards = atari if clip_rewards is None else clip_rewards
@@ -119,7 +125,9 @@ class EnvDataModule(LightningDataModule):
         for key, reduction in self.info_metrics.items():
             checks.one_of(f"info_metrics.{key}", reduction, REDUCTIONS)
             if key in ("return", "length", "episode", "seed"):
-                raise ConfigError(f"info_metrics cannot use the name {key!r}, which is taken. Rename it in the env.")
+                raise ConfigError(
+                    f"info_metrics cannot use the name {key!r}, which is taken. Rename it in the env."
+                )
         self.seed = _optional_count("seed", seed, 0)
 
         repeat = checks.count("action_repeat", action_repeat)
@@ -166,26 +174,39 @@ class EnvDataModule(LightningDataModule):
         return self._feed.collector.episodes.recent_return if self._feed else None
 
     def setup(self, stage: str) -> None:
-        self._seed = randomness.run_seed() if self.seed is None else self.seed
+        self.run_seed = randomness.run_seed()
+        self._seed = self.run_seed if self.seed is None else self.seed
         episodes = self.test_episodes if stage == "test" else self.val_episodes
         if stage == "fit":
             self._start_training_envs()
         elif stage == "predict":
-            raise ConfigError("There is no dataset to predict on. Use `test`, or load_policy(...).act(observation).")
+            raise ConfigError(
+                "There is no dataset to predict on. Use `test`, or load_policy(...).act(observation)."
+            )
         if stage != "fit" or self.clock.validates:
-            count = self.num_eval_envs or min(self.num_envs or 1, math.ceil(episodes / self.trainer.world_size))
+            count = self.num_eval_envs or min(
+                self.num_envs or 1, math.ceil(episodes / self.trainer.world_size)
+            )
             self._eval_envs = start_envs(self._eval_recipe, count, self.drop_observations)
             if stage != "fit":
                 self.spaces = self._prepared(self._eval_envs.spaces, masked=False)
             elif difference := self.spaces.difference(self._eval_envs.spaces):
-                raise ConfigError(f"The training and evaluation envs differ in their {difference}. Make them agree.")
+                raise ConfigError(
+                    f"The training and evaluation envs differ in their {difference}. Make them agree."
+                )
 
     def _start_training_envs(self) -> None:
         tenth = max(1, self.total_steps // _VALIDATIONS_PER_RUN)
-        self.clock = StepClock(self.trainer, self.total_steps, tenth if self.val_every is None else self.val_every)
-        envs = self._train_envs = start_envs(self._recipe, self.num_envs, self.drop_observations, self.replay_episodes)
+        self.clock = StepClock(
+            self.trainer, self.total_steps, tenth if self.val_every is None else self.val_every
+        )
+        envs = self._train_envs = start_envs(
+            self._recipe, self.num_envs, self.drop_observations, self.replay_episodes
+        )
         if self.num_envs not in (None, envs.num_envs):
-            raise ConfigError(f"num_envs is {self.num_envs}, but the vector env has {envs.num_envs}. Leave it out.")
+            raise ConfigError(
+                f"num_envs is {self.num_envs}, but the vector env has {envs.num_envs}. Leave it out."
+            )
         self._collector = Collector(envs, self._training_seed)
         self._collector.reset()
         self.spaces = self._prepared(envs.spaces, masked="action_mask" in self._collector.observation)
@@ -195,7 +216,10 @@ class EnvDataModule(LightningDataModule):
 
     def _prepared(self, spaces: Spaces, masked: bool) -> Spaces:
         return replace(
-            spaces, masked=masked, frame_stack=self.frame_stack, normalize_observations=self.normalize_observations
+            spaces,
+            masked=masked,
+            frame_stack=self.frame_stack,
+            normalize_observations=self.normalize_observations,
         )
 
     def connect(self, policy: Policy, experience: Rollouts | Replay, gamma: float) -> None:
@@ -228,6 +252,10 @@ class EnvDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Rounds:
         return Rounds(self.feed, self.clock)
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        """A round puts each of its batches on the device as it is sampled."""
+        return batch
 
     def val_dataloader(self) -> Evaluation:
         return self._evaluation("val", self.val_episodes)

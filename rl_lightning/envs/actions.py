@@ -40,7 +40,9 @@ class _Continuous:
         self.is_whole = np.dtype(space.dtype).kind != "f"
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
-        values = np.minimum(np.maximum(self.centre + self.radius * actions[:, self.place], self.low), self.high)
+        values = np.minimum(
+            np.maximum(self.centre + self.radius * actions[:, self.place], self.low), self.high
+        )
         if self.is_whole:
             values = values.round()
         return values.astype(self.space.dtype).reshape(len(actions), *self.space.shape)
@@ -68,7 +70,10 @@ class ActionCodec:
                     "offers Box, Discrete, MultiDiscrete or MultiBinary actions, in any Dict or Tuple."
                 )
         self.sizes = tuple(
-            int(size) for _, leaf in leaves if not isinstance(leaf, spaces.Box) for size in trees.choices(leaf)[0]
+            int(size)
+            for _, leaf in leaves
+            if not isinstance(leaf, spaces.Box)
+            for size in trees.choices(leaf)[0]
         )
         self.unbounded: list[str] = []
         self._parts: list[_Choices | _Continuous] = []
@@ -76,7 +81,9 @@ class ActionCodec:
         for path, leaf in leaves:
             if isinstance(leaf, spaces.Box):
                 self._parts.append(box := _Continuous(leaf, next_value))
-                self.unbounded += [f"{trees.dotted('action', path)}[{i}]" for i in np.flatnonzero(~box.bounded)]
+                self.unbounded += [
+                    f"{trees.dotted('action', path)}[{i}]" for i in np.flatnonzero(~box.bounded)
+                ]
                 next_value = box.place.stop
             else:
                 self._parts.append(_Choices(leaf, next_choice))

@@ -101,4 +101,6 @@ def given_mask(observation: Any, info: Mapping[str, Any]) -> Any:
     return info.get("action_mask")
 
 
-MASKS_COME_AND_GO = "an action mask came with some observations but not others. Give one after every reset and step"
+MASKS_COME_AND_GO = (
+    "an action mask came with some observations but not others. Give one after every reset and step"
+)

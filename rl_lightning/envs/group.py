@@ -38,7 +38,9 @@ class EnvGroup(Envs):
         self.envs = list(envs)
         self.num_envs = len(envs)
         if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise ConfigError("The env callable returned the same object twice. It must make a new env each time.")
+            raise ConfigError(
+                "The env callable returned the same object twice. It must make a new env each time."
+            )
         self.spaces = Spaces.of(envs[0].observation_space, envs[0].action_space, drop)
         self._first_index = first_index
         self._journals = [Journal(env, replay, partial(assign, env)) for env in envs]
@@ -67,7 +69,11 @@ class EnvGroup(Envs):
             try:
                 self._journals[index].record(actions[index])
                 observation, earned, ended, cut, infos[index] = self.envs[index].step(decoded[index])
-                reward[index], terminated[index], truncated[index] = _scalar(earned), _scalar(ended), _scalar(cut)
+                reward[index], terminated[index], truncated[index] = (
+                    _scalar(earned),
+                    _scalar(ended),
+                    _scalar(cut),
+                )
                 self._write(columns, index, observation, infos[index], over=ended or cut)
             except Exception as error:
                 raise blame(f"Env {self._first_index + index}", error)  # noqa: B904
@@ -91,7 +97,9 @@ class EnvGroup(Envs):
         except Exception as error:
             raise blame(f"Env {self._first_index + index}", error)  # noqa: B904
 
-    def _write(self, columns: Columns, index: int, observation: Any, info: dict[str, Any], over: bool) -> None:
+    def _write(
+        self, columns: Columns, index: int, observation: Any, info: dict[str, Any], over: bool
+    ) -> None:
         self.spaces.observation.write(columns, index, observation)
         if not self.spaces.action.sizes:
             return
@@ -137,7 +145,9 @@ class EnvGroup(Envs):
         return columns, np.array(restored)
 
     def _replay_one(self, columns: Columns, index: int, action: np.ndarray) -> bool:
-        if "action_mask" in columns and not self.spaces.action.is_legal(action, columns["action_mask"][index]):
+        if "action_mask" in columns and not self.spaces.action.is_legal(
+            action, columns["action_mask"][index]
+        ):
             return False
         step = self.step(np.tile(action, (self.num_envs, 1)), np.arange(self.num_envs) == index)
         for name, column in columns.items():

@@ -43,7 +43,9 @@ class EnvRecipe:
             env = self._make_bare(num_envs)
             if isinstance(env, VectorEnv):
                 if self.atari or self.action_repeat > 1:
-                    raise ConfigError("atari and action_repeat wrap single envs. Set them in the vector env itself.")
+                    raise ConfigError(
+                        "atari and action_repeat wrap single envs. Set them in the vector env itself."
+                    )
             elif not isinstance(env, gym.Env):
                 raise ConfigError(f"The env callable returned a {type(env).__name__}, not a Gymnasium env.")
             elif self.atari:
@@ -62,7 +64,9 @@ class EnvRecipe:
         target = _locate(self.env) if isinstance(self.env, str) else self.env
         if callable(target):
             if self.native_vector:
-                raise ConfigError("native_vector needs a Gymnasium id. A callable can return a vector env itself.")
+                raise ConfigError(
+                    "native_vector needs a Gymnasium id. A callable can return a vector env itself."
+                )
             check_arguments(target, self.kwargs, f"The env {self.env}")
             return target(**self.kwargs)
         if self.native_vector:
@@ -100,13 +104,17 @@ def _register_suite(name: str) -> None:
             try:
                 module = import_module(module_name)
             except ImportError as error:
-                raise ConfigError(f"{name} needs the {extra} extra ({error}): pip install '.[{extra}]'") from None
+                raise ConfigError(
+                    f"{name} needs the {extra} extra ({error}): pip install '.[{extra}]'"
+                ) from None
             if hasattr(module, "register_envs"):
                 with warnings.catch_warnings(action="ignore"):
                     module.register_envs()
 
 
-def start_envs(recipe: EnvRecipe, num_envs: int | None, drop: Sequence[str] = (), replay: bool = False) -> Envs:
+def start_envs(
+    recipe: EnvRecipe, num_envs: int | None, drop: Sequence[str] = (), replay: bool = False
+) -> Envs:
     """`num_envs` copies, or one. A callable's vector env brings its own number."""
     made = [recipe.make(num_envs or 1)]
     try:

@@ -119,7 +119,9 @@ class NativeEnvs(Envs):
             self.spaces.observation.write(columns, index, final)
             if self._masked:
                 mask = given_mask(final, infos[index] if "final_info" in info else {})
-                columns["action_mask"][index] = True if mask is None else self.spaces.action.flatten_mask(mask)
+                columns["action_mask"][index] = (
+                    True if mask is None else self.spaces.action.flatten_mask(mask)
+                )
         return columns
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -148,7 +150,10 @@ class NativeEnvs(Envs):
     def restore(self, states: Sequence[Any]) -> tuple[Columns, np.ndarray]:
         shape = (self.num_envs, self.spaces.action.size)
         replayed = self._journal.restore(
-            states[0], shape, reset=lambda seed: self.reset([seed]), step=lambda actions: bool(self.step(actions))
+            states[0],
+            shape,
+            reset=lambda seed: self.reset([seed]),
+            step=lambda actions: bool(self.step(actions)),
         )
         return self._current, np.full(self.num_envs, replayed)
 

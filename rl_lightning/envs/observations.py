@@ -54,7 +54,9 @@ def _entry(path: trees.Path, space: Any) -> Entry:
     shape, dtype = tuple(map(int, space.shape or ())), np.dtype(space.dtype)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes, start = trees.choices(space)
-        return Entry(name, "categorical", shape, tuple(sizes.tolist()), np.dtype(np.int64), path, start.reshape(shape))
+        return Entry(
+            name, "categorical", shape, tuple(sizes.tolist()), np.dtype(np.int64), path, start.reshape(shape)
+        )
     if len(shape) == 3 or (len(shape) in (2, 4) and dtype.itemsize == 1):
         plane = shape[-3:-1] if len(shape) > 2 and has_channels_last(shape) else shape[-2:]
         if min(plane) >= 3:

@@ -67,7 +67,12 @@ def describe(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
     if isinstance(space, spaces.MultiDiscrete):
-        return {"type": "MultiDiscrete", "n": space.nvec.tolist(), "start": space.start.tolist(), "dtype": dtype}
+        return {
+            "type": "MultiDiscrete",
+            "n": space.nvec.tolist(),
+            "start": space.start.tolist(),
+            "dtype": dtype,
+        }
     low, high = _compact(space.low), _compact(space.high)
     return {"type": "Box", "low": low, "high": high, "shape": list(space.shape), "dtype": dtype}
 

@@ -34,7 +34,9 @@ class ActorCriticOutput(NamedTuple):
 class Tower(nn.Module):
     """The actor or the critic: an encoder, an optional GRU and a head."""
 
-    def __init__(self, encoder: ObservationEncoder, gru: Recurrence | None, head: nn.Module, place: slice) -> None:
+    def __init__(
+        self, encoder: ObservationEncoder, gru: Recurrence | None, head: nn.Module, place: slice
+    ) -> None:
         super().__init__()
         self.encoder, self.gru, self.head = encoder, gru, head
         self._place = place
@@ -100,7 +102,10 @@ class ActorCritic(nn.Module):
             raise TypeError("ActorCritic needs an action space beside the observation space.")
         else:
             spaces = Spaces.of(observation_space, action_space)
-        memory = checks.count("recurrent_size", recurrent_size, maximum=checks.MAX_LAYER_WIDTH) if recurrent else 0
+        memory = (
+            checks.count("recurrent_size", recurrent_size, maximum=checks.MAX_LAYER_WIDTH) if recurrent else 0
+        )
+        head_sizes = checks.widths("head_sizes", head_sizes)
         self.share_encoder = share_encoder
         self.state_size = memory if share_encoder else 2 * memory
 
@@ -111,7 +116,9 @@ class ActorCritic(nn.Module):
         actor_trunk = trunk()
         critic_trunk = actor_trunk if share_encoder else trunk()
         width = actor_trunk[0].size + memory
-        actor = orthogonal(ActionHead(width, spaces.action, head_sizes, activation, std_mode, initial_std, bound_mean))
+        actor = orthogonal(
+            ActionHead(width, spaces.action, head_sizes, activation, std_mode, initial_std, bound_mean)
+        )
         critic = orthogonal(MLP(width, head_sizes, activation, 1))
         # A near-uniform first policy matters more than most settings do (Andrychowicz et al., 2021).
         for layer in actor.output_layers:
@@ -130,7 +137,9 @@ class ActorCritic(nn.Module):
         features, state = self.critic.features(*self._inputs(observation, state))
         return CriticOutput(self._value(features), state)
 
-    def compute_actor_critic(self, observation: Tensor | Tensors, state: Tensor | None = None) -> ActorCriticOutput:
+    def compute_actor_critic(
+        self, observation: Tensor | Tensors, state: Tensor | None = None
+    ) -> ActorCriticOutput:
         """Both at once, encoding once if the encoder is shared."""
         observation, state = self._inputs(observation, state)
         features, state = self.actor.features(observation, state)
@@ -147,5 +156,7 @@ class ActorCritic(nn.Module):
     def _inputs(self, observation: Tensor | Tensors, state: Tensor | None) -> tuple[Tensors, Tensor | None]:
         observation = {"observation": observation} if isinstance(observation, Tensor) else observation
         if state is None and self.state_size:
-            state = next(self.parameters()).new_zeros(*self.actor.encoder.leading_shape(observation), self.state_size)
+            state = next(self.parameters()).new_zeros(
+                *self.actor.encoder.leading_shape(observation), self.state_size
+            )
         return observation, state

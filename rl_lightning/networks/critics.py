@@ -37,7 +37,12 @@ class QEnsemble(nn.Module):
     """Observations [batch] and continuous actions [batch, size] to each critic's value: [critics, batch]."""
 
     def __init__(
-        self, encoder: ObservationEncoder, action_size: int, critics: int, hidden_sizes: Sequence[int], activation: str
+        self,
+        encoder: ObservationEncoder,
+        action_size: int,
+        critics: int,
+        hidden_sizes: Sequence[int],
+        activation: str,
     ) -> None:
         super().__init__()
         self.encoder = encoder

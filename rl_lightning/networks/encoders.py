@@ -87,6 +87,12 @@ class ObservationEncoder(nn.Module):
         image_features: int | None = None,
     ) -> None:
         super().__init__()
+        hidden_sizes = checks.widths("hidden_sizes", hidden_sizes)
+        sizes: dict[str, Any] = {}
+        if channels is not None:
+            sizes["channels"] = checks.widths("channels", channels)
+        if image_features is not None:
+            sizes["features"] = checks.count("image_features", image_features, maximum=checks.MAX_LAYER_WIDTH)
         entries = spaces.observation.entries
         self._inputs = [_Input(entry, spaces.frame_stack, flat=encoder == "mlp") for entry in entries]
         self.inputs = nn.ModuleList(self._inputs)
@@ -102,10 +108,12 @@ class ObservationEncoder(nn.Module):
                 f"{'; '.join(map(str, entries))}. Use encoder auto."
             )
         network = ImpalaEncoder if encoder == "impala" else ConvEncoder
-        sizes: dict[str, Any] = {"channels": channels, "features": image_features}
-        sizes = {name: size for name, size in sizes.items() if size is not None}
         self.images = nn.ModuleDict(
-            {str(i): network(reader.shape, **sizes) for i, reader in enumerate(self._inputs) if reader.is_image}
+            {
+                str(i): network(reader.shape, **sizes)
+                for i, reader in enumerate(self._inputs)
+                if reader.is_image
+            }
         )
         width = sum(image[-2].out_features for image in self.images.values())  # type: ignore[index]
         flat = sum(reader.shape[0] for reader in self._inputs if not reader.is_image)

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 
-def gae(reward: Tensor, value: Tensor, terminated: Tensor, valid: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+def gae(
+    reward: Tensor, value: Tensor, terminated: Tensor, valid: Tensor, gamma: float, gae_lambda: float
+) -> Tensor:
     """Generalised advantage estimates (Schulman et al., 2016): [batch, time], and 0 where no action was taken.
 
         δ_t = r_t + γ·(1 − terminated_t)·v_{t+1} − v_t        A_t = δ_t + γλ·A_{t+1}
@@ -21,7 +23,9 @@ def gae(reward: Tensor, value: Tensor, terminated: Tensor, valid: Tensor, gamma:
     return torch.stack(advantages[::-1], 1)
 
 
-def n_step_return(reward: Tensor, terminated: Tensor, valid: Tensor, last_value: Tensor, gamma: float) -> Tensor:
+def n_step_return(
+    reward: Tensor, terminated: Tensor, valid: Tensor, last_value: Tensor, gamma: float
+) -> Tensor:
     """The return [batch] of windows [batch, n + 1] that stop at an episode's end.
 
         G = Σ_{t<k} γᵗ·r_t + γᵏ·(1 − terminated)·V(last row)

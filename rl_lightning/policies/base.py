@@ -100,11 +100,15 @@ class Policy(nn.Module):
     def random_action(self, observation: Tensors) -> Tensor:
         """Uniform over the legal choices and the bounded ranges: [env, size]."""
         actions, count = self.spaces.action, len(observation["first"])
-        values = 2 * torch.rand(count, actions.num_continuous, device=self.like.device, dtype=self.like.dtype) - 1
+        values = (
+            2 * torch.rand(count, actions.num_continuous, device=self.like.device, dtype=self.like.dtype) - 1
+        )
         if not actions.sizes:
             return values
         logits = self.like.new_zeros(count, actions.mask_size)
-        return torch.cat([Categoricals(logits, actions.sizes, observation.get("action_mask")).sample(), values], -1)
+        return torch.cat(
+            [Categoricals(logits, actions.sizes, observation.get("action_mask")).sample(), values], -1
+        )
 
     def as_tensors(self, columns: Columns | Tensors) -> Tensors:
         """Columns on the policy's device, with floats in its precision."""

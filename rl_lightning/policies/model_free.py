@@ -43,7 +43,9 @@ class EpsilonGreedyPolicy(Policy):
         if not deterministic:
             explore = torch.rand_like(values[..., :1]) < self.epsilon()
             values = torch.where(explore, torch.rand_like(values), values)
-        return masked(values, observation.get("action_mask")).argmax(-1, keepdim=True).to(values.dtype), memory
+        return masked(values, observation.get("action_mask")).argmax(-1, keepdim=True).to(
+            values.dtype
+        ), memory
 
 
 class SquashedGaussianPolicy(Policy):

@@ -1,10 +1,13 @@
 """The Trainer options and callbacks that cannot work here, each refused by name."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch import callbacks, strategies
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.optim import Optimizer
 
 from rl_lightning.errors import ConfigError
 
@@ -21,15 +24,27 @@ _PRECISIONS = ("32-true", "64-true", "bf16-mixed")
 
 def refuse_unsupported_options(trainer: Any, total_steps: int) -> None:
     refusals = {
-        "gradient_clip_val": (trainer.gradient_clip_val, "algorithms clip for themselves. Set the model's max_grad_norm"),
-        "gradient_clip_algorithm": (trainer.gradient_clip_algorithm, "algorithms clip by norm. Set max_grad_norm"),
-        "accumulate_grad_batches": (trainer.accumulate_grad_batches != 1, "raise the model's batch_size instead"),
+        "gradient_clip_val": (
+            trainer.gradient_clip_val,
+            "algorithms clip for themselves. Set the model's max_grad_norm",
+        ),
+        "gradient_clip_algorithm": (
+            trainer.gradient_clip_algorithm,
+            "algorithms clip by norm. Set max_grad_norm",
+        ),
+        "accumulate_grad_batches": (
+            trainer.accumulate_grad_batches != 1,
+            "raise the model's batch_size instead",
+        ),
         "overfit_batches": (trainer.overfit_batches, "experience is never the same twice. Remove it"),
         "check_val_every_n_epoch": (
             trainer.check_val_every_n_epoch not in (1, None),
             "a run is one epoch. Set the data's val_every, in steps",
         ),
-        "reload_dataloaders_every_n_epochs": (trainer.reload_dataloaders_every_n_epochs, "a run is one epoch. Remove it"),
+        "reload_dataloaders_every_n_epochs": (
+            trainer.reload_dataloaders_every_n_epochs,
+            "a run is one epoch. Remove it",
+        ),
         "min_epochs": (trainer.min_epochs, "a run is one epoch. Use min_steps"),
         "min_steps": ((trainer.min_steps or 0) > total_steps, "it is above total_steps. Raise total_steps"),
         "precision": (
@@ -59,20 +74,50 @@ def refuse_unsupported_callbacks(trainer: Any, round_steps: int) -> None:
                     f"{name}(train_time_interval=...) never saves under manual optimisation. Use "
                     "checkpoint_minutes, of the command line or of make_trainer."
                 )
+            if callback.save_on_exception:
+                raise ConfigError(
+                    f"{name}(save_on_exception=True) would save half a round, or NaN. Use make_trainer, which "
+                    "finishes the round and saves when a run is stopped."
+                )
             if (every := callback._every_n_train_steps) % round_steps and round_steps % every:
                 raise ConfigError(
                     f"{name}(every_n_train_steps={every}) would miss most of its steps, because they advance "
                     f"{round_steps} at a time. Use a multiple, such as {-(-every // round_steps) * round_steps}."
                 )
     for hook in ("on_before_backward", "on_before_zero_grad"):
-        for listener in listeners(trainer, hook):
+        for listener in _listeners(trainer, hook):
             raise ConfigError(
                 f"{type(listener).__name__}.{hook} would never run, because a loss and its gradients are one "
                 "graph. Use on_after_backward or on_before_optimizer_step."
             )
 
 
-def listeners(trainer: Trainer, hook: str) -> list[Callback | LightningModule]:
+def _listeners(trainer: Trainer, hook: str) -> list[Callback | LightningModule]:
     """The callbacks and the module, as far as they implement a hook."""
     everyone = [*trainer.callbacks, trainer.lightning_module]  # type: ignore[attr-defined]
-    return [each for each in everyone if is_overridden(hook, each)]
+    return [
+        each
+        for each in everyone
+        if is_overridden(hook, each, Callback if isinstance(each, Callback) else None)
+    ]
+
+
+def step_hooks(trainer: Trainer) -> Callable[[Optimizer], None]:
+    """Calls the hooks before an optimiser's step, but only those that someone implements: it runs very often."""
+
+    def bound(hook: str) -> list[Callable[..., None]]:
+        context = (trainer, trainer.lightning_module)
+        return [
+            partial(getattr(listener, hook), *(context if isinstance(listener, Callback) else ()))
+            for listener in _listeners(trainer, hook)
+        ]
+
+    after_backward, before_step = bound("on_after_backward"), bound("on_before_optimizer_step")
+
+    def call(optimizer: Optimizer) -> None:
+        for hook in after_backward:
+            hook()
+        for hook in before_step:
+            hook(optimizer)
+
+    return call

@@ -122,6 +122,8 @@ class MLflowLogger(Logger):
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         outbox, now, step = self._open(), _now(), int(step or 0)
         for name, value in metrics.items():
+            if name == "epoch" and value == 0:
+                continue  # Lightning adds it to every point, and a run is one epoch.
             name = clean_name(str(name))
             try:
                 outbox.put("metrics", (name, float(value), now, step))

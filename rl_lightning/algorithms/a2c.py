@@ -1,0 +1,53 @@
+"""Synchronous advantage actor-critic (Mnih et al., 2016, arXiv:1602.01783)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_lightning.algorithms.on_policy import OnPolicyAlgorithm
+from rl_lightning.data.rounds import Round
+from rl_lightning.networks.encoders import Tensors
+from rl_lightning.objectives.losses import masked_mean, standardize
+
+
+class A2C(OnPolicyAlgorithm):
+    """One policy-gradient update per rollout, for any action space.
+
+    Args:
+        lr: RMSprop's learning rate.
+        rollout_steps: Steps per env between updates.
+        gae_lambda: The λ of generalised advantage estimation. At 1, advantages are n-step returns less the value.
+        normalize_advantages: Standardise advantages over each rollout.
+        max_grad_norm: Scale gradients down to this norm.
+    """
+
+    def __init__(
+        self,
+        *,
+        lr: float = 7e-4,
+        rollout_steps: int = 5,
+        gae_lambda: float = 1.0,
+        normalize_advantages: bool = False,
+        max_grad_norm: float | None = 0.5,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            lr=lr, rollout_steps=rollout_steps, gae_lambda=gae_lambda, max_grad_norm=max_grad_norm, **kwargs
+        )
+        self.normalize_advantages = normalize_advantages
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.RMSprop(self.parameters(), self.lr, alpha=0.99, eps=1e-5, foreach=True)
+
+    def learn(self, round: Round) -> None:
+        for rollout in round:
+            self.updates["total"](self.with_advantages(rollout))
+
+    def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
+        """−log π(a|s)·A, with the critic's loss and the entropy bonus, on columns [env, time]."""
+        output, advantage, valid = self.unroll(batch), batch["advantage"], batch["valid"]
+        if self.normalize_advantages:
+            advantage = standardize(advantage, valid)
+        log_prob = output.distribution.log_probs(batch["action"]).sum(-1)
+        return self.combined_loss(masked_mean(-log_prob * advantage, valid), output, batch)

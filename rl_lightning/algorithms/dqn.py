@@ -1,0 +1,110 @@
+"""Deep Q-learning (Mnih et al., 2015, doi:10.1038/nature14236)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rl_lightning import checks
+from rl_lightning.algorithms.off_policy import OffPolicyAlgorithm, at, weighted_mean
+from rl_lightning.algorithms.schedules import Schedule
+from rl_lightning.data.rounds import Round
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError
+from rl_lightning.networks.critics import QNetwork, follow, target_copy
+from rl_lightning.networks.distributions import masked
+from rl_lightning.networks.encoders import Tensors
+from rl_lightning.policies.model_free import EpsilonGreedyPolicy
+
+
+class DQN(OffPolicyAlgorithm):
+    """Q-learning with a target network, for one Discrete action. A `PrioritizedReplayBuffer` makes it prioritised.
+
+    Args:
+        lr: Adam's learning rate.
+        batch_size: Transitions in an update.
+        replay_ratio: Updates per step, for any number of envs.
+        round_steps: Steps to collect before making their updates, rounded up to one step of every env.
+        hidden_sizes: Widths of the MLP that encodes vectors.
+        target_update_every: Steps between copies to the target network.
+        epsilon_start: The chance of a random action at first.
+        epsilon_end: That chance in the end.
+        epsilon_fraction: The share of `total_steps` over which it falls.
+        double: The online network picks the action that the target network values (van Hasselt et al., 2016).
+        dueling: Learn a state's value apart from its actions' advantages (Wang et al., 2016).
+        max_grad_norm: Scale gradients down to this norm.
+    """
+
+    policy: EpsilonGreedyPolicy
+
+    def __init__(
+        self,
+        *,
+        lr: float = 1e-4,
+        batch_size: int = 32,
+        replay_ratio: float = 0.25,
+        round_steps: int = 4,
+        hidden_sizes: Sequence[int] = (64, 64),
+        target_update_every: int = 10_000,
+        epsilon_start: float = 1.0,
+        epsilon_end: float = 0.05,
+        epsilon_fraction: float = 0.1,
+        double: bool = False,
+        dueling: bool = False,
+        max_grad_norm: float | None = 10.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            lr=lr,
+            batch_size=batch_size,
+            replay_ratio=replay_ratio,
+            round_steps=round_steps,
+            hidden_sizes=hidden_sizes,
+            max_grad_norm=max_grad_norm,
+            **kwargs,
+        )
+        self.target_update_every = checks.count("target_update_every", target_update_every)
+        self.epsilon = Schedule(
+            checks.fraction("epsilon_start", epsilon_start),
+            "linear",
+            checks.fraction("epsilon_end", epsilon_end),
+            checks.fraction("epsilon_fraction", epsilon_fraction),
+        )
+        # `double` is taken: it is the method by which torch converts a module.
+        self.double_q, self.dueling = double, dueling
+
+    def build(self, spaces: Spaces) -> None:
+        if spaces.action.size != 1 or spaces.action.num_continuous:
+            raise ConfigError(
+                f"DQN chooses one Discrete action, but the env's action space is {spaces.action.space}. "
+                "Use PPO or A2C, which take any space, or SAC for a Box."
+            )
+        network = QNetwork(
+            self.make_encoder(spaces, self.hidden_sizes), spaces.action.mask_size, self.dueling
+        )
+        self.policy = EpsilonGreedyPolicy(spaces, network, self.epsilon)
+        self.target = target_copy(network)
+
+    def learn(self, round: Round) -> None:
+        if round.crosses(self.target_update_every):
+            follow(self.target, self.policy.network)
+        for batch in round:
+            round.write_back(batch, priority=self.updates["total"](batch)["td_error"])
+
+    def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
+        """The Huber loss between Q(s, a) and its n-step target, on windows [batch, n_step + 1]."""
+        now, later = at(batch, 0), at(batch, -1)
+        with torch.no_grad():
+            later_values = self.target(later)
+            ranking = self.policy.network(later) if self.double_q else later_values
+            best = masked(ranking, later.get("action_mask")).argmax(-1, keepdim=True)
+            target = self.td_target(batch, later_values.gather(-1, best).squeeze(-1))
+        value = self.policy.network(now).gather(-1, now["action"].long()).squeeze(-1)
+        loss = weighted_mean(F.huber_loss(value, target, reduction="none"), batch)
+        return loss, {
+            "td_error": (value - target).abs(),
+            "train/q": value.mean(),
+            "train/epsilon": self.epsilon(),
+        }

@@ -1,0 +1,87 @@
+"""What DQN and SAC share: n-step windows from a replay buffer."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_lightning import checks
+from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.data.buffers import ReplayBuffer
+from rl_lightning.data.layout import Replay, Window
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.networks.encoders import EncoderSpec, ObservationEncoder, Tensors
+from rl_lightning.objectives.returns import n_step_return
+
+MAX_N_STEP = 1_000
+
+
+class OffPolicyAlgorithm(Algorithm):
+    """Learns action values from replayed transitions. The default buffer is a `ReplayBuffer` of a million steps.
+
+    Args:
+        batch_size: Transitions in an update.
+        replay_ratio: Updates per step, for any number of envs.
+        round_steps: Steps to collect before making their updates, rounded up to one step of every env.
+        hidden_sizes: Widths of the MLPs.
+        warmup_steps: Steps of random actions before the first update.
+        n_step: Rewards in a target before it bootstraps.
+        encoder: `auto`, `mlp`, `conv`, `impala`, or your own: an import path, `{class_path, init_args}` or a module.
+        channels: Widths of the convolutions that encode images.
+        image_features: Size of an encoded image.
+        activation: Activation of the MLPs: relu, tanh, elu, gelu, silu or mish.
+    """
+
+    def __init__(
+        self,
+        *,
+        batch_size: int,
+        replay_ratio: float,
+        round_steps: int,
+        hidden_sizes: Sequence[int],
+        warmup_steps: int = 100,
+        n_step: int = 1,
+        encoder: EncoderSpec = "auto",
+        channels: Sequence[int] | None = None,
+        image_features: int | None = None,
+        activation: str = "relu",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.hidden_sizes, self.activation = checks.widths("hidden_sizes", hidden_sizes), activation
+        self._encoder_arguments: dict[str, Any] = {
+            "encoder": encoder,
+            "activation": activation,
+            "channels": channels,
+            "image_features": image_features,
+        }
+        self._replay = Replay(
+            window=Window(checks.count("n_step", n_step, maximum=MAX_N_STEP) + 1),
+            batch_size=checks.count("batch_size", batch_size),
+            round_steps=checks.count("round_steps", round_steps),
+            replay_ratio=checks.positive("replay_ratio", replay_ratio),
+            warmup_steps=checks.count("warmup_steps", warmup_steps, 0),
+            default_buffer=partial(ReplayBuffer, capacity=1_000_000),
+        )
+
+    def experience(self) -> Replay:
+        return self._replay
+
+    def make_encoder(self, spaces: Spaces, hidden_sizes: Sequence[int] = ()) -> ObservationEncoder:
+        return ObservationEncoder(spaces, hidden_sizes=hidden_sizes, **self._encoder_arguments)
+
+    def td_target(self, batch: Tensors, last_value: Tensor) -> Tensor:
+        """The n-step target [batch], given the value [batch] of each window's last row."""
+        return n_step_return(batch["reward"], batch["terminated"], batch["valid"], last_value, self.gamma)
+
+
+def at(batch: Tensors, time: int) -> Tensors:
+    """One row [batch, ...] of each window. Columns with no time axis, such as `weight`, are left out."""
+    return {name: column[:, time] for name, column in batch.items() if column.ndim > 1}
+
+
+def weighted_mean(losses: Tensor, batch: Tensors) -> Tensor:
+    """The mean of losses [batch], corrected for prioritised sampling where the buffer does that."""
+    return torch.mean(losses * batch["weight"] if "weight" in batch else losses)

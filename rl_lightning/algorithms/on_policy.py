@@ -1,0 +1,132 @@
+"""What A2C and PPO share: the actor-critic, and turning a rollout into advantages."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_lightning import checks
+from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.data.layout import Rollouts
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.networks.actor_critic import ActorCritic, ActorCriticOutput
+from rl_lightning.networks.encoders import EncoderSpec, Tensors
+from rl_lightning.networks.heads import StdMode
+from rl_lightning.objectives.losses import explained_variance, masked_mean
+from rl_lightning.objectives.returns import gae
+from rl_lightning.policies.base import acting
+from rl_lightning.policies.model_free import ActorCriticPolicy
+
+
+class OnPolicyAlgorithm(Algorithm):
+    """An actor-critic that learns from its latest rollout.
+
+    Args:
+        rollout_steps: Steps per env between updates.
+        gae_lambda: The λ of generalised advantage estimation.
+        entropy_coef: Weight of the entropy bonus.
+        value_coef: Weight of the critic's loss.
+        encoder: `auto`, `mlp`, `conv`, `impala`, or your own: an import path, `{class_path, init_args}` or a module.
+        share_encoder: Whether actor and critic share their encoder. By default they do if there are images.
+        hidden_sizes: Widths of the MLP that encodes vectors.
+        channels: Widths of the convolutions that encode images.
+        image_features: Size of an encoded image.
+        head_sizes: Hidden widths of the actor's and the critic's head.
+        activation: Activation of the MLPs: tanh, relu, elu, gelu, silu or mish.
+        recurrent: Add a GRU, for envs that need memory.
+        recurrent_size: The GRU's width.
+        std_mode: Whether continuous actions' deviation is `independent` of the state, `conditioned` or `fixed`.
+        initial_std: Where that deviation starts. Bounded actions span -1 to 1.
+        bound_mean: Pass continuous actions' mean through tanh.
+    """
+
+    policy: ActorCriticPolicy
+
+    def __init__(
+        self,
+        *,
+        rollout_steps: int,
+        gae_lambda: float,
+        entropy_coef: float = 0.0,
+        value_coef: float = 0.5,
+        encoder: EncoderSpec = "auto",
+        share_encoder: bool | None = None,
+        hidden_sizes: Sequence[int] = (64, 64),
+        channels: Sequence[int] | None = None,
+        image_features: int | None = None,
+        head_sizes: Sequence[int] = (),
+        activation: str = "tanh",
+        recurrent: bool = False,
+        recurrent_size: int = 64,
+        std_mode: StdMode = "independent",
+        initial_std: float | None = None,
+        bound_mean: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.rollout_steps = checks.count("rollout_steps", rollout_steps)
+        self.gae_lambda = checks.fraction("gae_lambda", gae_lambda)
+        self.entropy_coef = checks.number("entropy_coef", entropy_coef, 0)
+        self.value_coef = checks.number("value_coef", value_coef, 0)
+        self.recurrent, self._share_encoder = recurrent, share_encoder
+        self._network_arguments: dict[str, Any] = {
+            "encoder": encoder,
+            "hidden_sizes": hidden_sizes,
+            "channels": channels,
+            "image_features": image_features,
+            "head_sizes": head_sizes,
+            "activation": activation,
+            "recurrent": recurrent,
+            "recurrent_size": recurrent_size,
+            "std_mode": std_mode,
+            "initial_std": initial_std,
+            "bound_mean": bound_mean,
+        }
+
+    def build(self, spaces: Spaces) -> None:
+        has_images = any(entry.is_image for entry in spaces.observation.entries)
+        share = has_images if self._share_encoder is None else self._share_encoder
+        self.policy = ActorCriticPolicy(
+            spaces, ActorCritic(spaces, share_encoder=share, **self._network_arguments)
+        )
+
+    def experience(self) -> Rollouts:
+        return Rollouts(self.rollout_steps, recorded=("state",) if self.recurrent else ())
+
+    @torch.no_grad()
+    def with_advantages(self, rollout: Tensors) -> Tensors:
+        """The rollout's decisions [env, rollout_steps], with `value`, `log_probs`, `advantage` and `target`."""
+        with acting(self.policy.modules()):
+            distribution, value, _ = self.policy.network(rollout, rollout.get("state"))
+        valid = rollout["valid"]
+        advantage = gae(rollout["reward"], value, rollout["terminated"], valid, self.gamma, self.gae_lambda)
+        log_probs = distribution.log_probs(rollout["action"])
+        columns = rollout | {
+            "value": value,
+            "log_probs": log_probs,
+            "advantage": advantage,
+            "target": value + advantage,
+        }
+        # Dropping the final observations' rows, whose number varies, gives every batch the same shape.
+        times = (~valid).argsort(dim=1, stable=True)[:, : self.rollout_steps]
+        envs = torch.arange(len(times), device=times.device).unsqueeze(1)
+        return {name: column[envs, times] for name, column in columns.items()}
+
+    def unroll(self, batch: Tensors) -> ActorCriticOutput:
+        """The network's outputs [batch, time], from the memory that the policy had at each sequence's start."""
+        return self.policy.network(batch, batch["state"][:, 0] if self.recurrent else None)
+
+    def combined_loss(
+        self, policy_loss: Tensor, output: ActorCriticOutput, batch: Tensors
+    ) -> tuple[Tensor, Tensors]:
+        """Add the critic's squared error and the entropy bonus to an actor's loss."""
+        valid = batch["valid"]
+        value_loss = masked_mean((output.value - batch["target"]).square(), valid)
+        entropy = masked_mean(output.distribution.entropy(), valid)
+        return policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy, {
+            "loss/policy": policy_loss,
+            "loss/value": value_loss,
+            "train/entropy": entropy,
+            "train/explained_variance": explained_variance(batch["value"], batch["target"], valid),
+        }

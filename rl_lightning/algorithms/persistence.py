@@ -1,0 +1,155 @@
+"""What an algorithm puts into a checkpoint, and takes out of one."""
+
+import inspect
+import logging
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rl_lightning import __version__, randomness, ranks
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import CheckpointError, ConfigError
+from rl_lightning.naming import import_named
+from rl_lightning.runtime.checkpoint import FORMAT, KEY, check_format, saved_config
+from rl_lightning.runtime.config import class_path, run_config
+from rl_lightning.runtime.tracking import MLflowLogger
+from rl_lightning.runtime.trust import foreign_code
+
+if TYPE_CHECKING:
+    from rl_lightning.algorithms.base import Algorithm
+
+log = logging.getLogger(__name__)
+
+_FINE_TUNE = "To start a new run from its weights, use --init_from or load_weights()."
+
+
+def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
+    trainer: Any = model.trainer
+    config = run_config(model)
+    record = checkpoint[KEY] = {
+        "format": FORMAT,
+        "version": __version__,
+        "config": config,
+        "spaces": model.policy.spaces.describe(),
+        "steps": model.steps,
+    }
+    checkpoint["hyper_parameters"] = config["model"]["init_args"]
+    # The step count is all that a resumed loop needs, and Lightning's own counters can repeat or skip a batch.
+    checkpoint["epoch"] = 0
+    del checkpoint["loops"]
+    # Lightning files the DataModule's state under its class name, and keeps only rank 0's.
+    data = checkpoint.pop(type(trainer.datamodule).__qualname__, None)
+    if tracker := _tracker(trainer):
+        record["tracking"] = tracker.state_dict()
+    if data and checkpoint.get("optimizer_states"):
+        own = {"data": data, "random": randomness.global_state(trainer.strategy.root_device)}
+        record["run"] = {
+            "ranks": ranks.gather_on_first(own),
+            "compiled": any(update.compiled for update in model.updates.values()),
+            "threads": torch.get_num_threads(),
+        }
+
+
+def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Ready the model for the checkpoint's weights. For a fit, also return what to resume this rank from."""
+    trainer: Any = model.trainer
+    check_format(checkpoint, str(trainer.ckpt_path))
+    record = checkpoint[KEY]
+    spaces = Spaces.rebuild(record["spaces"])
+    resuming = trainer.state.fn == "fit"
+    check_spaces(spaces, trainer.datamodule.spaces, training=resuming)
+    if not resuming and spaces.describe() != model.policy.spaces.describe():
+        model.build(spaces)
+    check_weights(model, checkpoint)
+    model.steps = record["steps"]
+    if (tracker := _tracker(trainer)) and "tracking" in record:
+        tracker.load_state_dict(record["tracking"])
+    if not resuming:
+        return {}
+    if "run" not in record:
+        raise CheckpointError(
+            f"{trainer.ckpt_path} holds only a policy, so resume from last.ckpt. {_FINE_TUNE}"
+        )
+    run = record["run"]
+    before, now = (len(run["ranks"]), run["threads"]), (trainer.world_size, torch.get_num_threads())
+    if before != now and trainer.is_global_zero:
+        log.warning(
+            "The run had %d ranks of %d threads, and has %d of %d. It continues, but not exactly.",
+            *before,
+            *now,
+        )
+    own = run["ranks"][trainer.global_rank % len(run["ranks"])]
+    checkpoint[type(trainer.datamodule).__qualname__] = own["data"]
+    # An added rank starts from a copy of another's envs and buffer, and must not copy its random numbers too.
+    return {
+        "compiled": run["compiled"],
+        "random": own["random"] if trainer.global_rank < len(run["ranks"]) else None,
+    }
+
+
+def _tracker(trainer: Any) -> MLflowLogger | None:
+    return next((logger for logger in trainer.loggers if isinstance(logger, MLflowLogger)), None)
+
+
+def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:
+    """For evaluation, the policy brings its own frame stacking and normalisation."""
+    if difference := policy.difference(env):
+        raise ConfigError(
+            f"The policy and the env differ in their {difference}. Use the env that it was built for."
+        )
+    for name in ("masked", "frame_stack", "normalize_observations") if training else ():
+        if getattr(policy, name) != getattr(env, name):
+            raise ConfigError(
+                f"The policy was built with {name}={getattr(policy, name)}, but the data has {getattr(env, name)}. "
+                "Keep it as it was, or train a new model."
+            )
+
+
+def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
+    saved, ours = checkpoint["state_dict"], model.state_dict()
+    for name in sorted(saved.keys() | ours.keys()):
+        shapes = [
+            list(getattr(state[name], "shape", ())) if name in state else "absent" for state in (saved, ours)
+        ]
+        if shapes[0] != shapes[1]:
+            before, now = checkpoint["hyper_parameters"], model.hparams
+            changed = [key for key, value in before.items() if key in now and _listed(now[key]) != value]
+            mend = f"Keep the saved {', '.join(changed)}" if changed else "Use the model that saved it"
+            raise CheckpointError(
+                f"The checkpoint's network is not this model's: {name} is {shapes[0]} there and {shapes[1]} here. {mend}."
+            )
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def instantiate(
+    cls: type["Algorithm"], checkpoint: dict[str, Any], trust: bool, overrides: dict[str, Any]
+) -> Any:
+    """The checkpoint's model, unbuilt. A caller who names its class, or replaces its encoder, need not trust it."""
+    model = saved_config(checkpoint)["model"]
+    arguments = {name: value for name, value in model["init_args"].items() if name not in overrides}
+    foreign = foreign_code({"model": {**model, "init_args": arguments}})
+    is_named = model["class_path"].rpartition(".")[2] == cls.__name__ or model["class_path"] == class_path(
+        cls
+    )
+    if is_named:
+        foreign.pop("model", None)
+    if foreign and not trust:
+        raise CheckpointError(
+            f"The checkpoint names code that is not part of rl-lightning: {', '.join(foreign.values())}. "
+            "If you trust where it came from, open it with trust=True."
+        )
+    saved_class = cls if is_named else import_named(model["class_path"], "algorithm")
+    if isinstance(saved_class, type) and issubclass(saved_class, cls):
+        cls = saved_class
+    elif not (isinstance(saved_class, type) and issubclass(cls, saved_class)):
+        raise CheckpointError(
+            f"The checkpoint holds a {model['class_path']}, not a {cls.__name__}. Open it as one."
+        )
+    parameters = inspect.signature(cls).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        # A subclass may fix some of its parent's arguments.
+        arguments = {name: value for name, value in arguments.items() if name in parameters}
+    return cls(**arguments, **overrides)

@@ -1,0 +1,111 @@
+"""Proximal policy optimisation (Schulman et al., 2017, arXiv:1707.06347)."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_lightning import checks
+from rl_lightning.algorithms.on_policy import OnPolicyAlgorithm
+from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape
+from rl_lightning.data.rounds import Round
+from rl_lightning.errors import ConfigError
+from rl_lightning.networks.encoders import Tensors
+from rl_lightning.objectives.losses import approximate_kl, clipped_surrogate, masked_mean, standardize
+
+
+class PPO(OnPolicyAlgorithm):
+    """Several epochs of clipped policy-gradient updates per rollout, for any action space.
+
+    Args:
+        rollout_steps: Steps per env between updates.
+        batch_size: Steps in a minibatch.
+        epochs: Passes over each rollout.
+        gae_lambda: The λ of generalised advantage estimation.
+        clip_range: How far the probability ratio may leave 1 before an update stops pushing it.
+        clip_range_schedule: How that range falls to zero over `total_steps`.
+        target_kl: Leave a rollout once the policy has moved 1.5 times this far from the one that collected it.
+        normalize_advantages: Standardise advantages over each minibatch.
+        sequence_length: The steps that a recurrent network is trained through at once.
+        max_grad_norm: Scale gradients down to this norm.
+    """
+
+    def __init__(
+        self,
+        *,
+        rollout_steps: int = 2048,
+        batch_size: int = 64,
+        epochs: int = 10,
+        gae_lambda: float = 0.95,
+        clip_range: float = 0.2,
+        clip_range_schedule: Shape = "constant",
+        target_kl: float | None = None,
+        normalize_advantages: bool = True,
+        sequence_length: int = 16,
+        max_grad_norm: float | None = 0.5,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            rollout_steps=rollout_steps, gae_lambda=gae_lambda, max_grad_norm=max_grad_norm, **kwargs
+        )
+        self.batch_size = checks.count("batch_size", batch_size)
+        self.epochs = checks.count("epochs", epochs)
+        shape = check_shape("clip_range_schedule", clip_range_schedule)
+        self.clip_range = Schedule(checks.positive("clip_range", clip_range), shape)
+        self.target_kl = None if target_kl is None else checks.positive("target_kl", target_kl)
+        self.normalize_advantages = normalize_advantages
+        longest = min(checks.count("sequence_length", sequence_length), self.rollout_steps)
+        self.sequence_length = longest if self.recurrent else 1
+        if self.rollout_steps % self.sequence_length or self.batch_size % self.sequence_length:
+            raise ConfigError(
+                f"A recurrent PPO trains on sequences of {self.sequence_length} steps, which must divide "
+                f"rollout_steps ({self.rollout_steps}) and batch_size ({self.batch_size}). Change sequence_length."
+            )
+
+    def configure_optimizers(self) -> Any:
+        return self.adam(self, eps=1e-5)
+
+    def updates_per_batch(self, rows: int) -> int:
+        return self.epochs * math.ceil(rows / self.batch_size)
+
+    def learn(self, round: Round) -> None:
+        update = self.updates["total"]
+        for rollout in round:
+            for batch in self.minibatches(self.with_advantages(rollout)):
+                metrics = update.compute_gradients(batch)
+                if self.target_kl is not None and metrics["train/approx_kl"] > 1.5 * self.target_kl:
+                    break
+                update.step()
+
+    def minibatches(self, decisions: Tensors) -> Iterator[Tensors]:
+        """Every epoch's shuffled sequences [batch_size / sequence_length, sequence_length]."""
+        length, size = self.sequence_length, self.batch_size // self.sequence_length
+        sequences = {
+            name: column.reshape(-1, length, *column.shape[2:]) for name, column in decisions.items()
+        }
+        for _ in range(self.epochs):
+            order = torch.randperm(len(sequences["valid"]), device=self.device)
+            shuffled = [column.index_select(0, order).split(size) for column in sequences.values()]
+            for columns in zip(*shuffled, strict=True):
+                yield dict(zip(sequences, columns, strict=True))
+
+    def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
+        """The clipped surrogate, with the critic's loss and the entropy bonus, on columns [batch, time].
+
+        The discrete and the continuous part of a hybrid action are clipped apart (Fan et al., 2019).
+        """
+        output, advantage, valid = self.unroll(batch), batch["advantage"], batch["valid"]
+        if self.normalize_advantages:
+            advantage = standardize(advantage, valid)
+        log_ratio = output.distribution.log_probs(batch["action"]) - batch["log_probs"]
+        ratio, clip_range = log_ratio.exp(), self.clip_range()
+        surrogate = clipped_surrogate(ratio, advantage.unsqueeze(-1), clip_range).sum(-1)
+        loss, metrics = self.combined_loss(masked_mean(surrogate, valid), output, batch)
+        with torch.no_grad():
+            metrics["train/approx_kl"] = masked_mean(approximate_kl(log_ratio).sum(-1), valid)
+            metrics["train/clip_fraction"] = masked_mean(
+                ((ratio - 1).abs() > clip_range).any(-1).float(), valid
+            )
+        return loss, metrics

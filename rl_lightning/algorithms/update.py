@@ -1,0 +1,166 @@
+"""The one update mechanism: gradients, their mean over ranks, clipping, the optimiser and compilation."""
+
+import logging
+import math
+import os
+import shutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from rl_lightning import ranks
+from rl_lightning.errors import ConfigError, NonFiniteError
+from rl_lightning.networks.encoders import Tensors
+
+log = logging.getLogger(__name__)
+
+# A batch to the loss and its named metrics. The scalar ones become curves.
+Loss = Callable[[Tensors], tuple[Tensor, Tensors]]
+
+
+def has_compiler() -> bool:
+    return any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++", "cl"))
+
+
+class Update:
+    """Minimises one loss over one optimiser's parameters. No other parameter gets a gradient.
+
+    Args:
+        name: The loss is logged as `loss/NAME`.
+        loss: Owns its whole forward pass, keeps its shapes fixed, and reads scheduled values as tensors.
+        optimizer: Is stepped outside any compiled graph, so any optimiser works.
+        max_grad_norm: Scales the gradient down to this norm.
+        compiled: Compile the loss, its gradient and the clipping as one graph.
+        may_fall_back: Go on eagerly if compiling fails.
+        before_step: Called once the gradients are in place.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        loss: Loss,
+        optimizer: Optimizer,
+        max_grad_norm: float | None = None,
+        compiled: bool = False,
+        may_fall_back: bool = False,
+        before_step: Callable[[Optimizer], None] | None = None,
+    ) -> None:
+        self.name, self.optimizer, self.compiled = name, optimizer, compiled
+        self._loss, self._max_grad_norm = loss, max_grad_norm
+        self._may_fall_back, self._before_step = may_fall_back, before_step
+        self._parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        # One buffer behind every `.grad`, so that clipping and the mean over ranks are one operation each.
+        self._gradient = self._parameters[0].new_zeros(sum(p.numel() for p in self._parameters))
+        self._world_size = ranks.world_size()
+        self._graph = _compile(self._differentiate) if compiled else self._differentiate
+        self._names: list[str] = []
+        self._sums: Tensor | None = None
+        self._count = self._checked = 0
+
+    def __call__(self, batch: Tensors) -> Tensors:
+        """Take one step, and return the loss's metrics."""
+        metrics = self.compute_gradients(batch)
+        self.step()
+        return metrics
+
+    def compute_gradients(self, batch: Tensors) -> Tensors:
+        """Scalar metrics come back averaged over ranks, so every rank makes the same decision from them."""
+        try:
+            metrics, scalars = self._graph(batch)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            self._stop_compiling(error)
+            metrics, scalars = self._graph(batch)
+        if not self._names:
+            norm = "train/grad_norm" if self.name == "total" else f"train/{self.name}_grad_norm"
+            self._names = [
+                norm,
+                f"loss/{self.name}",
+                *(name for name, value in metrics.items() if not value.ndim),
+            ]
+        if self._world_size > 1:
+            message = torch.cat([self._gradient, scalars]) / self._world_size
+            dist.all_reduce(message)
+            gradient, scalars = message.split([len(self._gradient), len(scalars)])
+            scalars[0] = self._store_clipped(gradient)
+            metrics |= dict(zip(self._names[2:], scalars[2:], strict=True))
+        self._sums = scalars if self._sums is None else self._sums + scalars
+        self._count += 1
+        return metrics
+
+    def step(self) -> None:
+        # Lightning drops gradients before it validates.
+        if self._parameters[0].grad is None:
+            views = self._gradient.split([p.numel() for p in self._parameters])
+            for parameter, view in zip(self._parameters, views, strict=True):
+                parameter.grad = view.view(parameter.shape)
+        if self._before_step:
+            self._before_step(self.optimizer)
+        self.optimizer.step()
+        torch.clear_autocast_cache()
+
+    def _differentiate(self, batch: Tensors) -> tuple[Tensors, Tensor]:
+        """Fill the gradient buffer. Returns the metrics, and a vector of gradient norm, loss and scalar metrics."""
+        loss, metrics = self._loss(batch)
+        gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
+        parts = [
+            torch.zeros_like(p) if g is None else g for p, g in zip(self._parameters, gradients, strict=True)
+        ]
+        gradient = torch.cat([part.reshape(-1) for part in parts])
+        if self._world_size == 1:
+            norm = self._store_clipped(gradient)
+        else:
+            norm = self._gradient.copy_(gradient).new_zeros(())
+        metrics = {name: value.detach() for name, value in metrics.items()}
+        scalars = [norm, loss.detach(), *(value for value in metrics.values() if not value.ndim)]
+        return metrics, torch.stack(scalars).to(norm.dtype)
+
+    def _store_clipped(self, gradient: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(gradient)
+        if self._max_grad_norm is not None:
+            gradient = gradient * (self._max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        self._gradient.copy_(gradient)
+        return norm
+
+    def _stop_compiling(self, error: Exception) -> None:
+        cause = str(error).strip().splitlines()[0]
+        if not self._may_fall_back:
+            raise ConfigError(
+                f"The {self.name} loss does not compile: {cause}. Set compile to false."
+            ) from error
+        log.warning(f"The {self.name} loss does not compile, so it runs eagerly: {cause}")
+        self._graph, self.compiled = self._differentiate, False
+
+    def check_finite(self, step: int) -> None:
+        """Once a round, rather than once an update, because it waits for the device."""
+        if self._sums is None or self._checked == self._count:
+            return
+        self._checked, sums = self._count, self._sums.tolist()
+        if not math.isfinite(sums[0] + sums[1]):
+            culprits = [
+                name for name, value in zip(self._names, sums, strict=True) if not math.isfinite(value)
+            ]
+            raise NonFiniteError(
+                f"{', '.join(reversed(culprits))} became NaN or infinite in the round that ends at step {step:,}. "
+                "Resume from the last checkpoint with a lower lr, or normalise observations and rewards."
+            )
+
+    def pop_means(self) -> dict[str, float]:
+        """Each scalar's mean over the updates since the last call."""
+        means = [] if self._sums is None else (self._sums / self._count).tolist()
+        self._sums, self._count, self._checked = None, 0, 0
+        return dict(zip(self._names, means, strict=False))
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Set for the whole process: a graph may be traced again at any call, and patching at each costs too much.
+    config = torch._dynamo.config
+    config.trace_autograd_ops = True
+    # Splitting the graph for DDP's buckets breaks `autograd.grad` in wide networks.
+    config.optimize_ddp = False
+    # Every update of every model in the process is one more version of the same function.
+    config.recompile_limit = max(config.recompile_limit, 256)
+    return torch.compile(function, fullgraph=True, dynamic=False)

@@ -1,0 +1,138 @@
+"""The checkpoint file: its format version, and how it is read and written."""
+
+import copy
+import os
+import pickle
+import warnings
+import zipfile
+from contextlib import suppress
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from rl_lightning.errors import CheckpointError
+
+# Our part of Lightning's checkpoint is under this key; docs/checkpoints.md describes it.
+KEY = "rl_lightning"
+FORMAT = 1
+
+
+def read_checkpoint(path: str | PathLike[str]) -> dict[str, Any]:
+    """Open a checkpoint as data. It is memory-mapped, so what is not used, such as a buffer, is never read."""
+    path = Path(path)
+    if path.is_dir():
+        raise CheckpointError(f"{path} is a folder. Name a checkpoint in it, such as {path / 'last.ckpt'}.")
+    try:
+        with path.open("rb") as file:
+            is_archive = b"PK\x03\x04".startswith(file.read(4))
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot open the checkpoint {path}: {error.strerror}. Check the path."
+        ) from None
+    if not is_archive:
+        raise CheckpointError(
+            f"{path} is not an rl-lightning checkpoint, nor any file that torch.save writes."
+        )
+    if not zipfile.is_zipfile(path):
+        raise CheckpointError(
+            f"{path} is truncated: its end is missing. Copy it again, or use another checkpoint."
+        )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        raise CheckpointError(
+            f"{path} is not an rl-lightning checkpoint: it holds Python objects, and opening those could run code."
+        ) from None
+    except Exception as error:
+        raise CheckpointError(
+            f"{path} is damaged, or is not an rl-lightning checkpoint ({str(error).splitlines()[0]:.120})."
+        ) from None
+    check_format(checkpoint, str(path))
+    return checkpoint
+
+
+def check_format(checkpoint: Any, name: str) -> None:
+    record = checkpoint.get(KEY) if isinstance(checkpoint, dict) else None
+    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+        raise CheckpointError(f"{name} is not an rl-lightning checkpoint: another program wrote it.")
+    if record["format"] > FORMAT:
+        raise CheckpointError(
+            f"{name} has format {record['format']}, from the newer rl-lightning {record.get('version')}. This one "
+            f"reads up to format {FORMAT}. Upgrade rl-lightning."
+        )
+
+
+def saved_config(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The run's config, as the command line takes it."""
+    return copy.deepcopy(checkpoint[KEY]["config"])
+
+
+def write_atomically(path: Path, write: Any) -> None:
+    """Have `write` fill a binary file beside `path`, and put that in its place only once it is on the disk."""
+    # One name, not a random one, so that what a killed run leaves behind is overwritten by the next save.
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except (OSError, RuntimeError) as error:
+        # torch reports a failed write as an error of its own, raised while it handles the system's.
+        cause = (
+            next((e.strerror for e in (error, error.__context__) if isinstance(e, OSError)), None) or error
+        )
+        kept = " The previous file is intact." if os.path.isfile(path) else ""
+        raise CheckpointError(
+            f"Cannot write {path}: {cause}. Make room or allow writing there.{kept}"
+        ) from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own builds the whole file in memory, moves it across file systems, and hides a PermissionError."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if _is_remote(path):
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        if unsafe := _first_unsafe(checkpoint, "checkpoint"):
+            raise CheckpointError(
+                f"{unsafe}, so {path} could never be opened as data. Save tensors, numbers, text, lists and dicts."
+            )
+        write_atomically(Path(path), lambda file: torch.save(checkpoint, file))
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        if _is_remote(path) or weights_only is False:
+            return super().load_checkpoint(path, "cpu", weights_only=weights_only is not False)  # type: ignore[arg-type]
+        return read_checkpoint(path)
+
+
+def _is_remote(path: Any) -> bool:
+    return "://" in str(path)
+
+
+def _first_unsafe(value: Any, place: str) -> str | None:
+    """Saving such a value succeeds, and only loading it fails: by then the run is lost."""
+    if type(value).__name__ in ("dict", "OrderedDict", "Counter"):
+        children = [
+            *((f"A key of {place}", key) for key in value),
+            *((f"{place}[{k!r}]", v) for k, v in value.items()),
+        ]
+    elif type(value) in (list, tuple, set):
+        children = [(f"{place}[{i}]", item) for i, item in enumerate(value) if type(item) not in (int, float)]
+    elif value is None or type(value) in (bool, int, float, complex, str) or (type(value) is bytes and value) or isinstance(value, torch.Tensor | torch.Size | torch.dtype | torch.device):
+        return None
+    else:
+        allowed = type(value) in torch.serialization.get_safe_globals()
+        return None if allowed else f"{place} is a {type(value).__name__}"
+    return next(filter(None, (_first_unsafe(child, name) for name, child in children)), None)

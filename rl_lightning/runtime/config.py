@@ -1,0 +1,62 @@
+"""A run's config as plain data, from the objects that it is made of."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning import LightningModule
+
+import rl_lightning
+from rl_lightning.data.module import EnvDataModule
+from rl_lightning.naming import as_config, describe_factory, name_of
+from rl_lightning.networks.encoders import describe_encoder
+
+
+def class_path(cls: type) -> str:
+    """Our classes go by their public name, which outlives their place in the package."""
+    if cls.__module__.startswith("rl_lightning.") and getattr(rl_lightning, cls.__name__, None) is cls:
+        return f"rl_lightning.{cls.__name__}"
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def describe_model(model: LightningModule) -> dict[str, Any]:
+    """An argument that a config cannot hold is left out, and must be given again when the model is loaded."""
+    arguments, _ = _describe(dict(model.hparams), {"encoder": describe_encoder})
+    return {"class_path": class_path(type(model)), "init_args": arguments}
+
+
+def describe_data(data: EnvDataModule) -> dict[str, Any]:
+    """If any part of the env cannot be written down, the env is left out, so that nobody runs a different one."""
+
+    def env(value: Any) -> str:
+        return value if isinstance(value, str) else name_of(value, ":")
+
+    def wrappers(values: Any) -> list[Any]:
+        return [describe_factory(value) for value in values]
+
+    def buffer(value: Any) -> dict[str, Any]:
+        return {"class_path": class_path(type(value)), "init_args": as_config(value.arguments())}
+
+    special = {"env": env, "eval_env": env, "wrappers": wrappers, "eval_wrappers": wrappers, "buffer": buffer}
+    arguments, is_whole = _describe(data.arguments | {"buffer": data.buffer}, special)
+    return {name: value for name, value in arguments.items() if is_whole or name != "env"}
+
+
+def _describe(
+    arguments: dict[str, Any], special: dict[str, Callable[[Any], Any]]
+) -> tuple[dict[str, Any], bool]:
+    described = {}
+    for name, value in arguments.items():
+        try:
+            described[name] = None if value is None else special.get(name, as_config)(value)
+        except TypeError:
+            continue
+    return described, len(described) == len(arguments)
+
+
+def run_config(model: LightningModule) -> dict[str, Any]:
+    """The seed, model and data of an attached model, with the sections that `make_trainer` was given."""
+    trainer: Any = model.trainer
+    config = {"seed_everything": trainer.datamodule.run_seed}
+    for callback in trainer.callbacks:
+        config |= getattr(callback, "config_sections", {})
+    return config | {"model": describe_model(model), "data": describe_data(trainer.datamodule)}

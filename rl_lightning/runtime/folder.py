@@ -1,0 +1,91 @@
+"""A run's folder, which no other run ever writes to."""
+
+import itertools
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from rl_lightning.errors import CheckpointError, ConfigError
+from rl_lightning.runtime.checkpoint import write_atomically
+
+CONFIG, LAST, BEST = "config.yaml", "last.ckpt", "best.ckpt"
+# The first line of config.yaml says whose folder it is.
+_OWNER = "# rl-lightning run "
+
+
+def numbered(path: Path, suffix: str = "") -> Iterator[Path]:
+    """`path`, then `path-2`, `path-3` and so on."""
+    for number in itertools.count(1):
+        yield path.with_name(f"{path.name}{f'-{number}' if number > 1 else ''}{suffix}")
+
+
+def _owner(folder: Path) -> str | None:
+    """The id of the run whose config is in the folder: "" for a file of someone else's, and None for none."""
+    try:
+        with (folder / CONFIG).open(encoding="utf-8-sig", errors="replace") as file:
+            line = file.readline(200)
+    except OSError:
+        return None
+    return line.removeprefix(_OWNER).strip() if line.startswith(_OWNER) else ""
+
+
+def home_of(checkpoint: Path, run_id: str) -> Path | None:
+    """The folder of the run that a checkpoint belongs to, if the checkpoint is still in it."""
+    for folder in (checkpoint.parent, checkpoint.parent.parent):
+        if _owner(folder) == run_id:
+            return folder
+    return checkpoint.parent if checkpoint.name == LAST and _owner(checkpoint.parent) is None else None
+
+
+class RunFolder:
+    """A folder that this process holds, so that not even the same run resumed twice can write to it at once."""
+
+    def __init__(self, path: Path, run_id: str, is_home: bool = False) -> None:
+        self.path, self._run_id = path, run_id
+        self._lock = FileLock(path / ".lock", thread_local=False)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise ConfigError(
+                f"Another process is running in {path}. Stop it, or choose another run_dir."
+            ) from None
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot write to {path}: {error.strerror}. Choose another run_dir."
+            ) from None
+        if (
+            not is_home
+            and _owner(path) != run_id
+            and any((path / name).exists() for name in (CONFIG, LAST, BEST))
+        ):
+            self.release()
+            resume = f", or continue it with --ckpt_path {path / LAST}" if (path / LAST).exists() else ""
+            raise ConfigError(f"{path} already holds a run or a {CONFIG}. Choose another run_dir{resume}.")
+
+    @classmethod
+    def create(cls, root: Path, label: str, run_id: str) -> "RunFolder":
+        """A new folder under `root`, named by the label and the time."""
+        name = re.sub(r"[^\w.-]+", "-", label).strip("-.")[:80]
+        for path in numbered(root / f"{name or 'run'}-{time.strftime('%Y%m%d-%H%M%S')}"):
+            try:
+                path.mkdir(parents=True)
+            except FileExistsError:
+                if path.exists():
+                    continue
+            except OSError:
+                pass  # The constructor meets the same error, and explains it.
+            break
+        return cls(path, run_id)
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        text = f"{_OWNER}{self._run_id}\n{yaml.safe_dump(config, sort_keys=False, allow_unicode=True)}"
+        write_atomically(self.path / CONFIG, lambda file: file.write(text.encode()))
+
+    def release(self) -> None:
+        self._lock.release()

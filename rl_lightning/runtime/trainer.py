@@ -1,0 +1,94 @@
+"""The Trainer that the command line uses."""
+
+import warnings
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+
+from rl_lightning import checks
+from rl_lightning.errors import ConfigError
+from rl_lightning.naming import as_config
+from rl_lightning.runtime.keeper import RunKeeper
+from rl_lightning.runtime.progress import StepProgressBar
+from rl_lightning.runtime.resources import Resources
+from rl_lightning.runtime.tracking import MLflowLogger
+
+_DEFAULT_EXPERIMENT = "rl-lightning"
+
+
+def make_trainer(
+    run_dir: str | PathLike[str] | None = None,
+    *,
+    name: str | None = None,
+    experiment: str = _DEFAULT_EXPERIMENT,
+    tags: dict[str, Any] | None = None,
+    monitor: str = "val/return",
+    monitor_mode: Literal["max", "min"] = "max",
+    checkpoint_every: int | None = None,
+    checkpoint_minutes: float = 10.0,
+    resources: Resources | None = None,
+    config: dict[str, Any] | None = None,
+    **trainer_kwargs: Any,
+) -> Trainer:
+    """A stock Trainer with a run folder, MLflow, safe checkpoints, a progress bar in steps and an orderly stop.
+
+    Args:
+        run_dir: The run's folder. By default a new one under `runs/`, or the checkpoint's own on resume.
+        name: The run's name in MLflow, and the start of its default folder's.
+        experiment: The MLflow experiment.
+        tags: MLflow tags for the run.
+        monitor: The validation metric that chooses `best.ckpt`.
+        monitor_mode: Whether its highest or its lowest value is the best.
+        checkpoint_every: Steps between writes of `last.ckpt`.
+        checkpoint_minutes: The longest time between writes of `last.ckpt`. It is also written at the end.
+        resources: The devices to ask for.
+        config: More sections for `config.yaml`, beside the model's and the data's.
+        trainer_kwargs: Passed to the Trainer. A `logger` replaces MLflow's, and `callbacks` are added.
+    """
+    settings = {
+        "name": name,
+        "experiment": experiment,
+        "tags": tags,
+        "monitor": monitor,
+        "monitor_mode": checks.one_of("monitor_mode", monitor_mode, ("max", "min")),
+        "checkpoint_every": None
+        if checkpoint_every is None
+        else checks.count("checkpoint_every", checkpoint_every),
+        "checkpoint_minutes": checks.positive("checkpoint_minutes", checkpoint_minutes),
+    }
+    given = trainer_kwargs.pop("callbacks", None) or []
+    callbacks = [given] if isinstance(given, Callback) else list(given)
+    barebones = trainer_kwargs.get("barebones", False)
+    if trainer_kwargs.get("logger") in (None, True) and not barebones:
+        trainer_kwargs["logger"] = MLflowLogger(name, experiment, tags)
+    elif tags or experiment != _DEFAULT_EXPERIMENT:
+        raise ConfigError(
+            "experiment and tags belong to the default MLflow logger. Set them on your own logger."
+        )
+    has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    if trainer_kwargs.get("enable_progress_bar") is not False and not has_bar and not barebones:
+        callbacks.append(StepProgressBar())
+    if (
+        trainer_kwargs.get("enable_checkpointing") is not False
+        and not trainer_kwargs.get("fast_dev_run")
+        and not barebones
+    ):
+        keeper = RunKeeper(
+            None if run_dir is None else Path(run_dir).expanduser(),
+            name,
+            monitor,
+            monitor_mode,
+            checkpoint_every and int(checkpoint_every),
+            checkpoint_minutes,
+            as_config(settings) | (config or {}),
+        )
+        callbacks.append(keeper)
+    # Lightning's own use of a torch API, which no user can mend.
+    warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
+    defaults = {"enable_model_summary": False, "num_sanity_val_steps": 0}
+    return Trainer(
+        callbacks=callbacks, **(defaults | (resources or Resources()).trainer_kwargs() | trainer_kwargs)
+    )
