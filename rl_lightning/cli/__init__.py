@@ -1,0 +1,61 @@
+"""The `rl-lightning` command. What needs no torch is answered here, before that import."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from rl_lightning import __version__
+from rl_lightning.cli.arguments import read_arguments
+from rl_lightning.cli.presets import describe_presets
+from rl_lightning.errors import ConfigError, EnvError, RLLightningError, did_you_mean
+
+COMMANDS = {
+    "fit": "Train an algorithm, resume a run, or fine-tune a checkpoint.",
+    "validate": "Play the validation episodes with a checkpoint's policy.",
+    "test": "Play the test episodes with a checkpoint's policy.",
+    "presets": "List the tuned configs that --config takes by name.",
+}
+
+_COMMAND_LINES = "\n".join(f"  {command:10}{summary}" for command, summary in COMMANDS.items())
+_HELP = f"""\
+usage: rl-lightning COMMAND [--config PRESET_OR_FILE] [--KEY VALUE ...]
+
+{_COMMAND_LINES}
+
+  rl-lightning fit --config ppo/cartpole
+  rl-lightning fit --model PPO --data.env CartPole-v1 --data.total_steps 1e5
+  rl-lightning test --ckpt_path RUN/best.ckpt
+
+`rl-lightning COMMAND --help` lists a command's flags, and `rl-lightning --version` prints the version."""
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run a command line, `sys.argv[1:]` by default. A failure that the user can mend ends in SystemExit."""
+    try:
+        _run(*(sys.argv[1:] if argv is None else argv))
+    except RLLightningError as error:
+        if isinstance(error, EnvError) and error.__cause__:
+            traceback.print_exception(error.__cause__)
+        print(error, file=sys.stderr)
+        raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None
+
+
+def _run(command: str = "--help", *argv: str) -> None:
+    if command in ("--help", "-h"):
+        print(_HELP)
+    elif command == "--version":
+        print(f"rl-lightning {__version__}")
+    elif command == "presets":
+        print(describe_presets())
+    elif command in COMMANDS:
+        arguments = read_arguments(argv)
+        from rl_lightning.cli.training import TrainingCLI
+
+        # As under `python -m`, but last, so that a stray `random.py` shadows nothing.
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        TrainingCLI(command, arguments).run()
+    else:
+        hint = "" if command.startswith("-") else did_you_mean(command, COMMANDS)
+        raise ConfigError(f"Start with a command ({', '.join(COMMANDS)}), not {command!r}.{hint}")

@@ -1,0 +1,156 @@
+"""Reads YAML as people and their editors write it, keeping each value's line, and writes it back."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rl_lightning.cli.values import Value, read_scalar
+from rl_lightning.errors import ConfigError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 20_000
+
+_UNQUOTED = "unquoted"
+_STANDARD = "tag:yaml.org,2002:"
+_READ_AS_UNQUOTED = {_UNQUOTED, *(_STANDARD + name for name in ("int", "float", "bool", "null"))}
+_TAGS = {*_READ_AS_UNQUOTED, *(_STANDARD + name for name in ("str", "seq", "map"))}
+
+
+class _Reader(yaml.BaseLoader):
+    """Turns PyYAML's node graph into values. No tag ever constructs an object."""
+
+    def __init__(self, text: str, source: str) -> None:
+        super().__init__(text)
+        self.source = source
+        self.depth = 0
+        self.count = 0
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        return (
+            _UNQUOTED if kind is yaml.ScalarNode and implicit[0] else super().resolve(kind, value, implicit)
+        )
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        self.check_limits(self.peek_event().start_mark, self.depth)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def place(self, mark: Any) -> str:
+        return f"{self.source}, line {mark.line + 1}"
+
+    def check_limits(self, mark: Any, depth: int) -> None:
+        self.count += 1
+        if depth > MAX_DEPTH:
+            raise ConfigError(f"{self.place(mark)}: nested more than {MAX_DEPTH} levels deep. Flatten it.")
+        if self.count > MAX_VALUES:
+            raise ConfigError(
+                f"{self.source} holds more than {MAX_VALUES:,} keys and values, counting what its aliases "
+                "repeat. Keep large data in a file of its own."
+            )
+
+    def read(self) -> Value | None:
+        node = self.get_single_node()
+        # Counted again, now that aliases are followed.
+        self.count = 0
+        return None if node is None else self.convert(node, 1)
+
+    def convert(self, node: yaml.Node, depth: int) -> Value:
+        self.check_limits(node.start_mark, depth)
+        origin = self.place(node.start_mark)
+        if node.tag not in _TAGS:
+            tag = node.tag.replace(_STANDARD, "!!")
+            raise ConfigError(f"{origin}: a config is plain data. Remove the tag {tag}.")
+        if isinstance(node, yaml.MappingNode):
+            return Value(self.convert_mapping(node, depth), origin)
+        if isinstance(node, yaml.SequenceNode):
+            return Value([self.convert(item, depth + 1) for item in node.value], origin)
+        data = read_scalar(node.value) if node.tag in _READ_AS_UNQUOTED else node.value
+        return Value(data, origin, node.value)
+
+    def convert_mapping(self, node: yaml.MappingNode, depth: int) -> dict[Any, Value]:
+        entries: dict[Any, Value] = {}
+        lines: dict[Any, int] = {}
+        for key_node, value_node in node.value:
+            key = self.convert(key_node, depth + 1)
+            if key.text is None:
+                raise key.error("a key must be a name, not a list or a mapping.")
+            name = key.data if type(key.data) is int and str(key.data) == key.text else key.text
+            if name in lines:
+                raise key.error(f"{name!r} is already set on line {lines[name]}. Keep one of the two.")
+            lines[name] = key_node.start_mark.line + 1
+            entries[name] = replace(self.convert(value_node, depth + 1), origin=key.origin)
+        if merged := entries.pop("<<", None):
+            for base in merged.data if isinstance(merged.data, list) else [merged]:
+                if not isinstance(base.data, dict):
+                    raise merged.error("`<<` takes an alias of a mapping, such as `<<: *defaults`.")
+                entries = base.data | entries
+        return entries
+
+
+def read_yaml(text: str, source: str) -> Value | None:
+    """The one document in `text`, or None if there is none. Errors name `source` and the line."""
+    try:
+        return _Reader(text, source).read()
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        character = text[error.position]
+        raise ConfigError(f"{source}, line {line}: remove the control character {character!r}.") from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        assert mark is not None
+        if text[mark.index : mark.index + 1] == "\t":
+            problem = "YAML allows no tab here. Use spaces."
+        elif "\N{NO-BREAK SPACE}" in text:
+            line = text.count("\n", 0, text.index("\N{NO-BREAK SPACE}")) + 1
+            problem = f"not valid YAML. Replace the no-break spaces, from line {line} on, with plain ones."
+        else:
+            began = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
+            context = f"{error.context}{began}, " if error.context else ""
+            problem = f"not valid YAML: {context}{error.problem}."
+        raise ConfigError(f"{source}, line {mark.line + 1}, column {mark.column + 1}: {problem}") from None
+
+
+def read_config(path: Path, source: str) -> Value:
+    """A config file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {source}: {error.strerror}.") from None
+    if content.startswith(b"PK\x03\x04"):
+        raise ConfigError(f"{source} is an archive, not YAML. If it is a checkpoint, give it to --ckpt_path.")
+    if len(content) > MAX_BYTES:
+        raise ConfigError(f"{source} is larger than {MAX_BYTES // 1024} KiB, the limit for a config.")
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{source}, line {line}: not Unicode text. Save the file as UTF-8.") from None
+    config = read_yaml(text, source)
+    if config is None or config.data is None:
+        raise ConfigError(
+            f"{source} is empty. `rl-lightning fit --print_config` prints a config to start from."
+        )
+    if not isinstance(config.data, dict):
+        raise config.error("a config is made of `key: value` lines, such as `model: PPO`.")
+    return config
+
+
+class _Writer(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.Node:
+        needs_quotes = not isinstance(read_scalar(text), str)
+        return self.represent_scalar(_STANDARD + "str", text, style="'" if needs_quotes else None)
+
+
+_Writer.add_representer(str, _Writer.represent_text)
+
+
+def write_yaml(config: dict[str, Any]) -> str:
+    """YAML that `read_yaml` turns into the same data."""
+    return yaml.dump(config, Dumper=_Writer, sort_keys=False)
