@@ -63,8 +63,7 @@ class Handover:
             return load_in_worker(self.recipe)
         except Exception as error:
             raise ConfigError(
-                f"A worker cannot load the env: {error}. Put its module on sys.path, or set "
-                "--data.num_env_workers 0."
+                f"A worker cannot load the env: {error}. Put its module on sys.path, or set --data.num_env_workers 0."
             ) from error
 
 

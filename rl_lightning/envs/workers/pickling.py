@@ -97,11 +97,13 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        return cls(_with_traceback(error), _with_traceback(error.__cause__) if error.__cause__ else None)
+        if error.__cause__ is None:
+            return cls(_with_traceback(error), None)
+        return cls(_with_traceback(error, chain=False), _with_traceback(error.__cause__))
 
 
-def _with_traceback(error: BaseException) -> BaseException:
-    text = "".join(traceback.format_exception(error)).rstrip()
+def _with_traceback(error: BaseException, chain: bool = True) -> BaseException:
+    text = "".join(traceback.format_exception(error, chain=chain)).rstrip()
     if not _survives(error):
         error = EnvError(f"{type(error).__name__}: {error}")
     error.add_note(f"In the env worker:\n{text}")

@@ -58,9 +58,7 @@ class WorkerPool(Envs):
                 f"Set --data.num_envs to at least {num_workers}, or use fewer workers."
             )
         if visible_devices is not None and len(visible_devices) != num_workers:
-            raise ConfigError(
-                f"visible_devices needs an entry for each of {num_workers} workers: {visible_devices}."
-            )
+            raise ConfigError(f"visible_devices needs an entry for each of {num_workers} workers: {visible_devices}.")
         handover = Handover.of(recipe)
         self._masked: bool | None = None
         self._crew = Crew(checks.positive("env_timeout", timeout))
@@ -69,9 +67,7 @@ class WorkerPool(Envs):
         try:
             bounds = [num_envs * place // num_workers for place in range(num_workers + 1)]
             for place, (start, stop) in enumerate(pairwise(bounds)):
-                self._crew.hire(
-                    range(start, stop), environment(visible_devices[place] if visible_devices else None)
-                )
+                self._crew.hire(range(start, stop), environment(visible_devices[place] if visible_devices else None))
             made = self._ask({each: ("make", handover, each.share, drop, replay) for each in self._workers})
             self.spaces = made[0]
             self._board = Board(self._crew.board_file.fileno(), self.spaces, num_envs)
@@ -133,11 +129,7 @@ class WorkerPool(Envs):
 
     def _observation(self) -> Columns:
         """Views that the workers' next answer overwrites."""
-        return {
-            name: view
-            for name, view in self._board.observation.items()
-            if self._masked or name != "action_mask"
-        }
+        return {name: view for name, view in self._board.observation.items() if self._masked or name != "action_mask"}
 
     def _ask_all(self, *request: Any) -> list[Any]:
         return self._ask(dict.fromkeys(self._workers, request))
@@ -148,17 +140,13 @@ class WorkerPool(Envs):
         try:
             payloads = [dump_for_worker(request) for request in requests.values()]
         except Exception as error:
-            raise ConfigError(
-                f"A value cannot be sent to the env workers: {error}. Pass plain data."
-            ) from error
+            raise ConfigError(f"A value cannot be sent to the env workers: {error}. Pass plain data.") from error
         for worker, payload in zip(requests, payloads, strict=True):
             worker.send(payload)
         try:
             return [worker.receive() for worker in requests]
         except Unsendable as error:
-            raise ConfigError(
-                f"A result cannot be sent from an env worker: {error}. Return plain data."
-            ) from None
+            raise ConfigError(f"A result cannot be sent from an env worker: {error}. Return plain data.") from None
 
     def _require_open(self) -> None:
         if self._crew.is_closed:

@@ -53,9 +53,7 @@ class Worker:
         self._stack_file = nameless_file()
         with theirs, nameless_file() as progress_file:
             self._progress = Progress(progress_file.fileno())
-            descriptors = [
-                file.fileno() for file in (theirs, progress_file, self._stack_file, crew.board_file)
-            ]
+            descriptors = [file.fileno() for file in (theirs, progress_file, self._stack_file, crew.board_file)]
             self.process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _WORKER, " ".join(map(str, descriptors)), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
@@ -149,9 +147,7 @@ class Crew:
         self.workers: list[Worker] = []
         self.is_closed = False
         self.board_file = nameless_file()
-        self._guard = subprocess.Popen(
-            [sys.executable, "-ISc", _GUARD], stdin=subprocess.PIPE, process_group=0
-        )
+        self._guard = subprocess.Popen([sys.executable, "-ISc", _GUARD], stdin=subprocess.PIPE, process_group=0)
         self.group = self._guard.pid
         _crews.add(self)
 
