@@ -50,12 +50,13 @@ def _run(command: str = "--help", *argv: str) -> None:
         print(describe_presets())
     elif command in COMMANDS:
         arguments = read_arguments(argv)
-        from rl_lightning.cli.training import TrainingCLI
+        from rl_lightning.cli.training import TrainingCLI, without_banners
 
         # As under `python -m`, but last, so that a stray `random.py` shadows nothing.
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
-        TrainingCLI(command, arguments).run()
+        with without_banners():
+            TrainingCLI(command, arguments).run()
     else:
         hint = "" if command.startswith("-") else did_you_mean(command, COMMANDS)
         raise ConfigError(f"Start with a command ({', '.join(COMMANDS)}), not {command!r}.{hint}")

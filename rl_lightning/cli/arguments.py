@@ -4,19 +4,27 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from rl_lightning.cli.presets import find_config
 from rl_lightning.cli.values import Value, read_scalar
 from rl_lightning.cli.yaml_io import MAX_DEPTH, read_config, read_yaml
 from rl_lightning.errors import ConfigError
 
+SECTIONS = ("model", "data", "trainer")
+
 
 @dataclass
 class Arguments:
-    """One layer for each flag and each `--config`, and the flags that ask for text in place of a run."""
+    """A command line, read but not yet checked.
+
+    Attributes:
+        layers: One for each flag and each `--config`.
+        help: The key whose class to describe, as in `--model.help SAC`, or "" for the whole command.
+    """
 
     layers: list[Value] = field(default_factory=list)
-    help: bool = False
+    help: str | None = None
     print_config: bool = False
 
 
@@ -32,10 +40,13 @@ def read_arguments(argv: Sequence[str]) -> Arguments:
             )
         key, equals, attached = word[2:].partition("=")
         text = attached if equals else words.popleft() if words and not words[0].startswith("--") else None
-        if key in ("help", "model.help"):
-            arguments.help = True
-            if key == "model.help" and text:
-                arguments.layers.append(_read_flag(text).under("model"))
+        if key == "help":
+            arguments.help = ""
+        elif key.endswith(".help"):
+            arguments.help = key.removesuffix(".help")
+            arguments.layers.append((_read_flag(text) if text else Value({})).under(arguments.help))
+        elif key in SECTIONS and text and text.endswith((".yaml", ".yml", ".json")):
+            arguments.layers.append(read_config(Path(text).expanduser(), text).under(key))
         elif key == "print_config":
             if text is not None:
                 raise ConfigError(f"--print_config takes no value. Remove {text!r}.")

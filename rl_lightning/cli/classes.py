@@ -31,28 +31,28 @@ def _package(function: Callable[..., Any]) -> str:
     return function.__module__.partition(".")[0]
 
 
-def _family(base: type) -> Iterator[type]:
+def _family(base: type[Any]) -> Iterator[type]:
     yield base
-    for subclass in type.__subclasses__(base):
+    for subclass in base.__subclasses__():
         yield from _family(subclass)
 
 
 def short_names(bases: Sequence[type]) -> dict[str, str]:
-    """Import paths of the classes that go by a bare name: those from the same package as their base."""
+    """Import paths of the classes that go by a bare name: our public ones, then Lightning's own."""
     if Algorithm in bases:
         return dict(ALGORITHMS)
-    return {
-        member.__name__: class_path(member)
-        for base in bases
-        for member in _family(base)
-        if _package(member) == _package(base) and not member.__name__.startswith("_")
-    }
+    family = [member for base in bases for member in _family(base) if not member.__name__.startswith("_")]
+    ours = [member for member in family if class_path(member) == f"rl_lightning.{member.__name__}"]
+    stock = [member for member in family if _package(member) == _package(bases[0]) and not is_ours(member)]
+    return {member.__name__: class_path(member) for member in ours + stock}
 
 
 def import_path(name: Value, bases: Sequence[type], key: str) -> str:
     """The import path that a name stands for. Nothing is imported."""
     text = name.text or str(name.plain())
     known = short_names(bases)
+    if text in known:
+        return known[text]
     for short, path in known.items():
         if text.lower() in (short.lower(), path.rpartition(".")[2].lower()):
             return path
@@ -74,6 +74,6 @@ def import_class(path: str, name: Value, bases: Sequence[type], key: str) -> typ
     if not (inspect.isclass(found) and issubclass(found, tuple(bases))):
         raise name.error(f"{key}: {path} must be a subclass of {' or '.join(b.__name__ for b in bases)}.")
     if inspect.isabstract(found):
-        lacking = ", ".join(sorted(found.__abstractmethods__))
+        lacking = ", ".join(sorted(vars(found)["__abstractmethods__"]))
         raise name.error(f"{key}: {path} is abstract. Name a subclass that defines {lacking}.")
     return found

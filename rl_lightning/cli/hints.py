@@ -100,7 +100,7 @@ class Hint:
         return MISMATCH
 
     def complaint(self, key: str, value: Value) -> str:
-        kinds = [str(literal) for literal in self.literals]
+        kinds = list(dict.fromkeys(map(str, self.literals)))
         kinds += [words for scalar, words in _SCALARS.items() if scalar in self.scalars and words != "null"]
         kinds += ["a list in square brackets"] * bool(self.sequence)
         kinds += ["a mapping, such as {key: value}"] * bool(self.entry or self.group)

@@ -11,16 +11,16 @@ from lightning import Trainer
 from rl_lightning.algorithms import ALGORITHMS
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.checks import count
+from rl_lightning.cli.arguments import SECTIONS
 from rl_lightning.cli.classes import ParamData, parameters
 from rl_lightning.cli.recipes import Call, plain
 from rl_lightning.cli.resolver import Resolver, entries, split_class
 from rl_lightning.cli.saved import SavedRun
-from rl_lightning.cli.values import Value
+from rl_lightning.cli.values import Value, read_scalar
 from rl_lightning.data.module import EnvDataModule
 from rl_lightning.errors import ConfigError
 from rl_lightning.runtime.trainer import make_trainer
 
-SECTIONS = ("model", "data", "trainer")
 MAX_SEED = 2**32 - 1
 
 _EXAMPLES = {"model": f"one of {', '.join(ALGORITHMS)}", "data.env": "such as CartPole-v1"}
@@ -44,9 +44,7 @@ class Start:
 def run_parameters() -> dict[str, ParamData]:
     """The arguments of `make_trainer` that are top-level keys."""
     own = inspect.signature(make_trainer).parameters
-    known = {
-        name: each for name, each in parameters(make_trainer).items() if name in own and name != "config"
-    }
+    known = {name: each for name, each in parameters(make_trainer).items() if name in own and name != "config"}
     # MLflow keeps tags as text, so `--tags.build 010` is no number.
     return known | {"tags": replace(known["tags"], annotation=dict[str, str] | None)}
 
@@ -56,6 +54,7 @@ class Plan:
 
     Attributes:
         model: The algorithm's call, or None if none is named. `data`, `trainer` and `run` are calls too.
+        calls: Every call, nested ones included.
         notes: What the user should know about how the layers merged.
     """
 
@@ -63,14 +62,12 @@ class Plan:
         self.command = command
         self.saved: SavedRun | None = None
         self._resolver = resolver = Resolver(self._before_import)
-        self.notes = resolver.notes
+        self.notes, self.calls = resolver.notes, resolver.calls
         resolver.valid_keys += [*SECTIONS, "seed_everything", "config", "print_config", "help"]
 
         start_keys = [each.name for each in fields(Start)]
         given = entries(layers, "")
-        self.start: Start = resolver.call(
-            Start, {key: given[key] for key in start_keys if key in given}, ""
-        ).make()
+        self.start: Start = resolver.call(Start, {key: given[key] for key in start_keys if key in given}, "").make()
         if self.start.init_from and (self.start.ckpt_path or command != "fit"):
             raise ConfigError(
                 "--init_from starts a new run: use it with fit, and without --ckpt_path, which continues one."
@@ -108,9 +105,7 @@ class Plan:
         if self.command != "fit" and not self.start.ckpt_path:
             raise ConfigError(f"{self.command} needs a trained policy. Add --ckpt_path RUN/best.ckpt.")
         if missing := ([] if self.model else ["model"]) + self._resolver.missing:
-            flags = " and ".join(
-                f"--{key} ({_EXAMPLES[key]})" if key in _EXAMPLES else f"--{key}" for key in missing
-            )
+            flags = " and ".join(f"--{key} ({_EXAMPLES[key]})" if key in _EXAMPLES else f"--{key}" for key in missing)
             if self.saved:
                 raise ConfigError(f"Add {flags}, which {self.saved.path} does not record.")
             raise ConfigError(f"Add {flags}, or start from a preset, as in `--config ppo/cartpole`.")
@@ -132,6 +127,6 @@ def _seed(value: Value) -> int:
         # Ranks that re-run the command line find the first one's draw in the environment.
         return int(os.environ.get("PL_GLOBAL_SEED", secrets.randbelow(MAX_SEED)))
     try:
-        return count("seed_everything", value.plain(), 0, MAX_SEED)
+        return count("seed_everything", read_scalar(value.text) if value.text else value.plain(), 0, MAX_SEED)
     except ConfigError as error:
         raise value.error(str(error)) from None

@@ -38,7 +38,8 @@ class Call:
             raise
         except (MisconfigurationException, ModuleNotFoundError, TypeError, ValueError) as error:
             if _raised_by_lightning(error):
-                raise ConfigError(f"{self.key or 'trainer'}: {error}") from None
+                reason = str(error).partition("\n")[0]
+                raise ConfigError(f"{self.key or 'trainer'}: {reason}") from None
             raise
 
 

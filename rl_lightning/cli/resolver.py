@@ -43,19 +43,20 @@ class Resolver:
         self.unknown: list[tuple[str, Value]] = []
         self.missing: list[str] = []
         self.notes: list[str] = []
+        self.calls: list[Call] = []
 
     def check_unknown(self) -> None:
         for key, value in self.unknown:
             section, _, name = key.rpartition(".")
             places = [valid.rpartition(".") for valid in self.valid_keys]
-            moved = ["".join(place) for place in places if place[2] == name]
-            nearest = did_you_mean(name, [leaf for parent, _, leaf in places if parent == section])
-            hint = f" Did you mean {moved[0]!r}?" if moved else nearest
+            siblings = [leaf for parent, _, leaf in places if parent == section]
+            # The name cut short, then the name in another section, then a misspelling.
+            likely = [leaf for leaf in siblings if leaf.startswith(f"{name}_")]
+            likely += ["".join(place) for place in places if place[2] == name]
+            hint = f" Did you mean {likely[0]!r}?" if likely else did_you_mean(name, siblings)
             model = " --model NAME" if section == "model" else ""
-            what = f"key {key!r}" if value.origin else f"flag --{key}"
-            raise value.error(
-                f"Unknown {what}.{hint or f' `rl-lightning fit{model} --help` lists them all.'}"
-            )
+            mend = hint or f" `rl-lightning fit{model} --help` lists them all."
+            raise value.error(f"Unknown {f'key {key!r}' if value.origin else f'flag --{key}'}.{mend}")
 
     def call(
         self,
@@ -74,6 +75,7 @@ class Resolver:
         # A user's subclass may put defaults of its own into the **kwargs that it forwards.
         own = known if is_ours(function) else inspect.signature(function).parameters
         call = Call(function, key)
+        self.calls.append(call)
         for name, parameter in known.items():
             values = given.get(name, [])
             if parameter.default is inspect.Parameter.empty and all(v.data is None for v in values[-1:]):
@@ -135,12 +137,7 @@ class Resolver:
             new = [[item] for item in layer.data] if isinstance(layer.data, list) else [[layer]]
             items = items + new if isinstance(layer, Appended) else new
         item_hint = Hint(hint.item)
-        if (
-            _is_lone(layers)
-            and item_hint.scalars
-            and not item_hint.entry
-            and item_hint.scalar(layers[-1]) is MISMATCH
-        ):
+        if _is_lone(layers) and item_hint.scalars and not item_hint.entry and item_hint.scalar(layers[-1]) is MISMATCH:
             raise layers[-1].error(hint.complaint(key, layers[-1]))
         values = [self.value(item_hint, item, f"{key}.{index}") for index, item in enumerate(items)]
         return tuple(values) if hint.sequence is tuple else values
@@ -163,15 +160,14 @@ class Resolver:
         path = import_path(name, bases, key)
         self.before_import(name, key, path)
         chosen = import_class(path, name, bases, key)
-        known = parameters(chosen)
-        if dropped := [argument for argument in entries(inherited, key) if argument not in known]:
+        given, mine = entries(inherited + own, key), entries(own, key)
+        # A saved config lists the parents' arguments too, even those that a subclass fixes.
+        parents = [parameters(parent) for parent in chosen.__mro__[1:] if is_ours(parent)]
+        fixed = [each for each in mine if mine[each][-1].origin and any(each in known for known in parents)]
+        spare = [each for each in given if each not in mine or each in fixed]
+        if dropped := [each for each in spare if each not in parameters(chosen)]:
             self.notes.append(f"{chosen.__name__} does not take {', '.join(dropped)}: left out.")
-        mine = entries(own, key)
-        given = {
-            each: values
-            for each, values in entries(inherited + own, key).items()
-            if each in known or each in mine
-        }
+        given = {each: values for each, values in given.items() if each not in dropped}
         call = self.call(chosen, given, key, fill_defaults=is_ours(bases[0]))
         call.class_path = class_path(chosen) if is_ours(chosen) else path
         self.valid_keys += [f"{key}.class_path", f"{key}.init_args"]

@@ -47,11 +47,11 @@ class SavedRun:
             self._refuse({path: key} | self._unnamed(self.config))
 
     def check_code(self, resolved: dict[str, Any]) -> None:
-        """Refuse the envs, wrappers and encoders that only the checkpoint names: the run would import them."""
+        """Refuse envs, wrappers and encoders that only the checkpoint names, before the run imports them."""
         if not self.trusted and (unnamed := self._unnamed(resolved)):
             self._refuse(unnamed)
 
-    def check_algorithm(self, algorithm: type, resuming: bool) -> None:
+    def check_algorithm(self, algorithm: Any, resuming: bool) -> None:
         """An evaluation may use a subclass, which reads the same weights."""
         saved = self.config["model"]["class_path"].rpartition(".")[2]
         if saved not in [each.__name__ for each in ([algorithm] if resuming else algorithm.__mro__)]:

@@ -1,6 +1,9 @@
 """`fit`, `validate` and `test`."""
 
+import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning import Trainer, seed_everything
@@ -15,6 +18,35 @@ from rl_lightning.cli.recipes import build
 from rl_lightning.cli.yaml_io import write_yaml
 from rl_lightning.data.module import EnvDataModule
 from rl_lightning.runtime.trainer import make_trainer
+
+_BANNER_LOGGERS = ("fabric.utilities.rank_zero", "pytorch.utilities.rank_zero", "pytorch.accelerators.cuda")
+_BANNERS = (
+    "GPU available",
+    "TPU available",
+    "LOCAL_RANK",
+    "💡 Tip",
+    "You are using a CUDA device",
+    "Restoring states from",
+    "Restored all states from",
+    "Loaded model weights from",
+)
+
+
+@contextmanager
+def without_banners() -> Iterator[None]:
+    """Hide the lines that Lightning prints on every run, so that what it does print deserves reading."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith(_BANNERS)
+
+    loggers = [logging.getLogger(f"lightning.{name}") for name in _BANNER_LOGGERS]
+    for logger in loggers:
+        logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_news)
 
 
 class TrainingCLI(LightningCLI):
@@ -33,9 +65,7 @@ class TrainingCLI(LightningCLI):
             description=f"{COMMANDS[self.command]} Configs and flags apply from left to right.",
             **kwargs,
         )
-        parser.add_argument(
-            "-c", "--config", help="A preset's name or a YAML file. May be given several times."
-        )
+        parser.add_argument("-c", "--config", help="A preset's name or a YAML file. May be given several times.")
         parser.add_argument("--print_config", action="store_true", help="Print the resolved config and exit.")
         return parser
 
@@ -44,21 +74,24 @@ class TrainingCLI(LightningCLI):
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         # Only the help reads them, and parsing this many docstrings would slow every start.
-        if not self.arguments.help:
+        if self.arguments.help is None:
             return
-        parser.add_argument(
-            "--model",
-            help=f"One of {', '.join(ALGORITHMS)}, or an import path. Add --help to list its arguments.",
-        )
+        topic = self.arguments.help
+        if asked := [call for call in self.plan.calls if topic and call.key.rstrip(".0123456789") == topic]:
+            parser.add_class_arguments(asked[-1].function, topic, fail_untyped=False)
+            return
         if self.plan.model:
             parser.add_class_arguments(self.plan.model.function, "model", fail_untyped=False)
+        else:
+            choices = f"One of {', '.join(ALGORITHMS)}, or an import path."
+            parser.add_argument("--model", help=f"{choices} With --help, lists the algorithm's arguments.")
         parser.add_class_arguments(Start)
-        parser.add_function_arguments(make_trainer, skip=parameters(make_trainer).keys() - run_parameters())
+        parser.add_function_arguments(make_trainer, skip={*parameters(make_trainer).keys() - run_parameters()})
         parser.add_lightning_class_args(EnvDataModule, "data")
         parser.add_lightning_class_args(Trainer, "trainer")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        if self.arguments.help:
+        if self.arguments.help is not None:
             parser.print_help()
             parser.exit()
         for note in self.plan.notes:

@@ -30,9 +30,7 @@ class _Reader(yaml.BaseLoader):
         self.count = 0
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
-        return (
-            _UNQUOTED if kind is yaml.ScalarNode and implicit[0] else super().resolve(kind, value, implicit)
-        )
+        return _UNQUOTED if kind is yaml.ScalarNode and implicit[0] else super().resolve(kind, value, implicit)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
@@ -134,9 +132,7 @@ def read_config(path: Path, source: str) -> Value:
         raise ConfigError(f"{source}, line {line}: not Unicode text. Save the file as UTF-8.") from None
     config = read_yaml(text, source)
     if config is None or config.data is None:
-        raise ConfigError(
-            f"{source} is empty. `rl-lightning fit --print_config` prints a config to start from."
-        )
+        raise ConfigError(f"{source} is empty. `rl-lightning fit --print_config` prints a config to start from.")
     if not isinstance(config.data, dict):
         raise config.error("a config is made of `key: value` lines, such as `model: PPO`.")
     return config

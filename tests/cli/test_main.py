@@ -29,19 +29,32 @@ def test_presets_are_listed_with_their_descriptions(cli):
 def test_each_preset_names_its_folders_algorithm(resolved, preset):
     algorithm = preset.partition("/")[0]
     assert (
-        resolved(f"--config {preset}")["model"]["class_path"]
-        == resolved(f"--model {algorithm}")["model"]["class_path"]
+        resolved(f"--config {preset}")["model"]["class_path"] == resolved(f"--model {algorithm}")["model"]["class_path"]
     )
 
 
-@pytest.mark.parametrize(
-    "flags", ["--model sac --help", "--model.help SAC", "-h --config ppo/cartpole --model sac"]
-)
+@pytest.mark.parametrize("flags", ["--model sac --help", "-h --config ppo/cartpole --model sac"])
 def test_help_lists_the_chosen_algorithms_arguments(cli, flags):
     code, out, _ = cli(f"fit {flags}")
     assert code == 0
     for flag in ("--model.tau", "--data.env_kwargs", "--trainer.max_time", "--run_dir", "--init_from"):
         assert flag in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "listed"),
+    [
+        ("--model.help SAC", "--model.tau"),
+        ("--data.buffer.help PrioritizedReplayBuffer", "--data.buffer.alpha"),
+        ("--trainer.callbacks.help EarlyStopping", "--trainer.callbacks.patience"),
+        ("--resources.help", "--resources.num_gpus"),
+    ],
+)
+def test_help_for_one_class(cli, flags, listed):
+    code, out, _ = cli(f"fit {flags}")
+    assert code == 0
+    assert listed in out
+    assert "--data.env" not in out
 
 
 CARTPOLE = "fit --model PPO --data.env CartPole-v1"
@@ -66,6 +79,7 @@ CARTPOLE = "fit --model PPO --data.env CartPole-v1"
         ("fit --model PPO --data.env CartPol-v1", "Did you mean 'CartPole-v1'?"),
         ("test --config ppo/cartpole", "Add --ckpt_path"),
         (f"{CARTPOLE} --model.gama 0.9", "Unknown flag --model.gama. Did you mean 'gamma'?"),
+        (f"{CARTPOLE} --seed 1", "Did you mean 'seed_everything'?"),
         (f"{CARTPOLE} --trainer.max_st 5", "Unknown flag --trainer.max_st."),
         (f"{CARTPOLE} --model.gamma high", "model.gamma must be a number, not 'high'."),
         (f"{CARTPOLE} --model.gamma 1.5", "gamma must be between 0 and 1, not 1.5."),

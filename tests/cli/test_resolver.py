@@ -8,9 +8,7 @@ from tests.conftest import ROOT
 
 def test_layers_apply_from_left_to_right(resolved):
     Path("a.yaml").write_text("model: {gamma: 0.5}\ndata: {num_envs: 3}\ntrainer:\n")
-    config = resolved(
-        "--data.num_envs 2 --trainer.max_steps 9 -c ppo/cartpole --config=a.yaml --model.gamma=0.25"
-    )
+    config = resolved("--data.num_envs 2 --trainer.max_steps 9 -c ppo/cartpole --config=a.yaml --model.gamma=0.25")
     assert config["model"]["init_args"]["gamma"] == 0.25
     assert (config["data"]["env"], config["data"]["num_envs"]) == ("CartPole-v1", 3)
     assert config["trainer"] == {"max_steps": 9}
@@ -28,6 +26,11 @@ def test_layers_apply_from_left_to_right(resolved):
 def test_spellings_of_a_model_agree(resolved, text):
     Path("a.yaml").write_text(text)
     assert resolved("--config a.yaml") == resolved("--model PPO --model.gamma 0.5")
+
+
+def test_a_section_can_have_a_file_of_its_own(resolved):
+    Path("data.yaml").write_text("env: Acrobot-v1")
+    assert resolved("--config ppo/cartpole --data data.yaml")["data"]["env"] == "Acrobot-v1"
 
 
 @pytest.mark.parametrize("count", ["1e6", "1000000.0", "1_000_000"])
@@ -51,9 +54,9 @@ def test_compile(resolved, text, meaning):
 
 def test_a_flag_adds_one_key_to_a_mapping(resolved):
     Path("a.yaml").write_text("data:\n  env_kwargs: {dt: 1e-3, id: '010', wind: {x: 1}}")
-    data = resolved(
-        "-c a.yaml --data.env_kwargs.g 9.8 --data.env_kwargs.wind.y -2 --data.info_metrics.cost sum"
-    )["data"]
+    data = resolved("-c a.yaml --data.env_kwargs.g 9.8 --data.env_kwargs.wind.y -2 --data.info_metrics.cost sum")[
+        "data"
+    ]
     assert data["env_kwargs"] == {"dt": 0.001, "id": "010", "wind": {"x": 1, "y": -2}, "g": 9.8}
     assert data["info_metrics"] == {"cost": "sum"}
     assert resolved("-c a.yaml --data.env_kwargs {} --data.env_kwargs.g 3")["data"]["env_kwargs"] == {"g": 3}
@@ -68,11 +71,11 @@ def test_a_flag_adds_one_key_to_a_mapping(resolved):
     ],
 )
 def test_buffers(resolved, flags, name):
-    Path("a.yaml").write_text("data.buffer: {class_path: PrioritizedReplayBuffer, capacity: 1e5, alpha: 0.3}")
+    Path("a.yaml").write_text("data.buffer: {class_path: PrioritizedReplayBuffer, capacity: 1e5, beta: 1}")
     buffer = resolved(flags)["data"]["buffer"]
     assert buffer["class_path"].endswith(f".{name}")
     assert buffer["init_args"]["capacity"] == 100_000
-    assert "alpha" not in buffer["init_args"]
+    assert "beta" not in buffer["init_args"]
 
 
 def test_switching_the_algorithm_says_what_it_leaves_out(cli):
@@ -85,7 +88,8 @@ def test_wrappers_and_encoders_stay_data(resolved):
     Path("a.yaml").write_text("data: {wrappers: [my_a.A, {class_path: my_b.B, size: 1e2}]}")
     config = resolved(
         "-c a.yaml --data.wrappers+ my_c.C --data.wrappers.scale 0.5 "
-        "--model PPO --model.encoder my_d.D --model.encoder.old 1 --model.encoder my_e.E --model.encoder.new 2"
+        "--model PPO --model.encoder my_d.D --model.encoder.old 1 "
+        "--model.encoder my_e.E --model.encoder.new 2"
     )
     assert config["data"]["wrappers"] == [
         "my_a.A",
@@ -96,9 +100,7 @@ def test_wrappers_and_encoders_stay_data(resolved):
 
 
 def test_a_printed_config_prints_itself_after_powershell_saved_it(cli):
-    _, printed, _ = cli(
-        "fit --config ppo/cartpole --data.buffer.capacity 1e3 --name 1e3 --trainer.callbacks+ Timer --print_config"
-    )
+    _, printed, _ = cli("fit -c ppo/cartpole --data.buffer.seed 1 --name 1e3 --trainer.callbacks Timer --print_config")
     Path("a.yaml").write_text(printed, encoding="utf-16", newline="\r\n")
     assert cli("fit --config a.yaml --print_config") == (0, printed, "")
 

@@ -89,9 +89,7 @@ def returns(path):
 
 def test_a_default_run_prints_no_warning_and_says_where_it_is():
     flags = "--config ppo/cartpole --data.total_steps 512 --data.val_episodes 1 --model.epochs 1 --run_dir a"
-    done = subprocess.run(
-        [sys.executable, "-m", "rl_lightning", "fit", *flags.split()], capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-m", "rl_lightning", "fit", *flags.split()], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "Results are in a" in done.stdout
     assert {"config.yaml", "last.ckpt", "best.ckpt"} <= set(os.listdir("a"))
@@ -127,7 +125,7 @@ def test_resume_refuses_another_algorithm_or_seed(run, refused):
         assert "--init_from" in message
 
 
-def test_evaluation_takes_overrides_and_forgets_the_machine(run, resolved):
+def test_evaluation_takes_overrides_and_forgets_the_machine(cli, run, resolved):
     run(f"fit {TINY} --trainer.precision 32 --trainer.max_steps 99 --resources.local_mode --run_dir a")
     saved = resolved("--ckpt_path a/best.ckpt", command="test")
     assert (saved["trainer"], saved["resources"]) == ({"precision": 32}, None)
@@ -136,7 +134,7 @@ def test_evaluation_takes_overrides_and_forgets_the_machine(run, resolved):
     usual, light = returns("a/test_episodes.csv"), returns("b/test_episodes.csv")
     assert (len(usual), len(light)) == (2, 3)
     assert usual != light[:2]
-    assert "val/return" in run("validate --ckpt_path a/best.ckpt --trainer.enable_progress_bar true")
+    assert "val/return" in cli("validate --ckpt_path a/best.ckpt --trainer.logger false")[1]
 
 
 def test_init_from_starts_a_new_run_at_the_saved_weights(run):
@@ -232,3 +230,13 @@ def test_stock_callbacks_and_loggers_go_by_name(cli):
     assert cli(f"fit {TINY} {stock} --run_dir a")[0] == 0
     assert load("a/last.ckpt")["global_step"] == 16
     assert "val/return" in next(Path("logs").rglob("metrics.csv")).read_text()
+
+
+def test_a_pickled_encoder_counts_as_foreign_code(run, refused):
+    trainer = Trainer(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    model = PPO(encoder=torch.nn.Linear(4, 8), rollout_steps=16, batch_size=16, epochs=1)
+    trainer.fit(model, EnvDataModule("CartPole-v1", total_steps=16, val_every=0, test_episodes=2))
+    trainer.save_checkpoint("a.ckpt")
+    assert "a pickled object" in refused("test --ckpt_path a.ckpt", code=1)
+    run("test --ckpt_path a.ckpt --trust_checkpoint")
+    assert len(returns("test_episodes.csv")) == 2
