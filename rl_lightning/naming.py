@@ -52,6 +52,8 @@ def resolve_factory(spec: Any, what: str) -> Callable[..., Any]:
 def check_arguments(function: Any, arguments: Mapping[str, Any], subject: str) -> None:
     if not callable(function):
         raise ConfigError(f"{subject} is not a class or a function.")
+    if not arguments:
+        return
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return
@@ -59,6 +61,18 @@ def check_arguments(function: Any, arguments: Mapping[str, Any], subject: str) -
         if name not in parameters:
             hint = did_you_mean(name, parameters) or f" It takes: {', '.join(parameters) or 'nothing'}."
             raise ConfigError(f"{subject} takes no argument {name!r}.{hint}")
+
+
+def call_checked(function: Callable[..., Any], subject: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's function. Arguments that do not fit it are a `ConfigError`; its own errors pass through."""
+    check_arguments(function, kwargs, subject)
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise ConfigError(f"{subject} cannot be made: {error}. Check the arguments that it is given.") from None
+    except ValueError:
+        pass  # Some built-in callables have no signature.
+    return function(*args, **kwargs)
 
 
 def name_of(function: Any, separator: str = ".") -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning import LightningDataModule, Trainer
 
-from rl_lightning import checks, randomness
+from rl_lightning import checks, randomness, ranks
 from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.collector import Collector
 from rl_lightning.data.episodes import REDUCTIONS
@@ -19,13 +19,17 @@ from rl_lightning.data.rounds import Rounds
 from rl_lightning.envs.base import Envs
 from rl_lightning.envs.making import EnvRecipe, start_envs
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.workers import WorkerPool
 from rl_lightning.errors import ConfigError
 from rl_lightning.policies.base import Policy
 from rl_lightning.policies.normalizers import RewardNormalizer
 from rl_lightning.runtime.clock import StepClock, lift_epoch_limits
+from rl_lightning.runtime.lifeline import Lifeline
+from rl_lightning.runtime.lockstep import keep_in_step
 from rl_lightning.runtime.support import refuse_unsupported_callbacks, refuse_unsupported_options
 
 MAX_ENVS = 65_536
+MAX_WORKERS = 512
 MAX_FRAME_STACK = 256
 MAX_EPISODES = 1_000_000
 _VALIDATIONS_PER_RUN = 10
@@ -38,7 +42,9 @@ class EnvDataModule(LightningDataModule):
         env: A Gymnasium id, `module:name` (a callable of that module, or an id that it registers), or a callable.
             A callable returns an env or a vector env.
         total_steps: The run's length: decisions, summed over envs and ranks. The last round is finished.
-        num_envs: Training envs per rank. By default 1, or as many as the callable's vector env has.
+        num_envs: Training envs per rank. By default one for each worker, or as many as a vector env has.
+        num_env_workers: Processes to spread each rank's envs over. Results are the same for any number.
+        env_timeout: Seconds that a worker may spend in one call to an env before it is reported as hung.
         env_kwargs: Passed to `gymnasium.make`, or to the callable.
         wrappers: Applied in order. Each is an import path, `{class_path, init_args}` or a callable.
         native_vector: Make the id's own vectorised implementation, rather than `num_envs` single envs.
@@ -73,6 +79,8 @@ class EnvDataModule(LightningDataModule):
         *,
         total_steps: int = 100_000,
         num_envs: int | None = None,
+        num_env_workers: int = 0,
+        env_timeout: float = 300.0,
         env_kwargs: dict[str, Any] | None = None,
         wrappers: list[Any] | None = None,
         native_vector: bool = False,
@@ -108,6 +116,10 @@ class EnvDataModule(LightningDataModule):
                 )
         self.total_steps = checks.count("total_steps", total_steps, 0)
         self.num_envs = _optional_count("num_envs", num_envs, 1, MAX_ENVS)
+        self.num_env_workers = checks.count("num_env_workers", num_env_workers, 0, MAX_WORKERS)
+        self.env_timeout = checks.positive("env_timeout", env_timeout)
+        # Each worker's CUDA_VISIBLE_DEVICES, which `Resources` sets.
+        self.worker_devices: list[str] | None = None
         self.frame_stack = _optional_count("frame_stack", frame_stack, 1, MAX_FRAME_STACK) or (
             4 if atari else 1
         )
@@ -141,9 +153,12 @@ class EnvDataModule(LightningDataModule):
         self._train_envs: Envs | None = None
         self._eval_envs: Envs | None = None
         self._feed: Feed | None = None
+        self._lifeline: Lifeline | None = None
+        self.num_env_workers = 0
+        self.worker_devices: list[str] | None = None
         self._finished_state: dict[str, Any] = {}
 
-    @property  # type: ignore[override]
+    @property
     def trainer(self) -> Any:
         return self._trainer
 
@@ -154,6 +169,8 @@ class EnvDataModule(LightningDataModule):
         if trainer is not None and trainer.state.fn == "fit":
             refuse_unsupported_options(trainer, self.total_steps)
             lift_epoch_limits(trainer)
+        if trainer is not None:
+            keep_in_step(trainer)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of this rank's training envs, or read an attribute, and return each env's result."""
@@ -174,7 +191,9 @@ class EnvDataModule(LightningDataModule):
         return self._feed.collector.episodes.recent_return if self._feed else None
 
     def setup(self, stage: str) -> None:
-        self.run_seed = randomness.run_seed()
+        self._lifeline = Lifeline() if ranks.world_size() > 1 else None
+        # Without `seed_everything`, each rank would have a seed of its own.
+        self.run_seed = ranks.gather(randomness.run_seed())[0]
         self._seed = self.run_seed if self.seed is None else self.seed
         episodes = self.test_episodes if stage == "test" else self.val_episodes
         if stage == "fit":
@@ -184,10 +203,9 @@ class EnvDataModule(LightningDataModule):
                 "There is no dataset to predict on. Use `test`, or load_policy(...).act(observation)."
             )
         if stage != "fit" or self.clock.validates:
-            count = self.num_eval_envs or min(
-                self.num_envs or 1, math.ceil(episodes / self.trainer.world_size)
+            count = self.num_eval_envs or min(self._wanted_envs, math.ceil(episodes / self.trainer.world_size)
             )
-            self._eval_envs = start_envs(self._eval_recipe, count, self.drop_observations)
+            self._eval_envs = self._start(self._eval_recipe, count, min(self.num_env_workers, count), replay=False)
             if stage != "fit":
                 self.spaces = self._prepared(self._eval_envs.spaces, masked=False)
             elif difference := self.spaces.difference(self._eval_envs.spaces):
@@ -200,9 +218,7 @@ class EnvDataModule(LightningDataModule):
         self.clock = StepClock(
             self.trainer, self.total_steps, tenth if self.val_every is None else self.val_every
         )
-        envs = self._train_envs = start_envs(
-            self._recipe, self.num_envs, self.drop_observations, self.replay_episodes
-        )
+        envs = self._train_envs = self._start(self._recipe, self._wanted_envs, self.num_env_workers, self.replay_episodes)
         if self.num_envs not in (None, envs.num_envs):
             raise ConfigError(
                 f"num_envs is {self.num_envs}, but the vector env has {envs.num_envs}. Leave it out."
@@ -210,6 +226,16 @@ class EnvDataModule(LightningDataModule):
         self._collector = Collector(envs, self._training_seed)
         self._collector.reset()
         self.spaces = self._prepared(envs.spaces, masked="action_mask" in self._collector.observation)
+
+    @property
+    def _wanted_envs(self) -> int:
+        return self.num_envs or max(1, self.num_env_workers)
+
+    def _start(self, recipe: EnvRecipe, count: int, workers: int, replay: bool) -> Envs:
+        if not workers:
+            return start_envs(recipe, count, self.drop_observations, replay)
+        devices = self.worker_devices and self.worker_devices[:workers]
+        return WorkerPool(recipe, count, workers, self.drop_observations, replay, self.env_timeout, devices)
 
     def _training_seed(self, env: int, episode: int) -> int:
         return randomness.episode_seed(self._seed, "train", self.trainer.global_rank, env, episode)
@@ -295,9 +321,12 @@ class EnvDataModule(LightningDataModule):
 
     def on_exception(self, exception: BaseException) -> None:
         with suppress(Exception):
-            self._close()
+            self._close(exception)
 
-    def _close(self) -> None:
+    def _close(self, error: BaseException | None = None) -> None:
+        if self._lifeline:
+            self._lifeline.close(error)
+            self._lifeline = None
         opened = self._train_envs, self._eval_envs
         self._train_envs = self._eval_envs = None
         if self.trainer.state.fn == "fit" and hasattr(self, "clock"):

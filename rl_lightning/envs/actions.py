@@ -127,7 +127,7 @@ class ActionCodec:
 
     def is_stuck(self, masks: np.ndarray) -> np.ndarray:
         """For masks [batch, mask_size], whether some variable has no legal choice: [batch]."""
-        return ~np.logical_or.reduceat(masks, self._mask_starts, axis=1).all(axis=1)
+        return np.logical_not(np.logical_or.reduceat(masks, self._mask_starts, axis=1).all(axis=1))
 
 
 def _flatten(mask: Any, space: Any) -> np.ndarray:

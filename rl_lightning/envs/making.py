@@ -14,7 +14,7 @@ from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.native import NativeEnvs
 from rl_lightning.envs.wrappers import ActionRepeat
 from rl_lightning.errors import ConfigError, RLLightningError, did_you_mean
-from rl_lightning.naming import check_arguments, import_user_module, resolve_factory
+from rl_lightning.naming import call_checked, import_user_module, resolve_factory
 
 # The start of an id, the module that registers it, and the extra that installs that module.
 _SUITES = (
@@ -51,7 +51,7 @@ class EnvRecipe:
             elif self.atari:
                 env = gym.wrappers.AtariPreprocessing(env)
             for wrapper in wrappers:
-                env = wrapper(env)
+                env = call_checked(wrapper, "A wrapper", env)
         except RLLightningError:
             raise
         except (gym.error.Error, ImportError, TypeError, ValueError) as error:
@@ -67,8 +67,7 @@ class EnvRecipe:
                 raise ConfigError(
                     "native_vector needs a Gymnasium id. A callable can return a vector env itself."
                 )
-            check_arguments(target, self.kwargs, f"The env {self.env}")
-            return target(**self.kwargs)
+            return call_checked(target, f"The env {self.env}", **self.kwargs)
         if self.native_vector:
             return gym.make_vec(target, num_envs, vectorization_mode="vector_entry_point", **self.kwargs)
         # The preprocessing skips frames itself, so that it can take the brighter of the last two.
@@ -113,14 +112,14 @@ def _register_suite(name: str) -> None:
 
 
 def start_envs(
-    recipe: EnvRecipe, num_envs: int | None, drop: Sequence[str] = (), replay: bool = False
+    recipe: EnvRecipe, num_envs: int, drop: Sequence[str] = (), replay: bool = False
 ) -> Envs:
-    """`num_envs` copies, or one. A callable's vector env brings its own number."""
-    made = [recipe.make(num_envs or 1)]
+    """`num_envs` copies in this process. A callable's vector env brings its own number."""
+    made = [recipe.make(num_envs)]
     try:
         if isinstance(made[0], VectorEnv):
             return NativeEnvs(made[0], drop, replay)
-        made.extend(recipe.make() for _ in range(1, num_envs or 1))
+        made.extend(recipe.make() for _ in range(1, num_envs))
         return EnvGroup(made, drop, replay)  # type: ignore[arg-type]
     except BaseException:
         for env in made:

@@ -14,7 +14,7 @@ from rl_lightning import checks
 from rl_lightning.envs.observations import Entry, has_channels_last
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
-from rl_lightning.naming import describe_factory, resolve_factory
+from rl_lightning.naming import call_checked, describe_factory, resolve_factory
 from rl_lightning.networks.layers import MLP, orthogonal
 from rl_lightning.networks.vision import ConvEncoder, ImpalaEncoder
 
@@ -170,7 +170,7 @@ def _custom_module(spec: Any, observation_shape: Any) -> nn.Module:
         checks.one_of("encoder", spec, (*ENCODERS, "an import path"))
     factory = resolve_factory(spec, "encoder")
     wanted = "observation_shape" in inspect.signature(factory).parameters
-    module = factory(observation_shape=observation_shape) if wanted else factory()
+    module = call_checked(factory, "The encoder", **({"observation_shape": observation_shape} if wanted else {}))
     if not isinstance(module, nn.Module):
         raise ConfigError(f"The encoder must be a torch.nn.Module, not a {type(module).__name__}.")
     return module

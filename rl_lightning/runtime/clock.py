@@ -44,8 +44,8 @@ class StepClock:
         validation_due: Validation follows the current round.
     """
 
-    def __init__(self, trainer: Trainer, total_steps: int, val_every: int) -> None:
-        self._trainer: Any = trainer
+    def __init__(self, trainer: Any, total_steps: int, val_every: int) -> None:
+        self._trainer = trainer
         self.total_steps, self.steps = total_steps, 0
         self.log_due = self.validation_due = False
         self._last_step = total_steps if trainer.max_steps == -1 else min(total_steps, trainer.max_steps)
