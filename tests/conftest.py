@@ -14,10 +14,13 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
-    """Run each test in a folder of its own, with no seed left by another, and `tests` importable by children."""
+    """Run each test in a folder of its own, seeded, and with `tests` importable by its subprocesses."""
+    from rl_lightning.randomness import seed_globals
+
+    seed_globals(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
 
 
 def pytest_runtest_setup(item):

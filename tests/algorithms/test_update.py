@@ -1,0 +1,118 @@
+import lightning as L
+import pytest
+import torch
+
+from rl_lightning import PPO, ConfigError, NonFiniteError
+from rl_lightning.algorithms import base
+from rl_lightning.algorithms.schedules import Schedule
+from rl_lightning.algorithms.update import Update
+from tests.support import SMALL, fit, quiet_trainer, small, small_data
+
+
+def test_an_update_clips_and_moves_only_its_own_parameters():
+    own, unused, other = (torch.nn.Parameter(torch.zeros(2)) for _ in range(3))
+
+    def loss(batch):
+        return (batch["slope"] * (own + other)).sum(), {"train/slope": batch["slope"].sum(), "each": batch["slope"]}
+
+    update = Update("total", loss, torch.optim.SGD([own, unused], lr=1), max_grad_norm=1)
+    assert update({"slope": torch.tensor([3.0, 4.0])})["each"].tolist() == [3, 4]
+    assert own.tolist() == pytest.approx([-0.6, -0.8])
+    assert unused.tolist() == other.tolist() == [0, 0]
+    assert other.grad is None
+    update({"slope": torch.tensor([0.0, 0.5])})
+    assert own.tolist() == pytest.approx([-0.6, -1.3])
+    assert update.pop_means() == pytest.approx({"train/grad_norm": 2.75, "loss/total": -0.2, "train/slope": 3.75}, abs=1e-5)
+    assert update.pop_means() == {}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_compiled_and_eager_updates_agree(name):
+    weights = []
+    for compiled in (False, True):
+        L.seed_everything(0)
+        model = small(name, compile=compiled)
+        with torch._inductor.config.patch(fallback_random=True):
+            quiet_trainer().fit(model, small_data(name))
+        assert [update.compiled for update in model.updates.values()] == [compiled] * len(model.updates)
+        weights.append(model.state_dict())
+    torch.testing.assert_close(*weights, atol=2e-5, rtol=1e-4)
+
+
+class Untraceable(PPO):
+    def loss(self, batch):
+        loss, metrics = super().loss(batch)
+        return loss * (2 if loss > 0 else 1), metrics
+
+
+def test_auto_compiles_long_runs_only_and_only_with_a_compiler(monkeypatch):
+    def compiles(total_steps):
+        model = PPO()
+        quiet_trainer(limit_train_batches=0).fit(model, small_data("ppo", total_steps=total_steps))
+        return model.updates["total"].compiled
+
+    assert not compiles(50_000)
+    assert compiles(1_000_000)
+    monkeypatch.setenv("PATH", "")
+    assert not compiles(1_000_000)
+    with pytest.raises(ConfigError, match=r"needs a C\+\+ compiler"):
+        fit(PPO(compile=True), "CartPole-v1", 0)
+
+
+def test_a_loss_that_cannot_compile_runs_eagerly_under_auto_and_is_refused_under_true(monkeypatch, caplog):
+    monkeypatch.setattr(base, "MIN_UPDATES_TO_COMPILE", 1)
+    assert fit(Untraceable(rollout_steps=8, epochs=1), "CartPole-v1", 16).global_step == 16
+    assert caplog.text.count("runs eagerly") == 1
+    with pytest.raises(ConfigError, match="Set compile to false"):
+        fit(Untraceable(rollout_steps=8, compile=True), "CartPole-v1", 16)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_is_named():
+    class Diverging(PPO):
+        def loss(self, batch):
+            loss, metrics = super().loss(batch)
+            extra = loss * (float("inf") if self.steps > 16 else 0)
+            return loss + extra, metrics | {"loss/extra": extra}
+
+    with pytest.raises(NonFiniteError, match=r"loss/extra.* ends at step 24"):
+        fit(Diverging(rollout_steps=8, epochs=1), "CartPole-v1", 80)
+
+
+def test_schedules_follow_environment_steps():
+    seen = []
+
+    class Watch(L.Callback):
+        def on_train_batch_start(self, trainer, model, *args):
+            seen.extend([trainer.optimizers[0].param_groups[0]["lr"], model.clip_range().item()])
+
+    model = PPO(lr=0.4, lr_schedule="linear", clip_range_schedule="cosine", rollout_steps=5, epochs=1)
+    fit(model, "CartPole-v1", 40, num_envs=2, callbacks=[Watch()])
+    assert seen == pytest.approx([0.4, 0.2, 0.3, 0.17071, 0.2, 0.1, 0.1, 0.02929], abs=1e-5)
+
+
+@pytest.mark.parametrize(("progress", "value"), [(0, 1), (0.05, 0.6), (0.1, 0.2), (1, 0.2)])
+def test_a_schedule_may_end_early(progress, value):
+    schedule = Schedule(1, "linear", end=0.2, duration=0.1)
+    schedule.move_to(progress)
+    assert schedule().item() == pytest.approx(value)
+
+
+def test_a_subclass_may_bring_its_own_optimiser_but_no_scheduler():
+    class WithSGD(PPO):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.policy.network.critic.parameters(), lr=0.1)
+
+    model = WithSGD(rollout_steps=8)
+    fit(model, "CartPole-v1", 0)
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    fit(model, "CartPole-v1", 8)
+    changed = {name.split(".")[2] for name, value in model.state_dict().items() if not torch.equal(value, before[name])}
+    assert changed == {"critic"}
+
+    class WithScheduler(PPO):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+
+    with pytest.raises(ConfigError, match="Use lr_schedule"):
+        fit(WithScheduler(), "CartPole-v1", 8)

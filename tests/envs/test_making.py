@@ -1,0 +1,82 @@
+import sys
+from functools import partial
+
+import gymnasium as gym
+import pytest
+
+from rl_lightning import A2C, DQN, ConfigError, ReplayBuffer
+from rl_lightning.envs.making import EnvRecipe
+from tests.probes import Constant, Counter
+from tests.support import batches_of, fit, score, small
+
+
+def test_a_module_gives_a_callable_or_registers_an_id(tmp_path, monkeypatch):
+    (tmp_path / "my_envs.py").write_text(
+        "import gymnasium\ngymnasium.register('Mine-v0', 'tests.probes:Constant', kwargs={'length': 9})\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert EnvRecipe("my_envs:Mine-v0").make().unwrapped.length == 9
+    assert EnvRecipe("tests.probes:Constant", {"length": 4}).make().length == 4
+
+
+def test_wrappers_apply_in_order_in_every_spelling():
+    wrappers = [
+        {"class_path": "gymnasium.wrappers.ClipReward", "init_args": {"max_reward": 0.5}},
+        partial(gym.wrappers.TransformReward, func=lambda reward: 3 * reward),
+        "gymnasium.wrappers:RecordEpisodeStatistics",
+    ]
+    assert score(fit(small("a2c"), Constant, 0, wrappers=wrappers, test_episodes=1)) == 5 * 1.5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"env": "Cartpole-v1"}, "Did you mean 'CartPole-v1'"),
+        ({"env": "nowhere:Env"}, "Cannot import 'nowhere'"),
+        ({"env": "tests.probes:Constnt"}, "Did you mean 'Constant'"),
+        ({"env": "CartPole-v1", "env_kwargs": {"gravty": 1}}, "Cannot make the env CartPole-v1.*gravty"),
+        ({"env": Constant, "env_kwargs": {"lenght": 1}}, "Did you mean 'length'"),
+        ({"env": Constant()}, "callable that makes an env"),
+        ({"env": lambda: 3}, "returned a int"),
+        ({"env": lambda env=Constant(): env, "num_envs": 2}, "same object twice"),  # noqa: B008
+        ({"env": Constant, "wrappers": ["gymnasium.wrappers.TimeLimt"]}, "Did you mean 'TimeLimit'"),
+        ({"env": Constant, "wrappers": ["gymnasium.wrappers.TimeLimit"]}, "max_episode_steps"),
+        ({"env": "Pendulum-v1", "native_vector": True}, "Cannot make the env Pendulum-v1"),
+        ({"env": "CartPole-v1", "atari": True}, "Cannot make the env CartPole-v1"),
+        ({"env": lambda: gym.make_vec("CartPole-v1", 2), "num_envs": 3}, "the vector env has 2"),
+        ({"env": "CartPole-v1", "eval_env": "Acrobot-v1", "val_every": 5}, "evaluation envs differ"),
+        ({"env": Constant, "num_envs": 10**9}, "at most 65,536"),
+        ({"env": Constant, "buffer": ReplayBuffer()}, "A2C learns only from its latest steps"),
+        ({"env": Constant, "info_metrics": {"cost": "total"}}, "one of sum, mean"),
+    ],
+)
+def test_bad_input_names_its_cause(arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        fit(A2C(), total_steps=10, **arguments)
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "popgym", None)
+    with pytest.raises(ConfigError, match=r"pip install '\.\[popgym\]'"):
+        EnvRecipe("popgym-Absent-v0").make()
+
+
+def test_a_repeated_action_is_one_step_and_its_rewards_and_infos_add_up():
+    trainer = fit(small("a2c"), partial(Counter, 5), 0, action_repeat=2, info_metrics={"cost": "sum"}, test_episodes=1)
+    results = trainer.test(trainer.lightning_module, trainer.datamodule, verbose=False)[0]
+    assert (results["test/length"], results["test/return"], results["test/cost"]) == (3, 15, 7.5)
+
+
+def test_atari_frames_are_preprocessed_stacked_and_stored_once():
+    buffer = ReplayBuffer(200)
+    arguments = {"warmup_steps": 100, "batch_size": 256, "replay_ratio": 0.02}
+    (batch,) = batches_of(DQN, "ALE/SpaceInvaders-v5", 152, arguments, atari=True, buffer=buffer)
+    assert batch["observation"].shape == (256, 2, 4, 84, 84)
+    assert batch["observation"][:, 0, 1:].equal(batch["observation"][:, 1, :-1])
+    assert batch["reward"].unique().tolist() == [0, 1]
+    assert buffer.state_dict()["columns"]["observation"].nbytes == 152 * 84 * 84
+
+
+def test_a_buffer_that_cannot_fit_is_refused_at_the_start():
+    with pytest.raises(ConfigError, match="memory"):
+        fit(DQN(), "ALE/Pong-v5", 10**9, atari=True, buffer=ReplayBuffer(10**9))

@@ -1,0 +1,58 @@
+"""What many tests need: a quiet Trainer, and a small run of every algorithm."""
+
+import lightning as L
+import torch
+
+from rl_lightning import A2C, DQN, PPO, SAC, EnvDataModule
+
+# A small model of every algorithm, and an env that it takes.
+SMALL = {
+    "a2c": (A2C, {"lr_schedule": "linear"}, "CartPole-v1"),
+    "dqn": (DQN, {"warmup_steps": 20, "target_update_every": 24, "n_step": 3, "epsilon_fraction": 0.8}, "CartPole-v1"),
+    "ppo": (PPO, {"rollout_steps": 8, "batch_size": 8, "epochs": 2, "clip_range_schedule": "linear"}, "CartPole-v1"),
+    "sac": (SAC, {"warmup_steps": 20, "batch_size": 16, "replay_ratio": 0.3}, "Pendulum-v1"),
+}
+
+
+def small(name, **overrides):
+    algorithm, arguments, _ = SMALL[name]
+    return algorithm(**{"hidden_sizes": [8], **arguments, **overrides})
+
+
+def small_data(name, **overrides):
+    defaults = {"env": SMALL[name][2], "num_envs": 2, "total_steps": 96, "val_every": 0, "test_episodes": 2}
+    return EnvDataModule(**defaults | {"val_episodes": 2, "eval_max_steps": 500} | overrides)
+
+
+def quiet_trainer(**arguments):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+    return L.Trainer(**quiet | {"enable_checkpointing": False, "accelerator": "cpu"} | arguments)
+
+
+def fit(model, env, total_steps, callbacks=(), **data_arguments):
+    """Train with no validation, and return the Trainer."""
+    trainer = quiet_trainer(callbacks=list(callbacks))
+    trainer.fit(model, EnvDataModule(env, total_steps=total_steps, **{"val_every": 0} | data_arguments))
+    return trainer
+
+
+def score(trainer):
+    """The mean test return of what the Trainer just trained."""
+    return trainer.test(trainer.lightning_module, trainer.datamodule, verbose=False)[0]["test/return"]
+
+
+def same_weights(first, second):
+    first, second = (each if isinstance(each, dict) else each.state_dict() for each in (first, second))
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def batches_of(algorithm, env, total_steps, arguments, **data_arguments):
+    """Every batch that the DataModule feeds to an algorithm."""
+    batches = []
+
+    class Watching(algorithm):
+        def learn(self, round):
+            batches.extend(round)
+
+    fit(Watching(**arguments), env, total_steps, **data_arguments)
+    return batches
