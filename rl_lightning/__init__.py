@@ -22,6 +22,7 @@ _HOMES = {
     "Policy": "policies.base",
     "PrioritizedReplayBuffer": "data.buffers",
     "RLLightningError": "errors",
+    "RankError": "errors",
     "ReplayBuffer": "data.buffers",
     "ReservoirReplayBuffer": "data.buffers",
     "ResourceError": "errors",

@@ -7,6 +7,9 @@ from difflib import get_close_matches
 class RLLightningError(Exception):
     """Base of every error whose message gives the cause and the mend."""
 
+    # Whether the other ranks were told, so that one on each machine is enough to report it.
+    is_shared = False
+
 
 class ConfigError(RLLightningError, ValueError):
     """An argument, config file, space or pairing that cannot work."""
@@ -26,6 +29,10 @@ class NonFiniteError(RLLightningError, FloatingPointError):
 
 class ResourceError(RLLightningError, RuntimeError):
     """More devices were asked for than the machine has."""
+
+
+class RankError(RLLightningError, RuntimeError):
+    """Another rank of a data-parallel run failed, died or cannot be reached."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -1,5 +1,7 @@
 """What the ranks of a data-parallel run tell each other. With one rank, each is the identity."""
 
+import io
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -34,7 +36,24 @@ def gather_on_first(value: Any) -> list[Any]:
     """Every rank's value on rank 0, and an empty list elsewhere."""
     if world_size() == 1:
         return [value]
-    values = [None] * world_size() if dist.get_rank() == 0 else None
-    # Rank 0's own value may be a whole replay buffer, which need not be pickled to stay where it is.
-    dist.gather_object(None if values else value, values)
-    return [value, *values[1:]] if values else []
+    group = _gloo_twin(dist.group.WORLD) if dist.get_backend() == "nccl" else None
+    # `gather_object` would copy rank 0's replay buffer too, and its pickle cannot carry unsigned tensors.
+    if dist.get_rank() == 0:
+        return [value, *(_receive(rank, group) for rank in range(1, world_size()))]
+    torch.save(value, file := io.BytesIO())
+    dist.send(torch.tensor([file.tell()]), 0, group)
+    dist.send(torch.frombuffer(file.getbuffer(), dtype=torch.uint8), 0, group)
+    return []
+
+
+def _receive(rank: int, group: Any) -> Any:
+    dist.recv(size := torch.tensor([0]), rank, group)
+    message = bytearray(int(size))
+    dist.recv(torch.frombuffer(message, dtype=torch.uint8), rank, group)
+    return torch.load(io.BytesIO(message), map_location="cpu", weights_only=False)
+
+
+@cache
+def _gloo_twin(group: Any) -> Any:
+    """NCCL would carry every rank's buffer through rank 0's GPU memory."""
+    return dist.new_group(dist.get_process_group_ranks(group), backend="gloo")

@@ -153,6 +153,7 @@ class Algorithm(LightningModule):
             name: Update(name, loss, optimizer, self.max_grad_norm, compiled, auto, hooks)
             for (name, loss), optimizer in zip(losses.items(), optimizers, strict=True)
         }
+        self._threads = torch.get_num_threads()
         # Noted before a checkpoint overwrites them, because what the user asks for now wins.
         self._optimizer_settings = [
             dict(group) for optimizer in optimizers for group in optimizer.param_groups

@@ -46,7 +46,7 @@ def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
         record["run"] = {
             "ranks": ranks.gather_on_first(own),
             "compiled": any(update.compiled for update in model.updates.values()),
-            "threads": torch.get_num_threads(),
+            "threads": model._threads,
         }
 
 

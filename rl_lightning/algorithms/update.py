@@ -34,7 +34,7 @@ class Update:
         loss: Owns its whole forward pass, keeps its shapes fixed, and reads scheduled values as tensors.
         optimizer: Is stepped outside any compiled graph, so any optimiser works.
         max_grad_norm: Scales the gradient down to this norm.
-        compiled: Compile the loss, its gradient and the clipping as one graph.
+        compiled: Compile the loss, its gradient and the clipping as one graph. On a GPU it is a CUDA graph.
         may_fall_back: Go on eagerly if compiling fails.
         before_step: Called once the gradients are in place.
     """
@@ -56,7 +56,13 @@ class Update:
         # One buffer behind every `.grad`, so that clipping and the mean over ranks are one operation each.
         self._gradient = self._parameters[0].new_zeros(sum(p.numel() for p in self._parameters))
         self._world_size = ranks.world_size()
-        self._graph = _compile(self._differentiate) if compiled else self._differentiate
+        self._graph: Callable[[Tensors], tuple[Tensors, Tensor]] = self._differentiate
+        if compiled:
+            self._graph = _compile(self._differentiate)
+        if compiled and self._gradient.is_cuda:
+            # A CUDA graph may write only to inputs that never move.
+            torch._dynamo.mark_static_address(self._gradient)
+            self._graph = Replayed(_compile(self._differentiate, mode="reduce-overhead"), self._graph)
         self._names: list[str] = []
         self._sums: Tensor | None = None
         self._count = self._checked = 0
@@ -106,14 +112,14 @@ class Update:
         """Fill the gradient buffer. Returns the metrics, and a vector of gradient norm, loss and scalar metrics."""
         loss, metrics = self._loss(batch)
         gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
-        parts = [
-            torch.zeros_like(p) if g is None else g for p, g in zip(self._parameters, gradients, strict=True)
-        ]
+        parts = [torch.zeros_like(p) if g is None else g for p, g in zip(self._parameters, gradients, strict=True)]
         gradient = torch.cat([part.reshape(-1) for part in parts])
         if self._world_size == 1:
             norm = self._store_clipped(gradient)
         else:
-            norm = self._gradient.copy_(gradient).new_zeros(())
+            # Clipping waits for the mean over ranks.
+            self._gradient.copy_(gradient)
+            norm = gradient.new_zeros(())
         metrics = {name: value.detach() for name, value in metrics.items()}
         scalars = [norm, loss.detach(), *(value for value in metrics.values() if not value.ndim)]
         return metrics, torch.stack(scalars).to(norm.dtype)
@@ -126,11 +132,9 @@ class Update:
         return norm
 
     def _stop_compiling(self, error: Exception) -> None:
-        cause = str(error).strip().splitlines()[0]
+        cause = _first_line(error)
         if not self._may_fall_back:
-            raise ConfigError(
-                f"The {self.name} loss does not compile: {cause}. Set compile to false."
-            ) from error
+            raise ConfigError(f"The {self.name} loss does not compile: {cause}. Set compile to false.") from error
         log.warning(f"The {self.name} loss does not compile, so it runs eagerly: {cause}")
         self._graph, self.compiled = self._differentiate, False
 
@@ -140,9 +144,7 @@ class Update:
             return
         self._checked, sums = self._count, self._sums.tolist()
         if not math.isfinite(sums[0] + sums[1]):
-            culprits = [
-                name for name, value in zip(self._names, sums, strict=True) if not math.isfinite(value)
-            ]
+            culprits = [name for name, value in zip(self._names, sums, strict=True) if not math.isfinite(value)]
             raise NonFiniteError(
                 f"{', '.join(reversed(culprits))} became NaN or infinite in the round that ends at step {step:,}. "
                 "Resume from the last checkpoint with a lower lr, or normalise observations and rewards."
@@ -155,7 +157,35 @@ class Update:
         return dict(zip(self._names, means, strict=False))
 
 
-def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+class Replayed:
+    """Calls a function that is recorded as a CUDA graph, or its plain twin if recording fails."""
+
+    # torch warms a graph up, records it, and then replays it.
+    _TRIALS = 3
+
+    def __init__(self, recorded: Callable[..., Any], plain: Callable[..., Any]) -> None:
+        self._function, self._plain, self._calls = recorded, plain, 0
+
+    def __call__(self, batch: Tensors) -> tuple[Tensors, Tensor]:
+        self._calls += 1
+        torch.compiler.cudagraph_mark_step_begin()
+        try:
+            metrics, scalars = self._function(batch)
+        except RuntimeError as error:
+            if self._calls > self._TRIALS or isinstance(error, torch._dynamo.exc.TorchDynamoException):
+                raise
+            log.warning(f"The update runs without a CUDA graph: {_first_line(error)}")
+            self._function, self._calls = self._plain, self._TRIALS
+            metrics, scalars = self._function(batch)
+        # The next replay of any graph overwrites these.
+        return {name: value.clone() for name, value in metrics.items()}, scalars.clone()
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _compile(function: Callable[..., Any], mode: str | None = None) -> Callable[..., Any]:
     # Set for the whole process: a graph may be traced again at any call, and patching at each costs too much.
     config = torch._dynamo.config
     config.trace_autograd_ops = True
@@ -163,4 +193,4 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     config.optimize_ddp = False
     # Every update of every model in the process is one more version of the same function.
     config.recompile_limit = max(config.recompile_limit, 256)
-    return torch.compile(function, fullgraph=True, dynamic=False)
+    return torch.compile(function, fullgraph=True, dynamic=False, mode=mode)

@@ -2,10 +2,12 @@
 
 import csv
 import math
+import os
 import shlex
 import signal
 import time
 import uuid
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,8 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from rl_lightning import ranks
 from rl_lightning.errors import CheckpointError, ConfigError, did_you_mean
-from rl_lightning.runtime.config import run_config
+from rl_lightning.runtime import cluster
+from rl_lightning.runtime.config import describe_data, describe_model, run_config
 from rl_lightning.runtime.folder import BEST, CONFIG, LAST, RunFolder, home_of, numbered
 from rl_lightning.runtime.signals import StopSignals
 from rl_lightning.runtime.tracking import MLflowLogger
@@ -47,6 +50,7 @@ class RunKeeper(Checkpoint):
         self._best: dict[str, float] | None = None
         self._folder: RunFolder | None = None
         self._signals = StopSignals()
+        self._job_mark: str | None = None
 
     @property
     def best_model_path(self) -> str:
@@ -63,6 +67,15 @@ class RunKeeper(Checkpoint):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._run_id = state_dict["run_id"]
         self._best = state_dict["best"] if state_dict["monitor"] == [self._monitor, self._mode] else None
+
+    def starting_point(self, trainer: Trainer, model: LightningModule, data: Any, ckpt_path: Any) -> Any:
+        """The checkpoint to fit from. A restarted job repeats its command, and must go on where it stopped."""
+        seed = os.environ.get("PL_GLOBAL_SEED") if self.run_dir is None else None
+        self._job_mark = cluster.job_mark((self._name, seed, describe_model(model), describe_data(data)))
+        homes = list(Path(ckpt_path).parents)[:2] if ckpt_path else []
+        places = [self.run_dir] if self.run_dir else chain(homes, Path(trainer.default_root_dir).glob("runs/*"))
+        folder = cluster.earlier_attempt(self._job_mark, places)
+        return str(folder / LAST) if folder else ckpt_path
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         self._check_monitor_early(trainer)
@@ -95,7 +108,7 @@ class RunKeeper(Checkpoint):
         )
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        self._signals.listen()
+        self._signals.listen(trainer)
         if self._folder:
             self._folder.write_config(run_config(pl_module))
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
@@ -105,6 +118,8 @@ class RunKeeper(Checkpoint):
         # A run can be resumed from its first moment, and a folder that cannot be written to fails now.
         if not trainer.strategy.broadcast(Path(self.last_model_path).exists()):
             self._save_last(trainer)
+        if self._job_mark and trainer.is_global_zero:
+            self._path(self._job_mark).touch()
 
     def on_train_batch_end(self, trainer: Any, *args: Any) -> None:
         if not trainer.datamodule.clock.validation_due:
@@ -130,20 +145,13 @@ class RunKeeper(Checkpoint):
     def _end_round(self, trainer: Any) -> None:
         """The ranks pool what they know, so that all of them save and stop together."""
         is_late = time.monotonic() - self._saved_at >= self._every_seconds
-        received = self._signals.received
-        late, interrupted, terminated = ranks.total(
-            [is_late, received == signal.SIGINT, received == signal.SIGTERM]
-        )
+        reasons = self._signals.reasons
+        late, *received = ranks.total([is_late, *(reason == self._signals.received for reason in reasons)])
         every = self._every_steps
-        if (
-            late
-            or interrupted
-            or terminated
-            or (every and trainer.global_step // every > self._saved_step // every)
-        ):
+        if late or any(received) or (every and trainer.global_step // every > self._saved_step // every):
             self._save_last(trainer)
-        if interrupted or terminated:
-            self._stop(trainer, signal.SIGINT if interrupted else signal.SIGTERM)
+        if any(received):
+            self._stop(trainer, next(reason for reason, count in zip(reasons, received, strict=True) if count))
 
     def _save_last(self, trainer: Trainer) -> None:
         trainer.save_checkpoint(self._path(LAST), weights_only=False)
@@ -153,10 +161,11 @@ class RunKeeper(Checkpoint):
         self._log_artifact(trainer, BEST)
         for tracker in _trackers(trainer):
             tracker.finalize("killed")
-        trainer.print(
-            f"\n{reason.name}: saved at step {trainer.global_step:,}. {self._how_to_resume(trainer)}",
-            flush=True,
-        )
+        requeues = reason == self._signals.requeue and trainer.is_global_zero
+        advice = cluster.requeue() if requeues else self._how_to_resume(trainer)
+        trainer.print(f"\n{reason.name}: saved at step {trainer.global_step:,}. {advice}", flush=True)
+        # A launcher ends every rank once one has exited.
+        trainer.strategy.barrier()
         raise SystemExit(128 + reason)
 
     def _how_to_resume(self, trainer: Any) -> str:

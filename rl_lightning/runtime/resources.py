@@ -1,15 +1,162 @@
 """A request for devices, checked and turned into a Trainer's arguments."""
 
-from dataclasses import dataclass
+import math
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
+from lightning import Trainer
+
+from rl_lightning import checks
+from rl_lightning.data.module import EnvDataModule
+from rl_lightning.errors import ConfigError, ResourceError
+from rl_lightning.runtime import cluster, gpus
+from rl_lightning.runtime.lockstep import NO_SPAWNING
+from rl_lightning.runtime.strategies import ManyRanks, OneRank
+
+_MAX_RANKS = 256
+_GPU = ("gpu", "cuda")
+_PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")
 
 
 @dataclass
 class Resources:
+    """The devices that a run asks for on each machine. It gets them or fails at once; it never waits.
+
+    Args:
+        num_gpus: The learner's GPUs: 0 for the CPU, a fraction for that share of one GPU's memory, or a whole number
+            for a rank on each. By default the Trainer's `accelerator` and `devices` decide.
+        num_gpus_per_worker: Each env worker's GPUs, for its simulator or renderer. It sees no others. By default
+            workers see what the learner sees.
+        fake_gpus: Train on a CPU rank for each GPU asked for, to try data-parallel training without the hardware.
+        local_mode: Run everything in this process and on the CPU, for a debugger.
+    """
+
     num_gpus: float | None = None
-    num_gpus_per_worker: float = 0
+    num_gpus_per_worker: float | None = None
     fake_gpus: bool = False
     local_mode: bool = False
 
-    def trainer_kwargs(self) -> dict[str, Any]:
-        return {}
+    def __post_init__(self) -> None:
+        for name in ("num_gpus", "num_gpus_per_worker"):
+            if (value := getattr(self, name)) is not None:
+                share = checks.number(name, value, 0, _MAX_RANKS)
+                if share > 1 and share % 1 and not (self.fake_gpus or self.local_mode):
+                    raise ConfigError(f"{name} must be a fraction of one GPU or a whole number, not {value!r}.")
+
+    def trainer_kwargs(self, **others: Any) -> dict[str, Any]:
+        """Arguments for `Trainer(...)`. Later changes to this object do not affect them.
+
+        Args:
+            others: More of the Trainer's arguments. They come back too, once checked against the request.
+        """
+        request = replace(self)
+        given = {name: others[name] for name in _PLACEMENT if others.get(name) not in (None, "auto")}
+        if any(word in str(given.get("strategy")).lower() for word in ("ddp_spawn", "ddp_fork", "ddp_notebook")):
+            raise ConfigError(NO_SPAWNING)
+        chosen = request._locally(given) if request.local_mode else request._place(given)
+        return others | chosen
+
+    def _locally(self, given: dict[str, Any]) -> dict[str, Any]:
+        if math.prod(cluster.started_ranks() or ()) > 1:
+            raise ConfigError("local_mode runs one process, but torchrun or srun started several. Start it directly.")
+        asked = {name: value for name, value in vars(self).items() if value and name != "local_mode"}
+        asked |= {name: value for name, value in given.items() if value not in ("cpu", 1)}
+        if asked:
+            warnings.warn(f"local_mode runs one CPU process, and ignores {_listed(asked)}.", stacklevel=3)
+        return {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": OneRank(self._reserve)}
+
+    def _place(self, given: dict[str, Any]) -> dict[str, Any]:
+        accelerator, devices = self._learner(given)
+        strategy = given.get("strategy", "ddp")
+        if accelerator not in ("auto", "cpu", "mps", *_GPU) or strategy != "ddp":
+            if self.num_gpus_per_worker is not None or self._memory_share:
+                raise ConfigError(
+                    "Fractions and num_gpus_per_worker need the default strategy, on CPUs or CUDA GPUs. Remove them, "
+                    "or the Trainer's strategy and accelerator."
+                )
+            if not isinstance(strategy, str) and self == Resources():
+                return {}
+        started = cluster.started_ranks()
+        devices = devices or (started[0] if started else 1)
+        nodes = checks.count("num_nodes", given.get("num_nodes", started[1] if started else 1))
+        on_cuda = accelerator in ("cuda", "gpu", "auto") and not torch.backends.mps.is_available()
+        if accelerator == "cuda" or (on_cuda and (accelerator == "gpu" or gpus.count())):
+            asked = {"num_gpus": self.num_gpus} if self.num_gpus else {"accelerator": accelerator, "devices": devices}
+            devices = gpus.choose(devices, _listed(asked))
+            count = len(devices)
+        else:
+            count = devices = checks.count("devices", _number(devices), maximum=_MAX_RANKS)
+        if started and started != (count, nodes):
+            raise ResourceError(
+                f"torchrun or srun started {started[0]} ranks on each of {started[1]} machines, but the run asks for "
+                f"{count} on each of {nodes}. Make them agree, or leave out devices, num_nodes and num_gpus."
+            )
+        if strategy == "ddp" and accelerator in ("auto", "cpu", "mps", *_GPU):
+            if count * nodes > 1 and (hasattr(sys, "ps1") or sys.flags.interactive):
+                raise ConfigError("Each rank runs the script again, and a notebook has none. Use one device here.")
+            strategy = ManyRanks(self._reserve) if count * nodes > 1 else OneRank(self._reserve)
+        return {"accelerator": accelerator, "devices": devices, "num_nodes": nodes, "strategy": strategy}
+
+    def _learner(self, given: dict[str, Any]) -> tuple[Any, Any]:
+        """The accelerator, and the devices if anything names them."""
+        accelerator, devices = given.get("accelerator", "auto"), given.get("devices")
+        if devices in (0, "0", []):
+            raise ConfigError("devices must be at least 1. For no GPU, use accelerator=cpu or num_gpus=0.")
+        if self.num_gpus is None and not self.fake_gpus:
+            return accelerator, devices
+        kinds = _GPU if self.num_gpus and not self.fake_gpus else ("cpu",)
+        count = math.ceil(self.num_gpus or 0)
+        agrees = (
+            not count or devices is None or (len(devices) if isinstance(devices, list) else _number(devices)) == count
+        )
+        if accelerator not in ("auto", *kinds) or not agrees:
+            ours = {"num_gpus": self.num_gpus, "fake_gpus": self.fake_gpus or None}
+            theirs = {"accelerator": accelerator} if agrees else {"devices": devices}
+            raise ConfigError(f"{_listed(ours)} contradicts the Trainer's {_listed(theirs)}. Keep one of them.")
+        return kinds[-1], devices or count
+
+    @property
+    def _memory_share(self) -> float | None:
+        is_real = not (self.fake_gpus or self.local_mode)
+        return self.num_gpus if is_real and self.num_gpus and self.num_gpus < 1 else None
+
+    @contextmanager
+    def _reserve(self, trainer: Trainer, data: EnvDataModule) -> Iterator[None]:
+        """Check the total, now that the number of workers is known, and apply the request until the run is over."""
+        devices: list[torch.device] = trainer.strategy.parallel_devices  # type: ignore[attr-defined]
+        workers = 0 if self.local_mode else data.num_env_workers
+        with ExitStack() as undo:
+            for name in ("num_env_workers", "worker_devices"):
+                undo.callback(setattr, data, name, getattr(data, name))
+            data.num_env_workers = workers
+            if self.num_gpus_per_worker and not workers and not self.local_mode:
+                raise ConfigError("num_gpus_per_worker is set, but there are no workers. Set num_env_workers too.")
+            if self.num_gpus_per_worker is not None and workers:
+                learner = {device.index: self._memory_share or 1.0 for device in devices if device.type == "cuda"}
+                each = 0 if self.fake_gpus else self.num_gpus_per_worker
+                everyones = gpus.share_out(learner, workers * len(devices), each)
+                data.worker_devices = everyones[trainer.local_rank * workers :][:workers]
+            if self._memory_share:
+                torch.cuda.set_per_process_memory_fraction(float(self._memory_share), devices[0])
+                undo.callback(torch.cuda.set_per_process_memory_fraction, 1.0, devices[0])
+            if "OMP_NUM_THREADS" not in os.environ:
+                # A worker has one thread.
+                spare, threads = cluster.cores_per_rank(len(devices)) - workers, torch.get_num_threads()
+                torch.set_num_threads(max(1, min(threads, spare)))
+                undo.callback(torch.set_num_threads, threads)
+            yield
+
+
+def _number(devices: Any) -> Any:
+    return int(devices) if isinstance(devices, str) and devices.isdigit() else devices
+
+
+def _listed(settings: dict[str, Any]) -> str:
+    shown = {name: f"{value:g}" if isinstance(value, float) else value for name, value in settings.items()}
+    return ", ".join(f"{name}={value}" for name, value in shown.items() if value is not None)

@@ -1,6 +1,7 @@
 """The Trainer that the command line uses."""
 
 import warnings
+from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +18,7 @@ from rl_lightning.runtime.resources import Resources
 from rl_lightning.runtime.tracking import MLflowLogger
 
 _DEFAULT_EXPERIMENT = "rl-lightning"
+_SAVED = ("accelerator", "devices", "num_nodes", "precision")
 
 
 def make_trainer(
@@ -44,30 +46,30 @@ def make_trainer(
         monitor_mode: Whether its highest or its lowest value is the best.
         checkpoint_every: Steps between writes of `last.ckpt`.
         checkpoint_minutes: The longest time between writes of `last.ckpt`. It is also written at the end.
-        resources: The devices to ask for.
+        resources: The devices to ask for. By default one, or one for each rank that torchrun or srun started.
         config: More sections for `config.yaml`, beside the model's and the data's.
         trainer_kwargs: Passed to the Trainer. A `logger` replaces MLflow's, and `callbacks` are added.
     """
-    settings = {
+    settings: dict[str, Any] = {
         "name": name,
         "experiment": experiment,
         "tags": tags,
         "monitor": monitor,
         "monitor_mode": checks.one_of("monitor_mode", monitor_mode, ("max", "min")),
-        "checkpoint_every": None
-        if checkpoint_every is None
-        else checks.count("checkpoint_every", checkpoint_every),
+        "checkpoint_every": None if checkpoint_every is None else checks.count("checkpoint_every", checkpoint_every),
         "checkpoint_minutes": checks.positive("checkpoint_minutes", checkpoint_minutes),
     }
+    # So that the command line resumes the run on the same devices.
+    settings |= {"resources": asdict(resources)} if resources else {}
+    if placement := {key: value for key in _SAVED if isinstance(value := trainer_kwargs.get(key), str | int | list)}:
+        settings["trainer"] = placement
     given = trainer_kwargs.pop("callbacks", None) or []
     callbacks = [given] if isinstance(given, Callback) else list(given)
     barebones = trainer_kwargs.get("barebones", False)
     if trainer_kwargs.get("logger") in (None, True) and not barebones:
         trainer_kwargs["logger"] = MLflowLogger(name, experiment, tags)
     elif tags or experiment != _DEFAULT_EXPERIMENT:
-        raise ConfigError(
-            "experiment and tags belong to the default MLflow logger. Set them on your own logger."
-        )
+        raise ConfigError("experiment and tags belong to the default MLflow logger. Set them on your own logger.")
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if trainer_kwargs.get("enable_progress_bar") is not False and not has_bar and not barebones:
         callbacks.append(StepProgressBar())
@@ -89,6 +91,4 @@ def make_trainer(
     # Lightning's own use of a torch API, which no user can mend.
     warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
     defaults = {"enable_model_summary": False, "num_sanity_val_steps": 0}
-    return Trainer(
-        callbacks=callbacks, **(defaults | (resources or Resources()).trainer_kwargs() | trainer_kwargs)
-    )
+    return Trainer(callbacks=callbacks, **(resources or Resources()).trainer_kwargs(**defaults | trainer_kwargs))

@@ -1,0 +1,61 @@
+"""Which of a machine's GPUs go to the learner, and which to each env worker."""
+
+import math
+import os
+from typing import Any
+
+import torch
+
+from rl_lightning import checks
+from rl_lightning.errors import ResourceError
+
+# Ten tenths must fit on one device.
+_ROUNDING = 1e-9
+
+
+def count() -> int:
+    return torch.cuda.device_count()
+
+
+def choose(devices: Any, asked: str) -> list[int]:
+    """The indices that a Trainer's `devices` stands for: a count, -1 for all, a list, or a list as text."""
+    if isinstance(devices, str):
+        numbers = [int(part) if part.strip().lstrip("-").isdigit() else part for part in devices.split(",") if part]
+        devices = numbers if "," in devices or not numbers else numbers[0]
+    if isinstance(devices, list | tuple):
+        indices = [checks.count("Each of devices", index, 0) for index in devices]
+    else:
+        indices = list(range(max(1, count()) if devices == -1 else checks.count("devices", devices, maximum=4096)))
+    if max(indices, default=0) >= count():
+        raise _too_few(asked)
+    return indices
+
+
+def share_out(learner: dict[int, float], workers: int, each: float) -> list[str]:
+    """Each worker's CUDA_VISIBLE_DEVICES: the first devices with room, beside the learner's share of each index."""
+    free = [1 - learner.get(index, 0) for index in range(count())]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [name.strip() for name in visible.split(",")] if visible else [str(index) for index in range(count())]
+    part, places = min(each, 1), []
+    for _ in range(workers):
+        place = [index for index, room in enumerate(free) if room + _ROUNDING >= part][: math.ceil(each)]
+        if len(place) < math.ceil(each):
+            own = sum(learner.values())
+            total = own + workers * each
+            split = ", and a share cannot span two devices" if total <= count() + _ROUNDING else ""
+            raise _too_few(f"{total:g}: {own:g} for the learner and {each:g} for each of {workers} workers{split}")
+        for index in place:
+            free[index] -= part
+        places.append(",".join(names[index] for index in place))
+    return places
+
+
+def _too_few(asked: str) -> ResourceError:
+    if count():
+        mend = "Ask for less"
+    else:
+        mend = "Ask for none" if torch.backends.cuda.is_built() else "Install a CUDA build of torch, ask for none"
+    return ResourceError(
+        f"Found {count()} GPU{'s' * (count() != 1)} on your machine, but the run asks for {asked}. "
+        f"{mend}, or try it on CPUs with --resources.fake_gpus."
+    )
