@@ -154,8 +154,6 @@ class EnvDataModule(LightningDataModule):
         self._eval_envs: Envs | None = None
         self._feed: Feed | None = None
         self._lifeline: Lifeline | None = None
-        self.num_env_workers = 0
-        self.worker_devices: list[str] | None = None
         self._finished_state: dict[str, Any] = {}
 
     @property

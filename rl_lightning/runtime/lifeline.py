@@ -31,11 +31,7 @@ _DONE = "done"
 def is_lost_contact(error: BaseException) -> bool:
     """Whether a collective failed. Gloo raises plain RuntimeErrors that name its own source files."""
     from_gloo = type(error) is RuntimeError and bool(re.search(r"gloo[/\\]", str(error)))
-    return from_gloo or isinstance(error, dist.DistError) or hasattr(error, "rank_error")
-
-
-def as_rank_error(error: BaseException) -> RankError:
-    return getattr(error, "rank_error", RankError(f"Lost contact with another rank. {RESUME}"))
+    return from_gloo or isinstance(error, dist.DistError | RankError)
 
 
 class Lifeline:
@@ -43,7 +39,7 @@ class Lifeline:
 
     def __init__(self) -> None:
         self._rank = dist.get_rank()
-        self._news = RankError()
+        self._news, self._was_told = "", False
         self._has_news, self._is_closed = threading.Event(), threading.Event()
         self._peers = self._accept() if self._rank == 0 else self._connect()
         for rank, peer in self._peers.items():
@@ -89,10 +85,9 @@ class Lifeline:
             loss = f"Rank {rank}'s host has not answered for {SILENCE_SECONDS} s."
         if told == _DONE or self._is_closed.is_set() or self._has_news.is_set():
             return
-        self._news = RankError(told or f"{loss} {RESUME}")
-        self._news.is_shared = bool(told)
+        self._news, self._was_told = told or f"{loss} {RESUME}", bool(told)
         self._has_news.set()
-        self._tell(str(self._news))
+        self._tell(self._news)
         # Nothing can interrupt a collective, or an env that hangs.
         if not self._is_closed.wait(GRACE_SECONDS):
             print(self._news, file=sys.stderr, flush=True)
@@ -108,12 +103,12 @@ class Lifeline:
         if error is None:
             self._tell(_DONE)
         elif is_lost_contact(error) and self._has_news.wait(_NEWS_SECONDS):
-            error.args, vars(error)["rank_error"] = self._news.args, self._news
+            error.args = (self._news,)
         else:
             cause = error if isinstance(error, RLLightningError) else repr(error)
             self._tell(f"Rank {self._rank} failed: {cause}")
         if isinstance(error, RLLightningError):
-            error.is_shared = True
+            error.is_shared = self._was_told or not isinstance(error, RankError)
         self._is_closed.set()
         for peer in self._peers.values():
             with peer, suppress(OSError):

@@ -132,9 +132,10 @@ class Resources:
         devices: list[torch.device] = trainer.strategy.parallel_devices  # type: ignore[attr-defined]
         workers = 0 if self.local_mode else data.num_env_workers
         with ExitStack() as undo:
-            for name in ("num_env_workers", "worker_devices"):
+            for name in ("num_envs", "num_env_workers", "worker_devices"):
                 undo.callback(setattr, data, name, getattr(data, name))
-            data.num_env_workers = workers
+            if self.local_mode and data.num_env_workers:
+                data.num_envs, data.num_env_workers = data.num_envs or data.num_env_workers, 0
             if self.num_gpus_per_worker and not workers and not self.local_mode:
                 raise ConfigError("num_gpus_per_worker is set, but there are no workers. Set num_env_workers too.")
             if self.num_gpus_per_worker is not None and workers:

@@ -20,8 +20,9 @@ from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.strategies.launchers.launcher import _Launcher
 
 from rl_lightning.data.module import EnvDataModule
+from rl_lightning.errors import RankError
 from rl_lightning.runtime.keeper import RunKeeper
-from rl_lightning.runtime.lifeline import GRACE_SECONDS, as_rank_error, is_lost_contact
+from rl_lightning.runtime.lifeline import GRACE_SECONDS, RESUME, is_lost_contact
 
 # Checks a request against a run, and holds what it asks for while the run lasts.
 Reserve = Callable[[Trainer, EnvDataModule], AbstractContextManager[None]]
@@ -126,8 +127,9 @@ class _RankRunner(_Runner):
         try:
             return function(*args)
         except RuntimeError as error:
-            if is_lost_contact(error):
-                raise as_rank_error(error) from None
+            if is_lost_contact(error) and not isinstance(error, RankError):
+                # The lifeline then says which rank, and why.
+                raise RankError(f"Lost contact with another rank. {RESUME}") from error
             raise
 
 
