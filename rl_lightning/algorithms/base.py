@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from abc import ABC, abstractmethod
 from os import PathLike
 from typing import Any, Literal, Self
 
@@ -24,14 +25,14 @@ from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Policy
 from rl_lightning.runtime.checkpoint import KEY, AtomicCheckpointIO, read_checkpoint
 from rl_lightning.runtime.clock import show_steps
-from rl_lightning.runtime.config import run_config
+from rl_lightning.runtime.config import describe_hparams, run_config
 from rl_lightning.runtime.support import step_hooks
 
 # Compiling takes up to a minute, and saves about a millisecond an update.
 MIN_UPDATES_TO_COMPILE = 20_000
 
 
-class Algorithm(LightningModule):
+class Algorithm(LightningModule, ABC):
     """Declares what it learns from, and offers a policy. It never steps an env and never owns a buffer.
 
     A subclass writes `build`, `experience` and `loss`. It may also write `learn`, `losses` and
@@ -51,6 +52,13 @@ class Algorithm(LightningModule):
     """
 
     policy: Policy
+    given_arguments: frozenset[str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # `hparams` cannot tell what the caller passed through `**kwargs` from what a subclass fixed.
+        model = super().__new__(cls)
+        model.given_arguments = frozenset(kwargs)
+        return model
 
     def __init__(
         self,
@@ -69,9 +77,7 @@ class Algorithm(LightningModule):
         self.lr = checks.positive("lr", lr)
         self.lr_schedule = check_shape("lr_schedule", lr_schedule)
         self.gamma = checks.fraction("gamma", gamma)
-        self.max_grad_norm = (
-            None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
-        )
+        self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
         self.compile_update = checks.one_of("compile", compile, ("auto", True, False))
         self.steps = 0
         self.updates: dict[str, Update] = {}
@@ -80,12 +86,13 @@ class Algorithm(LightningModule):
 
     # What an algorithm writes.
 
+    @abstractmethod
     def build(self, spaces: Spaces) -> None:
         """Make the networks and set `self.policy`. Raise `ConfigError` for spaces that cannot work."""
-        raise NotImplementedError
 
+    @abstractmethod
     def experience(self) -> Rollouts | Replay:
-        raise NotImplementedError
+        """What the DataModule is to feed it."""
 
     def loss(self, batch: Tensors) -> tuple[torch.Tensor, Tensors]:
         """The loss, and metrics under the names that they are logged by. See `Update` for the rules."""
@@ -136,14 +143,14 @@ class Algorithm(LightningModule):
 
     def on_fit_start(self) -> None:
         if self.trainer.lr_scheduler_configs:
-            raise ConfigError(
-                "A scheduler from configure_optimizers would never be stepped. Use lr_schedule."
-            )
+            raise ConfigError("A scheduler from configure_optimizers would never be stepped. Use lr_schedule.")
         optimizers, losses = self.trainer.optimizers, self.losses()
         if len(optimizers) != len(losses):
-            raise ConfigError(
-                f"There are {len(optimizers)} optimisers for the losses {list(losses)}. Give one each."
-            )
+            raise ConfigError(f"There are {len(optimizers)} optimisers for the losses {list(losses)}. Give one each.")
+        if self._data.clock.steps and not self._resumed:
+            # The model is being fitted a second time, and goes on from where it stopped.
+            for optimizer, update in zip(optimizers, self.updates.values(), strict=True):
+                optimizer.load_state_dict(optimizer.state_dict() | {"state": update.optimizer.state_dict()["state"]})
         compiled, auto, hooks = (
             self._should_compile(),
             self.compile_update == "auto",
@@ -155,16 +162,12 @@ class Algorithm(LightningModule):
         }
         self._threads = torch.get_num_threads()
         # Noted before a checkpoint overwrites them, because what the user asks for now wins.
-        self._optimizer_settings = [
-            dict(group) for optimizer in optimizers for group in optimizer.param_groups
-        ]
+        self._optimizer_settings = [dict(group) for optimizer in optimizers for group in optimizer.param_groups]
 
     def _should_compile(self) -> bool:
         if self.compile_update != "auto":
             if self.compile_update and not has_compiler():
-                raise ConfigError(
-                    "compile=true needs a C++ compiler, and none was found. Install g++, or use auto."
-                )
+                raise ConfigError("compile=true needs a C++ compiler, and none was found. Install g++, or use auto.")
             return bool(self.compile_update)
         feed, clock = self._data.feed, self._data.clock
         per_batch = self.updates_per_batch(feed.round_steps // self.trainer.world_size)
@@ -181,7 +184,7 @@ class Algorithm(LightningModule):
         self.steps = self._data.clock.steps
         self._follow_schedules()
         config = run_config(self)
-        parameters = {f"model.{name}": value for name, value in config["model"]["init_args"].items()}
+        parameters = {f"model.{name}": value for name, value in describe_hparams(self).items()}
         parameters["model"] = type(self).__name__
         for logger in self.loggers:
             logger.log_hyperparams(config | parameters)
@@ -189,9 +192,7 @@ class Algorithm(LightningModule):
         if self._resumed.get("random"):
             randomness.restore_global_state(self._resumed["random"], self.device)
         elif self.trainer.world_size > 1:
-            randomness.seed_globals(
-                randomness.derive_seed(self._data.run_seed, "rank", self.global_rank, self.steps)
-            )
+            randomness.seed_globals(randomness.derive_seed(self._data.run_seed, "rank", self.global_rank, self.steps))
         self._last_point = self.steps, time.perf_counter()
 
     # Training.
@@ -214,9 +215,7 @@ class Algorithm(LightningModule):
 
     def _log_training_curves(self) -> None:
         (steps, moment), self._last_point = self._last_point, (self.steps, time.perf_counter())
-        metrics = {
-            f"train/{name}": mean for name, mean in self._data.feed.collector.episodes.pop_means().items()
-        }
+        metrics = {f"train/{name}": mean for name, mean in self._data.feed.collector.episodes.pop_means().items()}
         for update in self.updates.values():
             metrics |= update.pop_means()
         metrics["train/lr"] = self._groups[0]["lr"]
@@ -252,11 +251,8 @@ class Algorithm(LightningModule):
         everyones = [episode for share in ranks.gather(self.episodes) for episode in share]
         self.episodes = sorted(everyones, key=lambda episode: episode["episode"])
         metrics = {f"{stage}/{name}": mean for name, mean in summarize(self.episodes).items()}
-        with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "It is recommended to use `self.log"
-            )  # The ranks already agree.
-            self.log_dict(metrics)
+        # The ranks already agree, but Lightning warns unless it reduces. A maximum does not round.
+        self.log_dict(metrics, sync_dist=True, reduce_fx="max")
 
     # Saving and loading.
 

@@ -1,6 +1,5 @@
 """What an algorithm puts into a checkpoint, and takes out of one."""
 
-import inspect
 import logging
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +56,9 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
     record = checkpoint[KEY]
     spaces = Spaces.rebuild(record["spaces"])
     resuming = trainer.state.fn == "fit"
+    saved_name = record["config"]["model"]["class_path"].rpartition(".")[2]
+    if resuming and saved_name not in (cls.__name__ for cls in type(model).__mro__):
+        raise CheckpointError(f"{trainer.ckpt_path} holds a run of {saved_name}. Resume it with one. {_FINE_TUNE}")
     check_spaces(spaces, trainer.datamodule.spaces, training=resuming)
     if not resuming and spaces.describe() != model.policy.spaces.describe():
         model.build(spaces)
@@ -67,9 +69,7 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
     if not resuming:
         return {}
     if "run" not in record:
-        raise CheckpointError(
-            f"{trainer.ckpt_path} holds only a policy, so resume from last.ckpt. {_FINE_TUNE}"
-        )
+        raise CheckpointError(f"{trainer.ckpt_path} holds only a policy, so resume from last.ckpt. {_FINE_TUNE}")
     run = record["run"]
     before, now = (len(run["ranks"]), run["threads"]), (trainer.world_size, torch.get_num_threads())
     if before != now and trainer.is_global_zero:
@@ -94,9 +94,7 @@ def _tracker(trainer: Any) -> MLflowLogger | None:
 def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:
     """For evaluation, the policy brings its own frame stacking and normalisation."""
     if difference := policy.difference(env):
-        raise ConfigError(
-            f"The policy and the env differ in their {difference}. Use the env that it was built for."
-        )
+        raise ConfigError(f"The policy and the env differ in their {difference}. Use the env that it was built for.")
     for name in ("masked", "frame_stack", "normalize_observations") if training else ():
         if getattr(policy, name) != getattr(env, name):
             raise ConfigError(
@@ -108,9 +106,7 @@ def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:
 def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     saved, ours = checkpoint["state_dict"], model.state_dict()
     for name in sorted(saved.keys() | ours.keys()):
-        shapes = [
-            list(getattr(state[name], "shape", ())) if name in state else "absent" for state in (saved, ours)
-        ]
+        shapes = [list(getattr(state[name], "shape", ())) if name in state else "absent" for state in (saved, ours)]
         if shapes[0] != shapes[1]:
             before, now = checkpoint["hyper_parameters"], model.hparams
             changed = [key for key, value in before.items() if key in now and _listed(now[key]) != value]
@@ -124,16 +120,12 @@ def _listed(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def instantiate(
-    cls: type["Algorithm"], checkpoint: dict[str, Any], trust: bool, overrides: dict[str, Any]
-) -> Any:
+def instantiate(cls: type["Algorithm"], checkpoint: dict[str, Any], trust: bool, overrides: dict[str, Any]) -> Any:
     """The checkpoint's model, unbuilt. A caller who names its class, or replaces its encoder, need not trust it."""
     model = saved_config(checkpoint)["model"]
     arguments = {name: value for name, value in model["init_args"].items() if name not in overrides}
     foreign = foreign_code({"model": {**model, "init_args": arguments}})
-    is_named = model["class_path"].rpartition(".")[2] == cls.__name__ or model["class_path"] == class_path(
-        cls
-    )
+    is_named = model["class_path"].rpartition(".")[2] == cls.__name__ or model["class_path"] == class_path(cls)
     if is_named:
         foreign.pop("model", None)
     if foreign and not trust:
@@ -145,11 +137,5 @@ def instantiate(
     if isinstance(saved_class, type) and issubclass(saved_class, cls):
         cls = saved_class
     elif not (isinstance(saved_class, type) and issubclass(cls, saved_class)):
-        raise CheckpointError(
-            f"The checkpoint holds a {model['class_path']}, not a {cls.__name__}. Open it as one."
-        )
-    parameters = inspect.signature(cls).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        # A subclass may fix some of its parent's arguments.
-        arguments = {name: value for name, value in arguments.items() if name in parameters}
+        raise CheckpointError(f"The checkpoint holds a {model['class_path']}, not a {cls.__name__}. Open it as one.")
     return cls(**arguments, **overrides)

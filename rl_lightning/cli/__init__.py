@@ -37,6 +37,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     except RLLightningError as error:
         if isinstance(error, EnvError) and error.__cause__:
             traceback.print_exception(error.__cause__)
+        # Such as where a worker was when it hung.
+        for note in getattr(error, "__notes__", ()):
+            print(note, file=sys.stderr)
         if not error.is_shared or os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
             print(error, file=sys.stderr)
         raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rl_lightning.cli.presets import find_config
-from rl_lightning.cli.values import Value, read_scalar
+from rl_lightning.cli.values import Value
 from rl_lightning.cli.yaml_io import MAX_DEPTH, read_config, read_yaml
 from rl_lightning.errors import ConfigError
+from rl_lightning.yaml_text import read_scalar
 
 SECTIONS = ("model", "data", "trainer")
 

@@ -9,8 +9,9 @@ from os import PathLike
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from rl_lightning.cli.values import Value, read_scalar
+from rl_lightning.cli.values import Value
 from rl_lightning.errors import did_you_mean
+from rl_lightning.yaml_text import read_scalar
 
 MISMATCH: Any = object()
 

@@ -16,10 +16,11 @@ from rl_lightning.cli.classes import ParamData, parameters
 from rl_lightning.cli.recipes import Call, plain
 from rl_lightning.cli.resolver import Resolver, entries, split_class
 from rl_lightning.cli.saved import SavedRun
-from rl_lightning.cli.values import Value, read_scalar
+from rl_lightning.cli.values import Value
 from rl_lightning.data.module import EnvDataModule
 from rl_lightning.errors import ConfigError
 from rl_lightning.runtime.trainer import make_trainer
+from rl_lightning.yaml_text import read_scalar
 
 MAX_SEED = 2**32 - 1
 

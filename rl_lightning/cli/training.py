@@ -15,9 +15,9 @@ from rl_lightning.cli.arguments import Arguments
 from rl_lightning.cli.classes import parameters
 from rl_lightning.cli.plan import Plan, Start, run_parameters
 from rl_lightning.cli.recipes import build
-from rl_lightning.cli.yaml_io import write_yaml
 from rl_lightning.data.module import EnvDataModule
 from rl_lightning.runtime.trainer import make_trainer
+from rl_lightning.yaml_text import write_yaml
 
 _BANNER_LOGGERS = ("fabric.utilities.rank_zero", "pytorch.utilities.rank_zero", "pytorch.accelerators.cuda")
 _BANNERS = (

@@ -1,4 +1,4 @@
-"""Reads YAML as people and their editors write it, keeping each value's line, and writes it back."""
+"""Reads YAML as people and their editors write it, keeping each value's line."""
 
 import json
 from dataclasses import replace
@@ -7,8 +7,9 @@ from typing import Any
 
 import yaml
 
-from rl_lightning.cli.values import Value, read_scalar
+from rl_lightning.cli.values import Value
 from rl_lightning.errors import ConfigError
+from rl_lightning.yaml_text import read_scalar
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
@@ -136,17 +137,3 @@ def read_config(path: Path, source: str) -> Value:
     if not isinstance(config.data, dict):
         raise config.error("a config is made of `key: value` lines, such as `model: PPO`.")
     return config
-
-
-class _Writer(yaml.SafeDumper):
-    def represent_text(self, text: str) -> yaml.Node:
-        needs_quotes = not isinstance(read_scalar(text), str)
-        return self.represent_scalar(_STANDARD + "str", text, style="'" if needs_quotes else None)
-
-
-_Writer.add_representer(str, _Writer.represent_text)
-
-
-def write_yaml(config: dict[str, Any]) -> str:
-    """YAML that `read_yaml` turns into the same data."""
-    return yaml.dump(config, Dumper=_Writer, sort_keys=False)

@@ -1,11 +1,13 @@
 """A run's config as plain data, from the objects that it is made of."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from lightning import LightningModule
 
 import rl_lightning
+from rl_lightning.algorithms import ALGORITHMS
 from rl_lightning.data.module import EnvDataModule
 from rl_lightning.naming import as_config, describe_factory, name_of
 from rl_lightning.networks.encoders import describe_encoder
@@ -18,10 +20,18 @@ def class_path(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def describe_model(model: LightningModule) -> dict[str, Any]:
+def describe_hparams(model: LightningModule) -> dict[str, Any]:
     """An argument that a config cannot hold is left out, and must be given again when the model is loaded."""
-    arguments, _ = _describe(dict(model.hparams), {"encoder": describe_encoder})
-    return {"class_path": class_path(type(model)), "init_args": arguments}
+    return _describe(dict(model.hparams), {"encoder": describe_encoder})[0]
+
+
+def describe_model(model: Any) -> dict[str, Any]:
+    path, arguments = class_path(type(model)), describe_hparams(model)
+    if path not in ALGORITHMS.values():
+        # A subclass may fix some of its parent's arguments, and would not take them again.
+        accepted = {*inspect.signature(type(model).__init__).parameters, *model.given_arguments}
+        arguments = {name: value for name, value in arguments.items() if name in accepted}
+    return {"class_path": path, "init_args": arguments}
 
 
 def describe_data(data: EnvDataModule) -> dict[str, Any]:
@@ -41,9 +51,7 @@ def describe_data(data: EnvDataModule) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if is_whole or name != "env"}
 
 
-def _describe(
-    arguments: dict[str, Any], special: dict[str, Callable[[Any], Any]]
-) -> tuple[dict[str, Any], bool]:
+def _describe(arguments: dict[str, Any], special: dict[str, Callable[[Any], Any]]) -> tuple[dict[str, Any], bool]:
     described = {}
     for name, value in arguments.items():
         try:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from rl_lightning.errors import CheckpointError, ConfigError
 from rl_lightning.runtime.checkpoint import write_atomically
+from rl_lightning.yaml_text import write_yaml
 
 CONFIG, LAST, BEST = "config.yaml", "last.ckpt", "best.ckpt"
 # The first line of config.yaml says whose folder it is.
@@ -52,18 +52,10 @@ class RunFolder:
             path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(blocking=False)
         except Timeout:
-            raise ConfigError(
-                f"Another process is running in {path}. Stop it, or choose another run_dir."
-            ) from None
+            raise ConfigError(f"Another process is running in {path}. Stop it, or choose another run_dir.") from None
         except OSError as error:
-            raise CheckpointError(
-                f"Cannot write to {path}: {error.strerror}. Choose another run_dir."
-            ) from None
-        if (
-            not is_home
-            and _owner(path) != run_id
-            and any((path / name).exists() for name in (CONFIG, LAST, BEST))
-        ):
+            raise CheckpointError(f"Cannot write to {path}: {error.strerror}. Choose another run_dir.") from None
+        if not is_home and _owner(path) != run_id and any((path / name).exists() for name in (CONFIG, LAST, BEST)):
             self.release()
             resume = f", or continue it with --ckpt_path {path / LAST}" if (path / LAST).exists() else ""
             raise ConfigError(f"{path} already holds a run or a {CONFIG}. Choose another run_dir{resume}.")
@@ -84,7 +76,7 @@ class RunFolder:
         return cls(path, run_id)
 
     def write_config(self, config: dict[str, Any]) -> None:
-        text = f"{_OWNER}{self._run_id}\n{yaml.safe_dump(config, sort_keys=False, allow_unicode=True)}"
+        text = f"{_OWNER}{self._run_id}\n{write_yaml(config)}"
         write_atomically(self.path / CONFIG, lambda file: file.write(text.encode()))
 
     def release(self) -> None:

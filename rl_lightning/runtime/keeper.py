@@ -83,9 +83,7 @@ class RunKeeper(Checkpoint):
             self._run_id, self._best = uuid.uuid4().hex, None
         if trainer.is_global_zero:
             self._folder = self._claim_folder(trainer, pl_module)
-        self.run_dir, self._run_id = trainer.strategy.broadcast(
-            (self._folder and self._folder.path, self._run_id)
-        )
+        self.run_dir, self._run_id = trainer.strategy.broadcast((self._folder and self._folder.path, self._run_id))
         assert self.run_dir is not None
         if not (self.run_dir / BEST).exists():
             self._best = None
@@ -96,9 +94,7 @@ class RunKeeper(Checkpoint):
     def _claim_folder(self, trainer: Any, model: LightningModule) -> RunFolder:
         home = home_of(Path(trainer.ckpt_path), self._run_id) if trainer.ckpt_path else None
         if path := self.run_dir or home:
-            return RunFolder(
-                path, self._run_id, is_home=home is not None and home.resolve() == path.resolve()
-            )
+            return RunFolder(path, self._run_id, is_home=home is not None and home.resolve() == path.resolve())
         env = trainer.datamodule.arguments["env"]
         env_name = env.rpartition(":")[2] if isinstance(env, str) else getattr(env, "__name__", "env")
         label = self._name or f"{type(model).__name__.lower()}-{env_name}"
@@ -113,6 +109,9 @@ class RunKeeper(Checkpoint):
             self._folder.write_config(run_config(pl_module))
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
         self._log_artifact(trainer, CONFIG)
+        if trainer.ckpt_path and not trainer.datamodule.clock.steps_left:
+            limit = "data.total_steps" if trainer.datamodule.clock.progress == 1 else "trainer.max_steps"
+            trainer.print(f"The run has already taken {trainer.global_step:,} steps. Raise {limit} to extend it.")
 
     def on_train_epoch_start(self, trainer: Any, pl_module: LightningModule) -> None:
         # A run can be resumed from its first moment, and a folder that cannot be written to fails now.
@@ -160,6 +159,7 @@ class RunKeeper(Checkpoint):
     def _stop(self, trainer: Any, reason: signal.Signals) -> None:
         self._log_artifact(trainer, BEST)
         for tracker in _trackers(trainer):
+            # Before the job is requeued or another rank exits, either of which may end this process.
             tracker.finalize("killed")
         requeues = reason == self._signals.requeue and trainer.is_global_zero
         advice = cluster.requeue() if requeues else self._how_to_resume(trainer)
@@ -183,9 +183,7 @@ class RunKeeper(Checkpoint):
 
     def on_fit_end(self, trainer: Any, pl_module: LightningModule) -> None:
         best = self._best
-        chosen = (
-            f"{self._monitor} {best['score']:.5g} at step {best['step']:,}" if best else "the final policy"
-        )
+        chosen = f"{self._monitor} {best['score']:.5g} at step {best['step']:,}" if best else "the final policy"
         lines = [
             f"Finished at step {trainer.global_step:,}. Results are in {self.run_dir}",
             f"  {BEST}: {chosen}",
@@ -195,8 +193,7 @@ class RunKeeper(Checkpoint):
             here = store.database is not None and store.database == Path("mlflow.db").resolve()
             command = "mlflow ui" if here else f"mlflow ui --backend-store-uri {shlex.quote(str(store))}"
             lines.append(
-                f"  Curves: run {tracker.run_name!r} "
-                + (f"in `{command}`" if store.database else f"at {store}")
+                f"  Curves: run {tracker.run_name!r} " + (f"in `{command}`" if store.database else f"at {store}")
             )
         trainer.print("\n".join(lines), flush=True)
 
@@ -209,15 +206,11 @@ class RunKeeper(Checkpoint):
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with path.open("x", newline="", encoding="utf-8") as file:
-                writer = csv.DictWriter(
-                    file, list(dict.fromkeys(name for row in pl_module.episodes for name in row))
-                )
+                writer = csv.DictWriter(file, list(dict.fromkeys(name for row in pl_module.episodes for name in row)))
                 writer.writeheader()
                 writer.writerows(pl_module.episodes)
         except OSError as error:
-            raise CheckpointError(
-                f"Cannot write {path}: {error.strerror}. Give a run_dir to write to."
-            ) from None
+            raise CheckpointError(f"Cannot write {path}: {error.strerror}. Give a run_dir to write to.") from None
         for tracker in _trackers(trainer):
             tracker.log_artifact(path)
         trainer.print(f"A row for each episode is in {path}", flush=True)
@@ -232,7 +225,11 @@ class RunKeeper(Checkpoint):
             self._folder.release()
         self._folder = None
 
-    on_exception = teardown
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._signals.received and isinstance(exception, SystemExit):
+            for tracker in _trackers(trainer):
+                tracker.finalize("killed")
+        self.teardown()
 
     def _path(self, name: str) -> Path:
         assert self.run_dir is not None
@@ -247,9 +244,7 @@ class RunKeeper(Checkpoint):
         """Only users' own code can log a name that is not known in advance."""
         parts = [trainer.lightning_module, *trainer.callbacks]
         if all(type(part).__module__.startswith(("rl_lightning.", "lightning.")) for part in parts):
-            known = [
-                f"val/{name}" for name in ("return", "length", "success", *trainer.datamodule.info_metrics)
-            ]
+            known = [f"val/{name}" for name in ("return", "length", "success", *trainer.datamodule.info_metrics)]
             if self._monitor not in known and not self._monitor.startswith(("train/", "loss/")):
                 raise self._unknown_monitor(known)
 

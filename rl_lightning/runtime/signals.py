@@ -34,7 +34,7 @@ class StopSignals:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self.received == number == signal.SIGINT:
-            raise KeyboardInterrupt
+            raise SystemExit(128 + signal.SIGINT)
         self.received = self.received or number
         if number == signal.SIGINT and self._speaks:
             # Not through `print`, whose buffer the interrupted code may be holding.

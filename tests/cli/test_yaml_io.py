@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_lightning import ConfigError
-from rl_lightning.cli.yaml_io import MAX_BYTES, read_config, read_yaml, write_yaml
+from rl_lightning.cli.yaml_io import MAX_BYTES, read_config, read_yaml
+from rl_lightning.yaml_text import write_yaml
 
 
 def read(content):

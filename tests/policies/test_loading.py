@@ -89,12 +89,12 @@ def test_testing_a_checkpoint_uses_its_own_preprocessing():
 
 
 class Wider(PPO):
-    def __init__(self, width=12):
-        super().__init__(hidden_sizes=[width], rollout_steps=8)
+    def __init__(self, width=12, **kwargs):
+        super().__init__(hidden_sizes=[width], rollout_steps=8, gamma=0.99, **kwargs)
 
 
 def test_an_own_algorithm_opens_when_it_is_named_or_trusted():
-    model = Wider(width=5)
+    model = Wider(5, head_sizes=[3])
     path = saved(model, Drift)
     with pytest.raises(CheckpointError, match=r"test_loading\.Wider.*trust=True"):
         load_policy(path)

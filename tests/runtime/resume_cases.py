@@ -1,0 +1,58 @@
+"""The runs that must resume exactly. As a script, it takes each of them up to a given step in this process."""
+
+import sys
+from pathlib import Path
+
+import lightning as L
+
+from rl_lightning import PrioritizedReplayBuffer, ReservoirReplayBuffer, make_trainer
+from tests.probes import Drift, Recall
+from tests.support import SMALL, small, small_data
+
+NORMALISED = {"normalize_observations": True, "normalize_rewards": True}
+
+
+class Curriculum(L.Callback):
+    """Changes the envs in the middle of episodes, and never again after a stop."""
+
+    def on_train_batch_start(self, trainer, *args):
+        if trainer.global_step in (16, 64):
+            trainer.datamodule.set_attr("wind", trainer.global_step / 100)
+        if trainer.global_step in (32, 112):
+            trainer.datamodule.call("promote")
+
+
+def cases():
+    """By name: the algorithm, its arguments, and the data's."""
+    return {
+        **{name: (name, {}, NORMALISED) for name in SMALL},
+        **{f"{name}-compiled": (name, {"compile": True}, {}) for name in SMALL},
+        "lunarlander": ("ppo", {}, {"env": "LunarLander-v3"}),
+        "halfcheetah": ("sac", {}, {"env": "HalfCheetah-v5", "val_every": 0}),
+        "atari": (
+            "dqn",
+            {"channels": [2], "image_features": 4, "batch_size": 2},
+            {"env": "ALE/Pong-v5", "atari": True, "val_every": 0, "buffer": PrioritizedReplayBuffer(300)},
+        ),
+        "curriculum": ("ppo", {}, {"env": Drift}),
+        "curriculum-workers": ("ppo", {}, {"env": Drift, "num_env_workers": 2, "val_every": 0}),
+        "memory": ("ppo", {"recurrent": True}, {"env": Recall, "frame_stack": 3}),
+        "native": ("a2c", {}, {"native_vector": True}),
+        "prioritised": ("sac", {"n_step": 2}, {"buffer": PrioritizedReplayBuffer(60), "frame_stack": 2}),
+        "reservoir": ("dqn", {}, {"buffer": ReservoirReplayBuffer(80)}),
+    }
+
+
+def advance(root, max_steps):
+    for case, (name, model_arguments, data_arguments) in cases().items():
+        last = root / case / "last.ckpt"
+        # A resumed process must not depend on its own seed.
+        L.seed_everything(99 if last.exists() else 0, verbose=False)
+        callbacks = [Curriculum()] if case.startswith("curriculum") else []
+        trainer = make_trainer(last.parent, logger=False, max_steps=max_steps, callbacks=callbacks, accelerator="cpu")
+        data = small_data(name, **{"total_steps": 200, "val_every": 70, "val_episodes": 1} | data_arguments)
+        trainer.fit(small(name, **model_arguments), data, ckpt_path=last if last.exists() else None)
+
+
+if __name__ == "__main__":
+    advance(Path(sys.argv[1]), int(sys.argv[2]))
