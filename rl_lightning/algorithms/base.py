@@ -25,7 +25,7 @@ from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Policy
 from rl_lightning.runtime.checkpoint import KEY, AtomicCheckpointIO, read_checkpoint
 from rl_lightning.runtime.clock import show_steps
-from rl_lightning.runtime.config import describe_hparams, run_config
+from rl_lightning.runtime.config import describe_hparams, outermost_argument_names, run_config
 from rl_lightning.runtime.support import step_hooks
 
 # Compiling takes up to a minute, and saves about a millisecond an update.
@@ -52,13 +52,6 @@ class Algorithm(LightningModule, ABC):
     """
 
     policy: Policy
-    given_arguments: frozenset[str]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # `hparams` cannot tell what the caller passed through `**kwargs` from what a subclass fixed.
-        model = super().__new__(cls)
-        model.given_arguments = frozenset(kwargs)
-        return model
 
     def __init__(
         self,
@@ -73,6 +66,7 @@ class Algorithm(LightningModule, ABC):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Attribute 'encoder' is an instance of `nn.Module`")
             self.save_hyperparameters(logger=False)
+        self.argument_names = outermost_argument_names(self)
         self.automatic_optimization = False
         self.lr = checks.positive("lr", lr)
         self.lr_schedule = check_shape("lr_schedule", lr_schedule)

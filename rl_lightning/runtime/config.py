@@ -20,6 +20,17 @@ def class_path(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
+def outermost_argument_names(model: LightningModule) -> set[str]:
+    """Call from `__init__`: the parameters of the constructor that the user called, and what it got as **kwargs."""
+    names: set[str] = set()
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is model:
+            arguments = inspect.getargvalues(frame)
+            names = {*arguments.args, *arguments.locals.get(arguments.keywords or "", ())}
+    return names
+
+
 def describe_hparams(model: LightningModule) -> dict[str, Any]:
     """An argument that a config cannot hold is left out, and must be given again when the model is loaded."""
     return _describe(dict(model.hparams), {"encoder": describe_encoder})[0]
@@ -29,8 +40,7 @@ def describe_model(model: Any) -> dict[str, Any]:
     path, arguments = class_path(type(model)), describe_hparams(model)
     if path not in ALGORITHMS.values():
         # A subclass may fix some of its parent's arguments, and would not take them again.
-        accepted = {*inspect.signature(type(model).__init__).parameters, *model.given_arguments}
-        arguments = {name: value for name, value in arguments.items() if name in accepted}
+        arguments = {name: value for name, value in arguments.items() if name in model.argument_names}
     return {"class_path": path, "init_args": arguments}
 
 
