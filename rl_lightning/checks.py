@@ -10,6 +10,7 @@ from rl_lightning.errors import ConfigError, did_you_mean
 T = TypeVar("T")
 
 MAX_LAYER_WIDTH = 65_536
+MAX_ROWS = 10_000_000
 
 
 def _is_finite(value: Any) -> bool:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_lightning import checks
 from rl_lightning.algorithms.base import Algorithm
@@ -34,6 +34,8 @@ class OffPolicyAlgorithm(Algorithm):
         activation: Activation of the MLPs: relu, tanh, elu, gelu, silu or mish.
     """
 
+    target: nn.Module
+
     def __init__(
         self,
         *,
@@ -59,8 +61,8 @@ class OffPolicyAlgorithm(Algorithm):
         }
         self._replay = Replay(
             window=Window(checks.count("n_step", n_step, maximum=MAX_N_STEP) + 1),
-            batch_size=checks.count("batch_size", batch_size),
-            round_steps=checks.count("round_steps", round_steps),
+            batch_size=checks.count("batch_size", batch_size, maximum=checks.MAX_ROWS),
+            round_steps=checks.count("round_steps", round_steps, maximum=checks.MAX_ROWS),
             replay_ratio=checks.positive("replay_ratio", replay_ratio),
             warmup_steps=checks.count("warmup_steps", warmup_steps, 0),
             default_buffer=partial(ReplayBuffer, capacity=1_000_000),
@@ -68,6 +70,11 @@ class OffPolicyAlgorithm(Algorithm):
 
     def experience(self) -> Replay:
         return self._replay
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        # Only now, because Lightning warns of any module that starts a fit without dropout and batch statistics.
+        self.target.eval()
 
     def make_encoder(self, spaces: Spaces, hidden_sizes: Sequence[int] = ()) -> ObservationEncoder:
         return ObservationEncoder(spaces, hidden_sizes=hidden_sizes, **self._encoder_arguments)

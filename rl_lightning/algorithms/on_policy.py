@@ -65,7 +65,7 @@ class OnPolicyAlgorithm(Algorithm):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.rollout_steps = checks.count("rollout_steps", rollout_steps)
+        self.rollout_steps = checks.count("rollout_steps", rollout_steps, maximum=checks.MAX_ROWS)
         self.gae_lambda = checks.fraction("gae_lambda", gae_lambda)
         self.entropy_coef = checks.number("entropy_coef", entropy_coef, 0)
         self.value_coef = checks.number("value_coef", value_coef, 0)
@@ -87,9 +87,7 @@ class OnPolicyAlgorithm(Algorithm):
     def build(self, spaces: Spaces) -> None:
         has_images = any(entry.is_image for entry in spaces.observation.entries)
         share = has_images if self._share_encoder is None else self._share_encoder
-        self.policy = ActorCriticPolicy(
-            spaces, ActorCritic(spaces, share_encoder=share, **self._network_arguments)
-        )
+        self.policy = ActorCriticPolicy(spaces, ActorCritic(spaces, share_encoder=share, **self._network_arguments))
 
     def experience(self) -> Rollouts:
         return Rollouts(self.rollout_steps, recorded=("state",) if self.recurrent else ())
@@ -117,9 +115,7 @@ class OnPolicyAlgorithm(Algorithm):
         """The network's outputs [batch, time], from the memory that the policy had at each sequence's start."""
         return self.policy.network(batch, batch["state"][:, 0] if self.recurrent else None)
 
-    def combined_loss(
-        self, policy_loss: Tensor, output: ActorCriticOutput, batch: Tensors
-    ) -> tuple[Tensor, Tensors]:
+    def combined_loss(self, policy_loss: Tensor, output: ActorCriticOutput, batch: Tensors) -> tuple[Tensor, Tensors]:
         """Add the critic's squared error and the entropy bonus to an actor's loss."""
         valid = batch["valid"]
         value_loss = masked_mean((output.value - batch["target"]).square(), valid)

@@ -1,6 +1,7 @@
 """What an algorithm puts into a checkpoint, and takes out of one."""
 
 import logging
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +10,7 @@ from rl_lightning import __version__, randomness, ranks
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import CheckpointError, ConfigError
 from rl_lightning.naming import import_named
-from rl_lightning.runtime.checkpoint import FORMAT, KEY, check_format, saved_config
+from rl_lightning.runtime.checkpoint import FORMAT, KEY, check_format, check_integrity, is_remote, saved_config
 from rl_lightning.runtime.config import class_path, run_config
 from rl_lightning.runtime.tracking import MLflowLogger
 from rl_lightning.runtime.trust import foreign_code
@@ -20,6 +21,15 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _FINE_TUNE = "To start a new run from its weights, use --init_from or load_weights()."
+# Their effect is in the saved state, which would silently win over a new value.
+_FIXED_AT_THE_START = (
+    "model.init_args.std_mode",
+    "model.init_args.initial_std",
+    "model.init_args.initial_entropy_coef",
+    "data.seed",
+    "data.clip_rewards",
+    "data.buffer.init_args.seed",
+)
 
 
 def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
@@ -70,6 +80,9 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
         return {}
     if "run" not in record:
         raise CheckpointError(f"{trainer.ckpt_path} holds only a policy, so resume from last.ckpt. {_FINE_TUNE}")
+    _refuse_changes_that_cannot_act(record["config"], run_config(model))
+    if not is_remote(trainer.ckpt_path):
+        check_integrity(trainer.ckpt_path)
     run = record["run"]
     before, now = (len(run["ranks"]), run["threads"]), (trainer.world_size, torch.get_num_threads())
     if before != now and trainer.is_global_zero:
@@ -85,6 +98,18 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
         "compiled": run["compiled"],
         "random": own["random"] if trainer.global_rank < len(run["ranks"]) else None,
     }
+
+
+def _refuse_changes_that_cannot_act(saved: dict[str, Any], now: dict[str, Any]) -> None:
+    for key in _FIXED_AT_THE_START:
+        before, after = (
+            reduce(lambda part, name: (part or {}).get(name), key.split("."), each) for each in (saved, now)
+        )
+        if before != after:
+            raise ConfigError(
+                f"{key.replace('.init_args', '')} was {before} when the run began, and cannot become {after} now. "
+                f"Keep it. {_FINE_TUNE}"
+            )
 
 
 def _tracker(trainer: Any) -> MLflowLogger | None:
@@ -112,7 +137,7 @@ def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
             changed = [key for key, value in before.items() if key in now and _listed(now[key]) != value]
             mend = f"Keep the saved {', '.join(changed)}" if changed else "Use the model that saved it"
             raise CheckpointError(
-                f"The checkpoint's network is not this model's: {name} is {shapes[0]} there and {shapes[1]} here. {mend}."
+                f"The checkpoint holds another network: {name} is {shapes[0]} there and {shapes[1]} here. {mend}."
             )
 
 

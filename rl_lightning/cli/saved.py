@@ -33,6 +33,8 @@ class SavedRun:
         self.config = {section: saved[section] for section in ("model", "data")}
         if command == "fit" and not fine_tuning:
             self.config = {key: value for key, value in saved.items() if key != "run_dir"}
+            # Where to write is the user's choice, never a checkpoint's.
+            self.config.get("trainer", {}).pop("default_root_dir", None)
         elif not fine_tuning:
             self.config["seed_everything"] = saved["seed_everything"]
             if "precision" in saved.get("trainer", {}):

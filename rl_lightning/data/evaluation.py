@@ -24,7 +24,8 @@ _LABELS = ("episode", "seed")
 class Evaluation:
     """The loader of `val` and `test`. A batch is one episode from each env, so short ones are not favoured.
 
-    Episode n always has the same seed, however many envs and ranks share the work.
+    Episode n always has the same seed, however many envs and ranks share the work. A native vector env takes
+    one seed for each batch.
     """
 
     envs: Envs
@@ -61,6 +62,8 @@ class Evaluation:
     def _play(self, start: int) -> list[Episode]:
         numbers = range(start, start + self.envs.num_envs)
         seeds = [randomness.episode_seed(self.seed, self.stage, number) for number in numbers]
+        if self.envs.takes_one_seed:
+            seeds = seeds[:1] * len(seeds)
         randomness.seed_globals(seeds[0])
         collector = Collector(self.envs, lambda index, _: seeds[index])
         collector.attach(self.policy)

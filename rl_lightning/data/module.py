@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning import LightningDataModule, Trainer
 
@@ -105,24 +105,18 @@ class EnvDataModule(LightningDataModule):
         info_metrics: dict[str, str] | None = None,
         seed: int | None = None,
     ) -> None:
-        self.arguments = {
-            name: value for name, value in locals().items() if name not in ("self", "__class__")
-        }
+        self.arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
         for name, value in (("env", env), ("eval_env", eval_env or env)):
             if not isinstance(value, str) and not callable(value):
-                raise ConfigError(
-                    f"{name} must be an id or a callable that makes an env, such as `lambda: MyEnv()`."
-                )
+                raise ConfigError(f"{name} must be an id or a callable that makes an env, such as `lambda: MyEnv()`.")
         self.total_steps = checks.count("total_steps", total_steps, 0)
         self.num_envs = _optional_count("num_envs", num_envs, 1, MAX_ENVS)
         self.num_env_workers = checks.count("num_env_workers", num_env_workers, 0, MAX_WORKERS)
         self.env_timeout = checks.positive("env_timeout", env_timeout)
         # Each worker's CUDA_VISIBLE_DEVICES, which `Resources` sets.
         self.worker_devices: list[str] | None = None
-        self.frame_stack = _optional_count("frame_stack", frame_stack, 1, MAX_FRAME_STACK) or (
-            4 if atari else 1
-        )
+        self.frame_stack = _optional_count("frame_stack", frame_stack, 1, MAX_FRAME_STACK) or (4 if atari else 1)
         self.drop_observations = drop_observations or []
         self.normalize_observations, self.normalize_rewards = normalize_observations, normalize_rewards
         self.clip_rewards = atari if clip_rewards is None else clip_rewards
@@ -137,9 +131,7 @@ class EnvDataModule(LightningDataModule):
         for key, reduction in self.info_metrics.items():
             checks.one_of(f"info_metrics.{key}", reduction, REDUCTIONS)
             if key in ("return", "length", "episode", "seed"):
-                raise ConfigError(
-                    f"info_metrics cannot use the name {key!r}, which is taken. Rename it in the env."
-                )
+                raise ConfigError(f"info_metrics cannot use the name {key!r}, which is taken. Rename it in the env.")
         self.seed = _optional_count("seed", seed, 0)
 
         repeat = checks.count("action_repeat", action_repeat)
@@ -170,6 +162,11 @@ class EnvDataModule(LightningDataModule):
         if trainer is not None:
             keep_in_step(trainer)
 
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
+        """Lightning's own would import and call whatever wrappers the file names."""
+        raise ConfigError("Make the EnvDataModule yourself, and pass ckpt_path to the Trainer, which restores it.")
+
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of this rank's training envs, or read an attribute, and return each env's result."""
         return self._running_envs().call(name, *args, **kwargs)
@@ -197,30 +194,23 @@ class EnvDataModule(LightningDataModule):
         if stage == "fit":
             self._start_training_envs()
         elif stage == "predict":
-            raise ConfigError(
-                "There is no dataset to predict on. Use `test`, or load_policy(...).act(observation)."
-            )
+            raise ConfigError("There is no dataset to predict on. Use `test`, or load_policy(...).act(observation).")
         if stage != "fit" or self.clock.validates:
-            count = self.num_eval_envs or min(self._wanted_envs, math.ceil(episodes / self.trainer.world_size)
-            )
+            count = self.num_eval_envs or min(self._wanted_envs, math.ceil(episodes / self.trainer.world_size))
             self._eval_envs = self._start(self._eval_recipe, count, min(self.num_env_workers, count), replay=False)
             if stage != "fit":
                 self.spaces = self._prepared(self._eval_envs.spaces, masked=False)
             elif difference := self.spaces.difference(self._eval_envs.spaces):
-                raise ConfigError(
-                    f"The training and evaluation envs differ in their {difference}. Make them agree."
-                )
+                raise ConfigError(f"The training and evaluation envs differ in their {difference}. Make them agree.")
 
     def _start_training_envs(self) -> None:
         tenth = max(1, self.total_steps // _VALIDATIONS_PER_RUN)
-        self.clock = StepClock(
-            self.trainer, self.total_steps, tenth if self.val_every is None else self.val_every
+        self.clock = StepClock(self.trainer, self.total_steps, tenth if self.val_every is None else self.val_every)
+        envs = self._train_envs = self._start(
+            self._recipe, self._wanted_envs, self.num_env_workers, self.replay_episodes
         )
-        envs = self._train_envs = self._start(self._recipe, self._wanted_envs, self.num_env_workers, self.replay_episodes)
         if self.num_envs not in (None, envs.num_envs):
-            raise ConfigError(
-                f"num_envs is {self.num_envs}, but the vector env has {envs.num_envs}. Leave it out."
-            )
+            raise ConfigError(f"num_envs is {self.num_envs}, but the vector env has {envs.num_envs}. Leave it out.")
         self._collector = Collector(envs, self._training_seed)
         self._collector.reset()
         self.spaces = self._prepared(envs.spaces, masked="action_mask" in self._collector.observation)
@@ -253,10 +243,11 @@ class EnvDataModule(LightningDataModule):
         rewards = RewardNormalizer(self._collector.envs.num_envs, gamma) if self.normalize_rewards else None
         shared = self._collector, policy, rewards, self.clip_rewards
         if isinstance(experience, Replay):
-            self.buffer = experience.default_buffer() if self.buffer is None else self.buffer
+            self.buffer = self._choose_buffer(experience, continues)
             seed = randomness.derive_seed(self._seed, "buffer", self.trainer.global_rank)
             self._feed = ReplayFeed(experience, self.buffer, seed, *shared)
-        elif self.buffer is None:
+        elif self.arguments["buffer"] is None:
+            self.buffer = None
             self._feed = RolloutFeed(experience, *shared)
         else:
             raise ConfigError(
@@ -268,6 +259,14 @@ class EnvDataModule(LightningDataModule):
         if continues and not self.trainer.ckpt_path:
             self.load_state_dict(self._finished_state)
         self._finished_state = {}
+
+    def _choose_buffer(self, experience: Replay, continues: bool) -> ReplayBuffer:
+        given = self.arguments["buffer"]
+        if given is None:
+            return self.buffer if continues and self.buffer is not None else experience.default_buffer()
+        if given.num_timesteps and self._feed is None and not self.trainer.ckpt_path:
+            raise ConfigError("The buffer already holds rows, and a new run would empty it. Pass an empty one.")
+        return given
 
     @property
     def feed(self) -> Feed:

@@ -27,11 +27,13 @@ class Envs(ABC):
     Attributes:
         restarts_on_step: An env whose episode ended spends its next `step` on starting a new one, and
             `restart` is not used.
+        takes_one_seed: `reset` uses the first seed alone, for all the envs.
     """
 
     num_envs: int
     spaces: Spaces
     restarts_on_step = False
+    takes_one_seed = False
 
     @abstractmethod
     def reset(self, seeds: Sequence[int]) -> Columns:
@@ -101,6 +103,4 @@ def given_mask(observation: Any, info: Mapping[str, Any]) -> Any:
     return info.get("action_mask")
 
 
-MASKS_COME_AND_GO = (
-    "an action mask came with some observations but not others. Give one after every reset and step"
-)
+MASKS_COME_AND_GO = "an action mask came with some observations but not others. Give one after every reset and step"

@@ -4,6 +4,7 @@ Gymnasium's SyncVectorEnv would do, but it cannot leave a finished env idle, and
 first one's dtype, so that a 0 in env 0 turns a 0.7 in env 1 into 0.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -19,7 +20,8 @@ from rl_lightning.errors import ConfigError, EnvError
 
 
 def assign(env: gym.Env, name: str, value: Any) -> None:
-    setattr(owner(env, name), name, value)
+    # Each env gets its own list or array, as it would in a worker or after a resume.
+    setattr(owner(env, name), name, copy.deepcopy(value))
 
 
 class EnvGroup(Envs):
@@ -38,9 +40,7 @@ class EnvGroup(Envs):
         self.envs = list(envs)
         self.num_envs = len(envs)
         if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise ConfigError(
-                "The env callable returned the same object twice. It must make a new env each time."
-            )
+            raise ConfigError("The env callable returned the same object twice. It must make a new env each time.")
         self.spaces = Spaces.of(envs[0].observation_space, envs[0].action_space, drop)
         self._first_index = first_index
         self._journals = [Journal(env, replay, partial(assign, env)) for env in envs]
@@ -97,9 +97,7 @@ class EnvGroup(Envs):
         except Exception as error:
             raise blame(f"Env {self._first_index + index}", error)  # noqa: B904
 
-    def _write(
-        self, columns: Columns, index: int, observation: Any, info: dict[str, Any], over: bool
-    ) -> None:
+    def _write(self, columns: Columns, index: int, observation: Any, info: dict[str, Any], over: bool) -> None:
         self.spaces.observation.write(columns, index, observation)
         if not self.spaces.action.sizes:
             return
@@ -145,9 +143,7 @@ class EnvGroup(Envs):
         return columns, np.array(restored)
 
     def _replay_one(self, columns: Columns, index: int, action: np.ndarray) -> bool:
-        if "action_mask" in columns and not self.spaces.action.is_legal(
-            action, columns["action_mask"][index]
-        ):
+        if "action_mask" in columns and not self.spaces.action.is_legal(action, columns["action_mask"][index]):
             return False
         step = self.step(np.tile(action, (self.num_envs, 1)), np.arange(self.num_envs) == index)
         for name, column in columns.items():

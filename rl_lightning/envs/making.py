@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 from rl_lightning.envs.base import Envs
 from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.native import NativeEnvs
-from rl_lightning.envs.wrappers import ActionRepeat
+from rl_lightning.envs.wrappers import ActionRepeat, ForgetStickyAction
 from rl_lightning.errors import ConfigError, RLLightningError, did_you_mean
 from rl_lightning.naming import call_checked, import_user_module, resolve_factory
 
@@ -43,9 +43,7 @@ class EnvRecipe:
             env = self._make_bare(num_envs)
             if isinstance(env, VectorEnv):
                 if self.atari or self.action_repeat > 1:
-                    raise ConfigError(
-                        "atari and action_repeat wrap single envs. Set them in the vector env itself."
-                    )
+                    raise ConfigError("atari and action_repeat wrap single envs. Set them in the vector env itself.")
             elif not isinstance(env, gym.Env):
                 raise ConfigError(f"The env callable returned a {type(env).__name__}, not a Gymnasium env.")
             elif self.atari:
@@ -64,16 +62,17 @@ class EnvRecipe:
         target = _locate(self.env) if isinstance(self.env, str) else self.env
         if callable(target):
             if self.native_vector:
-                raise ConfigError(
-                    "native_vector needs a Gymnasium id. A callable can return a vector env itself."
-                )
+                raise ConfigError("native_vector needs a Gymnasium id. A callable can return a vector env itself.")
             return call_checked(target, f"The env {self.env}", **self.kwargs)
         if self.native_vector:
-            return gym.make_vec(target, num_envs, vectorization_mode="vector_entry_point", **self.kwargs)
+            # ALE's would clip rewards, and so the reported returns. `clip_rewards` clips only what is learned from.
+            raw = {"reward_clipping": False} if target.startswith("ALE/") else {}
+            return gym.make_vec(target, num_envs, "vector_entry_point", **{**raw, **self.kwargs})
         # The preprocessing skips frames itself, so that it can take the brighter of the last two.
         kwargs = {"frameskip": 1, **self.kwargs} if self.atari else self.kwargs
         # Every step is checked here anyway, with errors where Gymnasium's checker only warns.
-        return gym.make(target, **{"disable_env_checker": True, **kwargs})
+        env = gym.make(target, **{"disable_env_checker": True, **kwargs})
+        return ForgetStickyAction(env) if target.startswith("MinAtar/") else env
 
 
 def _cause(error: Exception) -> str:
@@ -103,17 +102,13 @@ def _register_suite(name: str) -> None:
             try:
                 module = import_module(module_name)
             except ImportError as error:
-                raise ConfigError(
-                    f"{name} needs the {extra} extra ({error}): pip install '.[{extra}]'"
-                ) from None
+                raise ConfigError(f"{name} needs the {extra} extra ({error}): pip install '.[{extra}]'") from None
             if hasattr(module, "register_envs"):
                 with warnings.catch_warnings(action="ignore"):
                     module.register_envs()
 
 
-def start_envs(
-    recipe: EnvRecipe, num_envs: int, drop: Sequence[str] = (), replay: bool = False
-) -> Envs:
+def start_envs(recipe: EnvRecipe, num_envs: int, drop: Sequence[str] = (), replay: bool = False) -> Envs:
     """`num_envs` copies in this process. A callable's vector env brings its own number."""
     made = [recipe.make(num_envs)]
     try:

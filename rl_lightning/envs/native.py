@@ -40,6 +40,8 @@ def _unbatch(info: dict[str, Any], index: int) -> dict[str, Any]:
 class NativeEnvs(Envs):
     """The vector env is seeded once, and seeds its later episodes itself."""
 
+    takes_one_seed = True
+
     def __init__(self, env: VectorEnv, drop: Sequence[str] = (), replay: bool = False) -> None:
         self.env = env
         self.num_envs = env.num_envs
@@ -68,9 +70,7 @@ class NativeEnvs(Envs):
     def step(self, actions: np.ndarray, active: np.ndarray | None = None) -> Step:
         self._journal.record(actions)
         try:
-            observation, reward, terminated, truncated, info = self.env.step(
-                self.spaces.action.decode_batch(actions)
-            )
+            observation, reward, terminated, truncated, info = self.env.step(self.spaces.action.decode_batch(actions))
             terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
             over = terminated | truncated
             arrival = self._current = self._read(observation, info, over)
@@ -119,9 +119,7 @@ class NativeEnvs(Envs):
             self.spaces.observation.write(columns, index, final)
             if self._masked:
                 mask = given_mask(final, infos[index] if "final_info" in info else {})
-                columns["action_mask"][index] = (
-                    True if mask is None else self.spaces.action.flatten_mask(mask)
-                )
+                columns["action_mask"][index] = True if mask is None else self.spaces.action.flatten_mask(mask)
         return columns
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:

@@ -54,9 +54,7 @@ def _entry(path: trees.Path, space: Any) -> Entry:
     shape, dtype = tuple(map(int, space.shape or ())), np.dtype(space.dtype)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes, start = trees.choices(space)
-        return Entry(
-            name, "categorical", shape, tuple(sizes.tolist()), np.dtype(np.int64), path, start.reshape(shape)
-        )
+        return Entry(name, "categorical", shape, tuple(sizes.tolist()), np.dtype(np.int64), path, start.reshape(shape))
     if len(shape) == 3 or (len(shape) in (2, 4) and dtype.itemsize == 1):
         plane = shape[-3:-1] if len(shape) > 2 and has_channels_last(shape) else shape[-2:]
         if min(plane) >= 3:
@@ -97,9 +95,13 @@ class ObservationCodec:
             except (KeyError, IndexError, TypeError):
                 raise EnvError(f"{entry.name} is missing, though the observation space has it") from None
             shape = entry.shape if isinstance(row, int) else column[row].shape
-            if getattr(value, "shape", None) != shape:
+            if not isinstance(value, np.ndarray) or value.shape != shape:
                 value = _reshaped(entry.name, value, shape)
-            column[row] = value if entry.start is None else value - entry.start
+            if entry.start is not None:
+                value = value - entry.start
+            if entry.dtype.kind != "f" and value.dtype != entry.dtype:
+                _check_fits(entry, value)
+            column[row] = value
 
     def check(self, columns: Columns, first_index: int = 0) -> None:
         """Raise for the first value that is not finite, or not one of its space's choices."""
@@ -122,6 +124,14 @@ def check_finite(name: str, column: np.ndarray, first_index: int = 0) -> None:
     if not np.isfinite(column).all():
         row, *place = np.argwhere(~np.isfinite(column))[0].tolist()
         raise NonFiniteError(f"Env {first_index + row}: {name}{place or ''} is {column[row, *place]}")
+
+
+def _check_fits(entry: Entry, value: np.ndarray) -> None:
+    """A wrapper that scales pixels and keeps their space would otherwise train on black images."""
+    with np.errstate(invalid="ignore"):
+        lost = np.ravel(value)[np.ravel(value.astype(entry.dtype) != value)]
+    if lost.size:
+        raise EnvError(f"{entry.name} holds {lost[0]}, but its space is of {entry.dtype}. Correct observation_space")
 
 
 def _reshaped(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The wrappers that Gymnasium lacks."""
 
+import copy
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -19,9 +20,18 @@ class ActionRepeat(gym.Wrapper):
         total: Any = 0.0
         infos = []
         for _ in range(self.times):
-            observation, reward, terminated, truncated, info = self.env.step(action)
+            # Some envs scale their action in place.
+            observation, reward, terminated, truncated, info = self.env.step(copy.deepcopy(action))
             total = total + reward
             infos.append(dict(info))
             if terminated or truncated:
                 break
         return observation, total, terminated, truncated, {**info, REPEATED_INFOS: infos}
+
+
+class ForgetStickyAction(gym.Wrapper):
+    """MinAtar may repeat the previous episode's last action, so that no seed decides how an episode goes."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self.get_wrapper_attr("game").last_action = 0
+        return self.env.reset(seed=seed, options=options)

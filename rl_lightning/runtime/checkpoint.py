@@ -1,14 +1,16 @@
 """The checkpoint file: its format version, and how it is read and written."""
 
 import copy
+import math
 import os
 import pickle
 import warnings
 import zipfile
+from collections.abc import Callable
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
@@ -29,17 +31,11 @@ def read_checkpoint(path: str | PathLike[str]) -> dict[str, Any]:
         with path.open("rb") as file:
             is_archive = b"PK\x03\x04".startswith(file.read(4))
     except OSError as error:
-        raise CheckpointError(
-            f"Cannot open the checkpoint {path}: {error.strerror}. Check the path."
-        ) from None
+        raise CheckpointError(f"Cannot open the checkpoint {path}: {error.strerror}. Check the path.") from None
     if not is_archive:
-        raise CheckpointError(
-            f"{path} is not an rl-lightning checkpoint, nor any file that torch.save writes."
-        )
+        raise CheckpointError(f"{path} is not an rl-lightning checkpoint, nor any file that torch.save writes.")
     if not zipfile.is_zipfile(path):
-        raise CheckpointError(
-            f"{path} is truncated: its end is missing. Copy it again, or use another checkpoint."
-        )
+        raise CheckpointError(f"{path} is truncated: its end is missing. Copy it again, or use another checkpoint.")
     try:
         with warnings.catch_warnings(action="ignore"):
             checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -52,7 +48,25 @@ def read_checkpoint(path: str | PathLike[str]) -> dict[str, Any]:
             f"{path} is damaged, or is not an rl-lightning checkpoint ({str(error).splitlines()[0]:.120})."
         ) from None
     check_format(checkpoint, str(path))
+    weights = {
+        value.untyped_storage().data_ptr() for value in checkpoint["state_dict"].values() if torch.is_tensor(value)
+    }
+    check_integrity(path, tensors=len(weights))
     return checkpoint
+
+
+def check_integrity(path: str | PathLike[str], tensors: float = math.inf) -> None:
+    """Compare the checksums, which torch writes and never reads, of the first `tensors`: the weights come first."""
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            number = member.filename.rpartition("/")[2]
+            if member.CRC and not (number.isdigit() and int(number) >= tensors):
+                try:
+                    with archive.open(member) as file:
+                        while file.read(2**20):
+                            pass
+                except zipfile.BadZipFile:
+                    raise CheckpointError(f"{path} is damaged: a checksum fails. Use another copy.") from None
 
 
 def check_format(checkpoint: Any, name: str) -> None:
@@ -64,6 +78,8 @@ def check_format(checkpoint: Any, name: str) -> None:
             f"{name} has format {record['format']}, from the newer rl-lightning {record.get('version')}. This one "
             f"reads up to format {FORMAT}. Upgrade rl-lightning."
         )
+    if missing := ({"config", "spaces", "steps"} - record.keys()) | ({"state_dict"} - checkpoint.keys()):
+        raise CheckpointError(f"{name} is damaged: it lacks {', '.join(sorted(missing))}. Use another copy.")
 
 
 def saved_config(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -71,7 +87,7 @@ def saved_config(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return copy.deepcopy(checkpoint[KEY]["config"])
 
 
-def write_atomically(path: Path, write: Any) -> None:
+def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
     """Have `write` fill a binary file beside `path`, and put that in its place only once it is on the disk."""
     # One name, not a random one, so that what a killed run leaves behind is overwritten by the next save.
     partial = path.with_name(f".{path.name}.partial")
@@ -84,13 +100,9 @@ def write_atomically(path: Path, write: Any) -> None:
         os.replace(partial, path)
     except (OSError, RuntimeError) as error:
         # torch reports a failed write as an error of its own, raised while it handles the system's.
-        cause = (
-            next((e.strerror for e in (error, error.__context__) if isinstance(e, OSError)), None) or error
-        )
+        cause = next((e.strerror for e in (error, error.__context__) if isinstance(e, OSError)), None) or error
         kept = " The previous file is intact." if os.path.isfile(path) else ""
-        raise CheckpointError(
-            f"Cannot write {path}: {cause}. Make room or allow writing there.{kept}"
-        ) from None
+        raise CheckpointError(f"Cannot write {path}: {cause}. Make room or allow writing there.{kept}") from None
     finally:
         with suppress(OSError):
             partial.unlink()
@@ -100,7 +112,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own builds the whole file in memory, moves it across file systems, and hides a PermissionError."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        if _is_remote(path):
+        if is_remote(path):
             super().save_checkpoint(checkpoint, path, storage_options)
             return
         if unsafe := _first_unsafe(checkpoint, "checkpoint"):
@@ -109,15 +121,13 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             )
         write_atomically(Path(path), lambda file: torch.save(checkpoint, file))
 
-    def load_checkpoint(
-        self, path: Any, map_location: Any = None, weights_only: bool | None = None
-    ) -> dict[str, Any]:
-        if _is_remote(path) or weights_only is False:
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        if is_remote(path) or weights_only is False:
             return super().load_checkpoint(path, "cpu", weights_only=weights_only is not False)  # type: ignore[arg-type]
         return read_checkpoint(path)
 
 
-def _is_remote(path: Any) -> bool:
+def is_remote(path: Any) -> bool:
     return "://" in str(path)
 
 
@@ -130,7 +140,12 @@ def _first_unsafe(value: Any, place: str) -> str | None:
         ]
     elif type(value) in (list, tuple, set):
         children = [(f"{place}[{i}]", item) for i, item in enumerate(value) if type(item) not in (int, float)]
-    elif value is None or type(value) in (bool, int, float, complex, str) or (type(value) is bytes and value) or isinstance(value, torch.Tensor | torch.Size | torch.dtype | torch.device):
+    elif (
+        value is None
+        or type(value) in (bool, int, float, complex, str)
+        or (type(value) is bytes and value)
+        or isinstance(value, torch.Tensor | torch.Size | torch.dtype | torch.device)
+    ):
         return None
     else:
         allowed = type(value) in torch.serialization.get_safe_globals()

@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rl_lightning.errors import CheckpointError, ConfigError
-from rl_lightning.runtime.checkpoint import write_atomically
+from rl_lightning.runtime.checkpoint import read_checkpoint, write_atomically
 from rl_lightning.yaml_text import write_yaml
 
 CONFIG, LAST, BEST = "config.yaml", "last.ckpt", "best.ckpt"
@@ -74,6 +74,18 @@ class RunFolder:
                 pass  # The constructor meets the same error, and explains it.
             break
         return cls(path, run_id)
+
+    def refuse_going_back(self, steps: int) -> None:
+        """A run resumed from an earlier checkpoint would overwrite its later ones."""
+        try:
+            reached = read_checkpoint(self.path / LAST)["global_step"]
+        except CheckpointError:
+            return
+        if reached > steps:
+            raise ConfigError(
+                f"The run in {self.path} has reached step {reached:,}, and going on from step {steps:,} would "
+                f"overwrite that. Resume from {self.path / LAST}, or branch off with a new run_dir."
+            )
 
     def write_config(self, config: dict[str, Any]) -> None:
         text = f"{_OWNER}{self._run_id}\n{write_yaml(config)}"

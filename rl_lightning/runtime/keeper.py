@@ -83,6 +83,7 @@ class RunKeeper(Checkpoint):
             self._run_id, self._best = uuid.uuid4().hex, None
         if trainer.is_global_zero:
             self._folder = self._claim_folder(trainer, pl_module)
+            self._folder.refuse_going_back(trainer.datamodule.clock.steps)
         self.run_dir, self._run_id = trainer.strategy.broadcast((self._folder and self._folder.path, self._run_id))
         assert self.run_dir is not None
         if not (self.run_dir / BEST).exists():
@@ -162,7 +163,7 @@ class RunKeeper(Checkpoint):
             # Before the job is requeued or another rank exits, either of which may end this process.
             tracker.finalize("killed")
         requeues = reason == self._signals.requeue and trainer.is_global_zero
-        advice = cluster.requeue() if requeues else self._how_to_resume(trainer)
+        advice = trainer.strategy.broadcast(cluster.requeue() if requeues else self._how_to_resume(trainer))
         trainer.print(f"\n{reason.name}: saved at step {trainer.global_step:,}. {advice}", flush=True)
         # A launcher ends every rank once one has exited.
         trainer.strategy.barrier()

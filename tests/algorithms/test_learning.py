@@ -31,7 +31,12 @@ def value_of(model):
 @pytest.mark.parametrize("name", QUICK)
 @pytest.mark.parametrize("ending", ["truncated", "terminated", "both"])
 def test_values_bootstrap_through_truncation_only(name, ending):
-    extra = {"a2c": {"lr": 2e-2}, "ppo": {"lr": 3e-2, "rollout_steps": 4}, "sac": {"entropy_coef": 0}, "dqn": {"n_step": 4}}
+    extra = {
+        "a2c": {"lr": 2e-2},
+        "ppo": {"lr": 3e-2, "rollout_steps": 4},
+        "sac": {"entropy_coef": 0},
+        "dqn": {"n_step": 4},
+    }
     model = QUICK[name](gamma=0.9, lr_schedule="linear", **extra[name])
     fit(model, partial(Constant, ending=ending, continuous=name == "sac"), 1200, num_envs=4)
     if ending == "truncated":
@@ -160,7 +165,16 @@ def test_ppo_starts_each_rollout_at_ratio_one(shared):
             ratios.append(self.unroll(batch).distribution.log_probs(batch["action"]) - batch["log_probs"])
             return super().loss(batch)
 
-    model = Watching(lr=0.05, rollout_steps=16, batch_size=48, epochs=1, recurrent=True, sequence_length=8, share_encoder=shared)
+    model = Watching(
+        lr=0.05, rollout_steps=16, batch_size=48, epochs=1, recurrent=True, sequence_length=8, share_encoder=shared
+    )
     fit(model, "CartPole-v1", 48 * 5, num_envs=3, frame_stack=2)
     assert len(ratios) == 5
     assert torch.stack(ratios).abs().max() < 1e-5
+
+
+def test_a_target_network_never_drops_out():
+    model = DQN(encoder=torch.nn.Sequential(torch.nn.Linear(1, 64), torch.nn.Dropout()))
+    fit(model, Constant, 20, val_every=8, val_episodes=1)
+    assert torch.equal(model.target(ONE), model.target(ONE))
+    assert not torch.equal(model.policy.network(ONE), model.policy.network(ONE))

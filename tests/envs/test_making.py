@@ -2,12 +2,13 @@ import sys
 from functools import partial
 
 import gymnasium as gym
+import numpy as np
 import pytest
 
 from rl_lightning import A2C, DQN, ConfigError, ReplayBuffer
 from rl_lightning.envs.making import EnvRecipe
 from tests.probes import Constant, Counter
-from tests.support import batches_of, fit, score, small
+from tests.support import batches_of, fit, quiet_trainer, score, small
 
 
 def test_a_module_gives_a_callable_or_registers_an_id(tmp_path, monkeypatch):
@@ -80,3 +81,44 @@ def test_atari_frames_are_preprocessed_stacked_and_stored_once():
 def test_a_buffer_that_cannot_fit_is_refused_at_the_start():
     with pytest.raises(ConfigError, match="memory"):
         fit(DQN(), "ALE/Pong-v5", 10**9, atari=True, buffer=ReplayBuffer(10**9))
+
+
+def test_each_repeat_gets_the_action_as_it_was_chosen():
+    class Scaling(Constant):
+        def step(self, action):
+            action *= 10
+            return super().step(action)[0], float(action[0]), False, False, {}
+
+    env = EnvRecipe(Scaling, action_repeat=3).make()
+    env.reset()
+    assert env.step(np.float32([0.5]))[1] == 15
+
+
+def test_a_minatar_episode_depends_on_its_seed_alone():
+    def opening(env, seed):
+        env.reset(seed=seed)
+        return env.step(0)[0].tobytes()
+
+    used, fresh = (EnvRecipe("MinAtar/Breakout-v1").make() for _ in range(2))
+    for seed in range(40):
+        used.reset()
+        used.step(1)
+        assert opening(used, seed) == opening(fresh, seed)
+
+
+def test_the_native_atari_env_reports_raw_scores():
+    data = {"native_vector": True, "num_envs": 2, "test_episodes": 2, "eval_deterministic": False}
+    trainer = fit(small("a2c", channels=[2], image_features=4), "ALE/SpaceInvaders-v5", 0, **data)
+    score(trainer)
+    episodes = trainer.lightning_module.episodes
+    assert all(episode["return"] > 0 and episode["return"] % 5 == 0 for episode in episodes)
+    assert episodes[0]["seed"] == episodes[1]["seed"]
+
+
+def test_a_filled_buffer_is_not_emptied_and_a_default_one_is_not_the_users():
+    data = fit(small("dqn"), Constant, 30).datamodule
+    filled, rows = data.buffer, data.buffer.num_timesteps
+    with pytest.raises(ConfigError, match="already holds rows"):
+        fit(small("dqn"), Constant, 30, buffer=filled)
+    quiet_trainer().fit(small("ppo"), data)
+    assert (data.buffer, filled.num_timesteps) == (None, rows)

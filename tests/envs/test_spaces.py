@@ -37,7 +37,9 @@ BOUNDS = spaces.Box(np.float32([-np.inf, 0, -FLOAT_MAX, 2]), np.float32([np.inf,
 
 
 @pytest.mark.parametrize(
-    ("observations", "actions"), [*((space, space) for space in SPACES), *((space, BOUNDS) for space in OBSERVATIONS)], ids=str
+    ("observations", "actions"),
+    [*((space, space) for space in SPACES), *((space, BOUNDS) for space in OBSERVATIONS)],
+    ids=str,
 )
 @pytest.mark.parametrize("vector", [False, True])
 def test_any_space_from_training_to_deployment(observations, actions, vector):
@@ -166,6 +168,8 @@ def test_a_bad_mask_is_an_error_while_the_episode_goes_on(info, message):
         (spaces.Box(0, 1, (3,)), 0.5, "has shape"),
         (spaces.Dict(a=UNIT), {}, r"observation\.a is missing"),
         (spaces.Discrete(3), 3, "is 3, outside its space"),
+        (spaces.Box(0, 255, (2,), np.uint8), np.array([1, 0.5]), "holds 0.5, but its space is of uint8"),
+        (spaces.Discrete(3), 1.5, "holds 1.5"),
         (UNIT, None, "must hold numbers"),
     ],
 )

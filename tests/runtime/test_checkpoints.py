@@ -17,7 +17,15 @@ import pytest
 import torch
 import yaml
 
-from rl_lightning import CheckpointError, ConfigError, NonFiniteError, ReplayBuffer, load_policy, make_trainer
+from rl_lightning import (
+    CheckpointError,
+    ConfigError,
+    EnvDataModule,
+    NonFiniteError,
+    ReplayBuffer,
+    load_policy,
+    make_trainer,
+)
 from rl_lightning.runtime import keeper
 from rl_lightning.runtime.checkpoint import FORMAT, read_checkpoint
 from tests.probes import Counter, Faulty
@@ -86,7 +94,7 @@ def test_best_holds_no_buffer_and_cannot_be_resumed():
     train(name="dqn", data={"env": "ALE/Pong-v5", "atari": True, "total_steps": 16, "buffer": ReplayBuffer(100)})
     assert "run" not in read_checkpoint("run/best.ckpt")["rl_lightning"]
     assert Path("run/last.ckpt").stat().st_size - Path("run/best.ckpt").stat().st_size > 16 * 84 * 84
-    with pytest.raises(CheckpointError, match="resume from last.ckpt.*--init_from"):
+    with pytest.raises(CheckpointError, match=r"resume from last\.ckpt.*--init_from"):
         train(None, "dqn", {"env": "ALE/Pong-v5", "atari": True, "buffer": ReplayBuffer(100)}, "run/best.ckpt")
 
 
@@ -135,6 +143,36 @@ def test_the_same_trainer_does_not_overwrite_its_earlier_run():
     trainer = train()
     with pytest.raises(ConfigError, match="already holds a run"):
         trainer.fit(small("a2c"), small_data("a2c"))
+
+
+def test_an_earlier_checkpoint_branches_off_and_never_overwrites_later_ones():
+    train(max_steps=20)
+    shutil.copy("run/last.ckpt", "run/early.ckpt")
+    train(None, ckpt_path="run/last.ckpt")
+    with pytest.raises(ConfigError, match=r"reached step 100.*new run_dir"):
+        train(None, ckpt_path="run/early.ckpt")
+    train("branch", ckpt_path="run/early.ckpt", max_steps=50)
+    assert [step_of(path) for path in ("run/early.ckpt", "run/last.ckpt", "branch/last.ckpt")] == [20, 100, 50]
+
+
+def test_a_damaged_buffer_stops_a_resume_but_not_the_policy():
+    train(name="dqn")
+    buffer = read_checkpoint("run/last.ckpt")["rl_lightning"]["run"]["ranks"][0]["data"]["feed"]["buffer"]
+    zero_out(Path("run/last.ckpt"), buffer["columns"]["observation"])
+    assert load_policy("run/last.ckpt").act([0, 0, 0, 0]) in (0, 1)
+    with pytest.raises(CheckpointError, match="a checksum fails"):
+        train(None, "dqn", ckpt_path="run/last.ckpt")
+
+
+def zero_out(path, tensor):
+    content = tensor.numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(content, bytes(len(content))))
+
+
+def test_the_datamodule_is_never_built_from_a_file():
+    train(data={"total_steps": 0})
+    with pytest.raises(ConfigError, match="pass ckpt_path to the Trainer"):
+        EnvDataModule.load_from_checkpoint("run/last.ckpt")
 
 
 def test_a_name_stays_inside_the_runs_folder():
@@ -250,6 +288,11 @@ def newer(path):
         (lambda path: path.write_bytes(pickle.dumps(Payload())), "not an rl-lightning checkpoint"),
         (lambda path: torch.save({"state_dict": {}}, path), "another program wrote it"),
         (lambda path: torch.save({"rl_lightning": Payload()}, path), "could run code"),
+        (
+            lambda path: zero_out(path, read_checkpoint(path)["state_dict"]["policy.network.critic.head.0.weight"]),
+            "checksum",
+        ),
+        (lambda path: torch.save({"rl_lightning": {"format": 1}}, path), "it lacks config"),
         (Path.unlink, "No such file"),
     ],
 )

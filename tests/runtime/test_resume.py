@@ -87,6 +87,8 @@ def test_an_explicit_learning_rate_wins_in_the_restored_optimiser():
         ("dqn", {"buffer": ReplayBuffer(500)}, "capacity"),
         ("dqn", {"env": "Acrobot-v1"}, "differ in their observations"),
         ("dqn", {"frame_stack": 2}, "frame_stack=1"),
+        ("dqn", {"seed": 7}, "data.seed was None"),
+        ("dqn", {"clip_rewards": True}, "data.clip_rewards was None"),
         ("ppo", {}, "holds a run of DQN"),
     ],
 )
@@ -158,6 +160,12 @@ def test_an_env_state_that_is_not_data_is_refused_at_the_start():
 
     with pytest.raises(Exception, match=r"state_dict\(\) cannot be saved: a Discrete"):
         stop_at(0, "ppo", env=Opaque)
+
+
+def test_a_starting_value_cannot_change_on_resume():
+    stop_at(48, "sac")
+    with pytest.raises(ConfigError, match=r"model\.initial_entropy_coef was 1\.0"):
+        resume("sac", {"initial_entropy_coef": 0.1})
 
 
 def test_a_subclassed_datamodule_still_gets_its_state():

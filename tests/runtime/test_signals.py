@@ -64,7 +64,7 @@ def test_one_run_survives_ctrl_c_sigterm_and_sigkill():
     client, run = the_run()
     assert (run.info.status, run.info.run_name) == ("FINISHED", "my run")
     assert {60, 300} < {point.step for point in client.get_metric_history(run.info.run_id, "train/return")}
-    assert "300" in [value for name, value in run.data.tags.items() if "total_steps" in name]
+    assert "200 -> 300" in [value for name, value in run.data.tags.items() if "total_steps" in name]
     assert {file.path for file in client.list_artifacts(run.info.run_id)} == {"config.yaml", "best.ckpt"}
 
     assert (
