@@ -21,6 +21,7 @@ from rl_lightning.runtime.strategies import ManyRanks, OneRank
 
 _MAX_RANKS = 256
 _GPU = ("gpu", "cuda")
+_ACCELERATORS = ("auto", "cpu", "mps", *_GPU)
 _PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")
 
 
@@ -74,34 +75,38 @@ class Resources:
     def _place(self, given: dict[str, Any]) -> dict[str, Any]:
         accelerator, devices = self._learner(given)
         strategy = given.get("strategy", "ddp")
-        if accelerator not in ("auto", "cpu", "mps", *_GPU) or strategy != "ddp":
-            if self.num_gpus_per_worker is not None or self._memory_share:
-                raise ConfigError(
-                    "Fractions and num_gpus_per_worker need the default strategy, on CPUs or CUDA GPUs. Remove them, "
-                    "or the Trainer's strategy and accelerator."
-                )
-            if not isinstance(strategy, str) and self == Resources():
-                return {}
+        is_ours = accelerator in _ACCELERATORS and strategy == "ddp"
+        if not is_ours and (self.num_gpus_per_worker is not None or self._memory_share):
+            raise ConfigError(
+                "Fractions and num_gpus_per_worker need the default strategy, on CPUs or CUDA GPUs. Remove them, "
+                "or the Trainer's strategy and accelerator."
+            )
+        if accelerator not in _ACCELERATORS or (not isinstance(strategy, str) and self == Resources()):
+            # Other hardware is Lightning's to place, and a strategy object may bring its own devices.
+            return {}
         started = cluster.started_ranks()
-        devices = devices or (started[0] if started else 1)
-        nodes = checks.count("num_nodes", given.get("num_nodes", started[1] if started else 1))
-        on_cuda = accelerator in ("cuda", "gpu", "auto") and not torch.backends.mps.is_available()
-        if accelerator == "cuda" or (on_cuda and (accelerator == "gpu" or gpus.count())):
-            asked = {"num_gpus": self.num_gpus} if self.num_gpus else {"accelerator": accelerator, "devices": devices}
-            devices = gpus.choose(devices, _listed(asked))
-            count = len(devices)
-        else:
-            count = devices = checks.count("devices", _number(devices), maximum=_MAX_RANKS)
+        per_node, nodes = started or (1, 1)
+        devices = self._existing(accelerator, devices or per_node)
+        count = len(devices) if isinstance(devices, list) else devices
+        nodes = checks.count("num_nodes", given.get("num_nodes", nodes))
         if started and started != (count, nodes):
             raise ResourceError(
                 f"torchrun or srun started {started[0]} ranks on each of {started[1]} machines, but the run asks for "
                 f"{count} on each of {nodes}. Make them agree, or leave out devices, num_nodes and num_gpus."
             )
-        if strategy == "ddp" and accelerator in ("auto", "cpu", "mps", *_GPU):
-            if count * nodes > 1 and (hasattr(sys, "ps1") or sys.flags.interactive):
-                raise ConfigError("Each rank runs the script again, and a notebook has none. Use one device here.")
+        if count * nodes > 1 and hasattr(sys, "ps1"):
+            raise ConfigError("Each rank runs the script again, and a notebook has none. Use one device here.")
+        if is_ours:
             strategy = ManyRanks(self._reserve) if count * nodes > 1 else OneRank(self._reserve)
         return {"accelerator": accelerator, "devices": devices, "num_nodes": nodes, "strategy": strategy}
+
+    def _existing(self, accelerator: str, devices: Any) -> list[int] | int:
+        """The indices of CUDA devices, or else a number of ranks."""
+        means_gpu = accelerator == "gpu" or (accelerator == "auto" and (gpus.count() or isinstance(devices, list)))
+        if accelerator == "cuda" or (means_gpu and not torch.backends.mps.is_available()):
+            asked = {"num_gpus": self.num_gpus} if self.num_gpus else {"accelerator": accelerator, "devices": devices}
+            return gpus.choose(devices, _listed(asked))
+        return checks.count("devices", _number(devices), maximum=_MAX_RANKS)
 
     def _learner(self, given: dict[str, Any]) -> tuple[Any, Any]:
         """The accelerator, and the devices if anything names them."""
@@ -112,9 +117,8 @@ class Resources:
             return accelerator, devices
         kinds = _GPU if self.num_gpus and not self.fake_gpus else ("cpu",)
         count = math.ceil(self.num_gpus or 0)
-        agrees = (
-            not count or devices is None or (len(devices) if isinstance(devices, list) else _number(devices)) == count
-        )
+        named = len(devices) if isinstance(devices, list) else _number(devices)
+        agrees = not count or named in (None, count)
         if accelerator not in ("auto", *kinds) or not agrees:
             ours = {"num_gpus": self.num_gpus, "fake_gpus": self.fake_gpus or None}
             theirs = {"accelerator": accelerator} if agrees else {"devices": devices}

@@ -1,0 +1,127 @@
+"""The GPU path: what can be shown without one, and then what needs one."""
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+
+from rl_lightning import Resources, load_policy, make_trainer
+from rl_lightning.algorithms import ALGORITHMS
+from rl_lightning.algorithms.update import Replayed, Update
+from rl_lightning.runtime.checkpoint import read_checkpoint
+from tests.support import quiet_trainer, same_weights, small, small_data
+
+QUIET = {"logger": False, "enable_progress_bar": False}
+
+
+class Repeated:
+    """A round that has already happened, on another device."""
+
+    def __init__(self, round, batches, device):
+        self._batches = [{name: column.to(device) for name, column in batch.items()} for batch in batches]
+        self.crosses, self.write_back = lambda _: True, round.write_back
+
+    def __iter__(self):
+        return iter(self._batches)
+
+
+def learn_on_meta(name, **arguments):
+    """Meta tensors have no values, so whatever would wait for a GPU raises, as does a tensor left on the CPU."""
+    model, seen = small(name, **arguments), []
+    model.learn = lambda round: seen.append((round, list(round)))
+    quiet_trainer().fit(model, small_data(name))
+    del model.learn
+    model.to("meta")
+    for loss_name, loss in model.losses().items():
+        optimizer = torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad])
+        model.updates[loss_name] = Update(loss_name, loss, optimizer, max_grad_norm=1.0)
+    model.learn(Repeated(*next(each for each in seen if each[1]), "meta"))
+    return model
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_learning_never_waits_for_the_device(name):
+    model = learn_on_meta(name)
+    assert all(parameter.grad.is_meta for parameter in model.parameters() if parameter.requires_grad)
+
+
+def test_a_kl_limit_is_the_exception():
+    with pytest.raises(RuntimeError, match="meta"):
+        learn_on_meta("ppo", target_kl=0.1)
+
+
+def test_a_replayed_graphs_outputs_outlive_the_next_replay():
+    memory = torch.zeros(2)
+    graph = Replayed(lambda batch: ({"error": memory.copy_(batch["x"])}, memory), plain=None)
+    metrics, scalars = graph({"x": torch.ones(2)})
+    graph({"x": torch.zeros(2)})
+    assert metrics["error"].tolist() == scalars.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("good_calls", [1, 10])
+def test_only_a_graph_that_fails_to_record_is_given_up(good_calls, caplog):
+    calls = []
+
+    def recorded(batch):
+        calls.append(batch)
+        if len(calls) > good_calls:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return {}, torch.tensor(0)
+
+    graph = Replayed(recorded, lambda batch: ({}, torch.tensor(1)))
+    assert not any(graph({})[1] for _ in range(good_calls))
+    if good_calls == 1:
+        assert all(graph({})[1] for _ in range(5))
+        assert caplog.text.count("without a CUDA graph") == 1
+    else:
+        with pytest.raises(RuntimeError, match="capturing"):
+            graph({})
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_bf16_computes_in_half_and_keeps_weights_in_full_precision(name, accelerator):
+    weights = {}
+    for precision in ("32-true", "bf16-mixed"):
+        L.seed_everything(0, verbose=False)
+        model = small(name)
+        quiet_trainer(accelerator=accelerator, devices=1, precision=precision).fit(
+            model, small_data(name, val_every=48)
+        )
+        weights[precision] = torch.nn.utils.parameters_to_vector(model.parameters())
+    assert weights["bf16-mixed"].dtype == torch.float32
+    assert 0 < (weights["bf16-mixed"] - weights["32-true"]).abs().mean() < 0.02
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_a_run_moves_between_gpu_and_cpu(name):
+    path = None
+    for steps, num_gpus in ((64, 1), (128, 0), (192, 1)):
+        trainer = make_trainer("run", resources=Resources(num_gpus), **QUIET)
+        trainer.fit(model := small(name), small_data(name, total_steps=steps, frame_stack=2), ckpt_path=path)
+        path = "run/last.ckpt"
+        assert trainer.global_step == steps
+        assert same_weights(read_checkpoint(path)["state_dict"], model.cpu())
+    assert same_weights(load_policy(path), load_policy(path, device="cuda").cpu())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_cuda_graphs_learn_what_eager_code_does(name, monkeypatch, caplog):
+    monkeypatch.setattr("torch._inductor.config.fallback_random", True)
+    weights = []
+    for compiled in (False, True):
+        L.seed_everything(0, verbose=False)
+        quiet_trainer(accelerator="cuda", devices=1).fit(model := small(name, compile=compiled), small_data(name))
+        weights.append(model.state_dict())
+    assert "cudagraph" not in caplog.text.lower().replace(" ", "")
+    torch.testing.assert_close(*weights, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.gpu
+def test_a_fraction_cannot_be_exceeded():
+    fifth = torch.cuda.get_device_properties(0).total_memory // 5
+    greedy = LambdaCallback(on_train_start=lambda *_: torch.empty(fifth, dtype=torch.uint8, device="cuda"))
+    with pytest.raises(torch.OutOfMemoryError):
+        make_trainer(resources=Resources(0.1), callbacks=greedy, **QUIET).fit(small("a2c"), small_data("a2c"))
