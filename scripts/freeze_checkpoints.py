@@ -1,10 +1,12 @@
 """Add the checkpoints that tests/frozen lacks for the current format. Existing ones are never rewritten."""
 
 import json
+import shlex
 import shutil
 import tempfile
 from contextlib import chdir
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +19,8 @@ COMMON = (
     "--data.val_every 64 --data.val_episodes 1 --data.normalize_observations true --trainer.accelerator cpu"
 )
 REPLAY = "--model.warmup_steps 16 --model.batch_size 8"
+HUNT = "--data.env predator-prey --data.env_kwargs '{size: 3, predators: 2, prey: 1, sight: 0, max_steps: 5}'"
+TEAM = f"{REPLAY} --model.round_steps 4 --model.replay_ratio 0.25 --model.mixer_size 2 {HUNT}"
 RUNS = {
     "a2c": "--model a2c --model.rollout_steps 4 --data.env Pendulum-v1 --data.normalize_rewards true",
     "ppo": "--model ppo --model.rollout_steps 16 --model.recurrent true --model.recurrent_size 4 "
@@ -26,17 +30,26 @@ RUNS = {
     "dqn-reservoir": f"--model dqn {REPLAY} --data.env Acrobot-v1 --data.buffer ReservoirReplayBuffer "
     "--data.buffer.capacity 50",
     "sac": f"--model sac {REPLAY} --data.env Pendulum-v1 --data.buffer.capacity 50",
+    "mappo": f"--model ppo --model.rollout_steps 16 --model.central_critic true {HUNT}",
+    "qmix": f"--model qmix {TEAM}",
+    "wqmix": f"--model wqmix --model.star_size 4 {TEAM}",
 }
 
 
 def freeze(name: str, arguments: str) -> None:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        cli.main(f"fit {arguments} {COMMON} --run_dir run".split())
+        cli.main(shlex.split(f"fit {arguments} {COMMON} --run_dir run"))
         shutil.copy("run/last.ckpt", FOLDER / f"{name}.ckpt")
     policy = load_policy(FOLDER / f"{name}.ckpt")
-    observations = np.random.default_rng(0).normal(size=(8, *policy.spaces.observation.space.shape)).round(2)
-    steps = [{"observation": each.tolist(), "action": policy.act(each).tolist()} for each in observations]
-    (FOLDER / f"{name}.json").write_text(json.dumps(steps) + "\n")
+    rng = np.random.default_rng(0)
+
+    def observe() -> Any:
+        if team := policy.spaces.team:
+            return {agent: {"observation": rng.integers(2, size=3), "action_mask": [1] * 6} for agent in team.agents}
+        return rng.normal(size=policy.spaces.observation.space.shape).round(2)
+
+    steps = [{"observation": (observation := observe()), "action": policy.act(observation)} for _ in range(8)]
+    (FOLDER / f"{name}.json").write_text(json.dumps(steps, default=lambda array: array.tolist()) + "\n")
 
 
 if __name__ == "__main__":

@@ -23,16 +23,12 @@ import yaml
 def run(log: Path, *arguments: object) -> None:
     command = [sys.executable, "-m", "rl_lightning", *map(str, arguments)]
     with log.open("a") as output:
-        status = subprocess.run(
-            command, stdout=output, stderr=output, env=os.environ | {"OMP_NUM_THREADS": "1"}
-        )
+        status = subprocess.run(command, stdout=output, stderr=output, env=os.environ | {"OMP_NUM_THREADS": "1"})
     if status.returncode:
         sys.exit(f"{arguments[0]} failed with status {status.returncode}. See {log}.")
 
 
-def train_and_test(
-    preset: str, root: Path, overrides: list[str], metric: str, seed: int
-) -> tuple[float, float]:
+def train_and_test(preset: str, root: Path, overrides: list[str], metric: str, seed: int) -> tuple[float, float]:
     """The mean of `metric` over the test episodes, and the CPU seconds that training took."""
     folder, log = root / f"seed{seed}", root / f"seed{seed}.log"
     episodes, seconds = folder / "test_episodes.csv", root / f"seed{seed}.seconds"
@@ -68,17 +64,13 @@ def main() -> None:
     if overrides and not options.label:
         parser.error("give a --label with overrides, so that their runs are not taken for the preset's")
 
-    root = options.output / "-".join(
-        filter(None, [*Path(options.preset).with_suffix("").parts[-2:], options.label])
-    )
+    root = options.output / "-".join(filter(None, [*Path(options.preset).with_suffix("").parts[-2:], options.label]))
     root.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor(options.jobs) as pool:
         work = partial(train_and_test, options.preset, root, overrides, options.metric)
         scores, seconds = zip(*pool.map(work, options.seeds), strict=True)
 
-    steps = yaml.safe_load((root / f"seed{options.seeds[0]}" / "config.yaml").read_text())["data"][
-        "total_steps"
-    ]
+    steps = yaml.safe_load((root / f"seed{options.seeds[0]}" / "config.yaml").read_text())["data"]["total_steps"]
     digits = 2 if max(map(abs, scores)) < 10 else 1
     cells = [
         f"`{' '.join([options.preset, *overrides])}`",

@@ -217,8 +217,17 @@ class Faulty(Constant):
         if self.countdown == 0:
             if self.field == "exception":
                 raise OSError("the arm is unplugged")
-            observation, reward = (np.array([self.value]), 1.0) if self.field == "observation" else (observation, self.value)
+            observation, reward = (
+                (np.array([self.value]), 1.0) if self.field == "observation" else (observation, self.value)
+            )
         return observation, reward, *rest
+
+
+def small_hunt():
+    """Short episodes, with masks and agents that leave."""
+    from rl_lightning.envs.tasks.predator_prey import PredatorPrey
+
+    return PredatorPrey(size=3, predators=3, prey=2, sight=1, max_steps=3)
 
 
 def in_turn(*envs):

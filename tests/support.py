@@ -1,16 +1,31 @@
 """What many tests need: a quiet Trainer, and a small run of every algorithm."""
 
 import lightning as L
+import numpy as np
 import torch
 
-from rl_lightning import A2C, DQN, PPO, SAC, EnvDataModule
+from rl_lightning import A2C, DQN, PPO, QMIX, SAC, WQMIX, EnvDataModule
+from rl_lightning.envs.making import EnvRecipe
+from rl_lightning.envs.multi_agent import TeamEnv
 
+TEAM = {
+    "warmup_steps": 16,
+    "round_steps": 4,
+    "replay_ratio": 0.25,
+    "batch_size": 4,
+    "target_update_every": 24,
+    "max_episode_steps": 3,
+    "mixer_size": 4,
+    "optimizer": "adam",
+}
 # A small model of every algorithm, and an env that it takes.
 SMALL = {
     "a2c": (A2C, {"lr_schedule": "linear"}, "CartPole-v1"),
     "dqn": (DQN, {"warmup_steps": 20, "target_update_every": 24, "n_step": 3, "epsilon_fraction": 0.8}, "CartPole-v1"),
     "ppo": (PPO, {"rollout_steps": 8, "batch_size": 8, "epochs": 2, "clip_range_schedule": "linear"}, "CartPole-v1"),
     "sac": (SAC, {"warmup_steps": 20, "batch_size": 16, "replay_ratio": 0.3}, "Pendulum-v1"),
+    "qmix": (QMIX, TEAM | {"td_lambda": 0.5}, "tests.probes:small_hunt"),
+    "wqmix": (WQMIX, TEAM | {"weighting": "central", "star_size": 8}, "tests.probes:small_hunt"),
 }
 
 
@@ -56,3 +71,24 @@ def batches_of(algorithm, env, total_steps, arguments, **data_arguments):
 
     fit(Watching(**arguments), env, total_steps, **data_arguments)
     return batches
+
+
+def bare_env(name):
+    """The env as a user holds it, with none of the training's translation."""
+    env = EnvRecipe(name).make()
+    return env.env if isinstance(env, TeamEnv) else env
+
+
+def rollout_return(policy, data, seed=0):
+    """Play one episode through `act`, as a deployed policy does."""
+    env, total, over = bare_env(data.arguments["env"]), 0.0, False
+    observation, _ = env.reset(seed=seed)
+    policy.reset()
+    while not over:
+        observation, reward, terminated, truncated, _ = env.step(policy.act(observation))
+        if isinstance(reward, dict):
+            observation = {agent: observation[agent] for agent in env.agents}
+            total, over = total + sum(reward.values()), not env.agents
+        else:
+            total, over = total + np.sum(reward), terminated or truncated
+    return total

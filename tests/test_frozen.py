@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from rl_lightning import load_policy
@@ -25,7 +24,7 @@ def test_every_algorithm_has_a_frozen_checkpoint_in_the_current_format():
 def test_it_acts_as_it_did(path):
     policy = load_policy(path)
     for step in json.loads(path.with_suffix(".json").read_text()):
-        np.testing.assert_allclose(policy.act(step["observation"]), step["action"], atol=1e-4)
+        assert policy.act(step["observation"]) == pytest.approx(step["action"], abs=1e-4)
 
 
 @CHECKPOINTS

@@ -5,5 +5,7 @@ ALGORITHMS = {
     "a2c": "rl_lightning.A2C",
     "dqn": "rl_lightning.DQN",
     "ppo": "rl_lightning.PPO",
+    "qmix": "rl_lightning.QMIX",
     "sac": "rl_lightning.SAC",
+    "wqmix": "rl_lightning.WQMIX",
 }

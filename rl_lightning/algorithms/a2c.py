@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from rl_lightning.algorithms.on_policy import OnPolicyAlgorithm
+from rl_lightning.algorithms.on_policy import OnPolicyAlgorithm, acted
 from rl_lightning.data.rounds import Round
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.objectives.losses import masked_mean, standardize
@@ -38,7 +37,7 @@ class A2C(OnPolicyAlgorithm):
         self.normalize_advantages = normalize_advantages
 
     def configure_optimizers(self) -> Any:
-        return torch.optim.RMSprop(self.parameters(), self.lr, alpha=0.99, eps=1e-5, foreach=True)
+        return self.rmsprop(self)
 
     def learn(self, round: Round) -> None:
         for rollout in round:
@@ -46,7 +45,7 @@ class A2C(OnPolicyAlgorithm):
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
         """−log π(a|s)·A, with the critic's loss and the entropy bonus, on columns [env, time]."""
-        output, advantage, valid = self.unroll(batch), batch["advantage"], batch["valid"]
+        output, advantage, valid = self.unroll(batch), batch["advantage"], acted(batch)
         if self.normalize_advantages:
             advantage = standardize(advantage, valid)
         log_prob = output.distribution.log_probs(batch["action"]).sum(-1)

@@ -31,6 +31,13 @@ from rl_lightning.runtime.support import step_hooks
 # Compiling takes up to a minute, and saves about a millisecond an update.
 MIN_UPDATES_TO_COMPILE = 20_000
 
+Owner = torch.nn.Module | torch.nn.Parameter
+
+
+def _trainable(owners: tuple[Owner, ...]) -> list[torch.nn.Parameter]:
+    groups = [owner.parameters() if isinstance(owner, torch.nn.Module) else [owner] for owner in owners]
+    return [parameter for group in groups for parameter in group if parameter.requires_grad]
+
 
 class Algorithm(LightningModule, ABC):
     """Declares what it learns from, and offers a policy. It never steps an env and never owns a buffer.
@@ -108,11 +115,12 @@ class Algorithm(LightningModule, ABC):
         """How often `learn` updates per batch in rounds of `rows` steps. It tells `auto` whether compiling pays."""
         return 1
 
-    def adam(self, *owners: torch.nn.Module | torch.nn.Parameter, **settings: Any) -> Optimizer:
+    def adam(self, *owners: Owner, **settings: Any) -> Optimizer:
         """Fused Adam at `self.lr`, over the trainable parameters of the given modules."""
-        groups = [owner.parameters() if isinstance(owner, torch.nn.Module) else [owner] for owner in owners]
-        parameters = [parameter for group in groups for parameter in group if parameter.requires_grad]
-        return torch.optim.Adam(parameters, **{"lr": self.lr, "fused": True, **settings})
+        return torch.optim.Adam(_trainable(owners), **{"lr": self.lr, "fused": True, **settings})
+
+    def rmsprop(self, *owners: Owner) -> Optimizer:
+        return torch.optim.RMSprop(_trainable(owners), self.lr, alpha=0.99, eps=1e-5, foreach=True)
 
     # Setting up.
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rl_lightning import checks
-from rl_lightning.algorithms.off_policy import OffPolicyAlgorithm, at, weighted_mean
-from rl_lightning.algorithms.schedules import Schedule
+from rl_lightning.algorithms.off_policy import NStepAlgorithm, at, weighted_mean
+from rl_lightning.algorithms.schedules import epsilon_schedule
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
@@ -19,7 +19,7 @@ from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.model_free import EpsilonGreedyPolicy
 
 
-class DQN(OffPolicyAlgorithm):
+class DQN(NStepAlgorithm):
     """Q-learning with a target network, for one Discrete action. A `PrioritizedReplayBuffer` makes it prioritised.
 
     Args:
@@ -66,24 +66,18 @@ class DQN(OffPolicyAlgorithm):
             **kwargs,
         )
         self.target_update_every = checks.count("target_update_every", target_update_every)
-        self.epsilon = Schedule(
-            checks.fraction("epsilon_start", epsilon_start),
-            "linear",
-            checks.fraction("epsilon_end", epsilon_end),
-            checks.fraction("epsilon_fraction", epsilon_fraction),
-        )
+        self.epsilon = epsilon_schedule(epsilon_start, epsilon_end, epsilon_fraction)
         # `double` is taken: it is the method by which torch converts a module.
         self.double_q, self.dueling = double, dueling
 
     def build(self, spaces: Spaces) -> None:
+        self.require_one_agent(spaces)
         if spaces.action.size != 1 or spaces.action.num_continuous:
             raise ConfigError(
                 f"DQN chooses one Discrete action, but the env's action space is {spaces.action.space}. "
                 "Use PPO or A2C, which take any space, or SAC for a Box."
             )
-        network = QNetwork(
-            self.make_encoder(spaces, self.hidden_sizes), spaces.action.mask_size, self.dueling
-        )
+        network = QNetwork(self.make_encoder(spaces, self.hidden_sizes), spaces.action.mask_size, self.dueling)
         self.policy = EpsilonGreedyPolicy(spaces, network, self.epsilon)
         self.target = target_copy(network)
 

@@ -1,4 +1,4 @@
-"""What DQN and SAC share: n-step windows from a replay buffer."""
+"""What the algorithms that learn action values from replay share."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,6 +12,7 @@ from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.layout import Replay, Window
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import EncoderSpec, ObservationEncoder, Tensors
 from rl_lightning.objectives.returns import n_step_return
 
@@ -19,15 +20,14 @@ MAX_N_STEP = 1_000
 
 
 class OffPolicyAlgorithm(Algorithm):
-    """Learns action values from replayed transitions. The default buffer is a `ReplayBuffer` of a million steps.
+    """Learns action values from a replay buffer, with a target network.
 
     Args:
-        batch_size: Transitions in an update.
+        batch_size: Samples in an update.
         replay_ratio: Updates per step, for any number of envs.
         round_steps: Steps to collect before making their updates, rounded up to one step of every env.
         hidden_sizes: Widths of the MLPs.
         warmup_steps: Steps of random actions before the first update.
-        n_step: Rewards in a target before it bootstraps.
         encoder: `auto`, `mlp`, `conv`, `impala`, or your own: an import path, `{class_path, init_args}` or a module.
         channels: Widths of the convolutions that encode images.
         image_features: Size of an encoded image.
@@ -44,7 +44,6 @@ class OffPolicyAlgorithm(Algorithm):
         round_steps: int,
         hidden_sizes: Sequence[int],
         warmup_steps: int = 100,
-        n_step: int = 1,
         encoder: EncoderSpec = "auto",
         channels: Sequence[int] | None = None,
         image_features: int | None = None,
@@ -53,31 +52,47 @@ class OffPolicyAlgorithm(Algorithm):
     ) -> None:
         super().__init__(**kwargs)
         self.hidden_sizes, self.activation = checks.widths("hidden_sizes", hidden_sizes), activation
-        self._encoder_arguments: dict[str, Any] = {
+        self.encoder_arguments: dict[str, Any] = {
             "encoder": encoder,
             "activation": activation,
             "channels": channels,
             "image_features": image_features,
         }
-        self._replay = Replay(
-            window=Window(checks.count("n_step", n_step, maximum=MAX_N_STEP) + 1),
+        # Makes the declaration, given a window and a default buffer.
+        self.replay = partial(
+            Replay,
             batch_size=checks.count("batch_size", batch_size, maximum=checks.MAX_ROWS),
             round_steps=checks.count("round_steps", round_steps, maximum=checks.MAX_ROWS),
             replay_ratio=checks.positive("replay_ratio", replay_ratio),
             warmup_steps=checks.count("warmup_steps", warmup_steps, 0),
-            default_buffer=partial(ReplayBuffer, capacity=1_000_000),
         )
-
-    def experience(self) -> Replay:
-        return self._replay
 
     def on_train_start(self) -> None:
         super().on_train_start()
         # Only now, because Lightning warns of any module that starts a fit without dropout and batch statistics.
         self.target.eval()
 
+
+class NStepAlgorithm(OffPolicyAlgorithm):
+    """Learns one agent's values from n-step windows. The default buffer is a `ReplayBuffer` of a million steps.
+
+    Args:
+        n_step: Rewards in a target before it bootstraps.
+    """
+
+    def __init__(self, *, n_step: int = 1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.n_step = checks.count("n_step", n_step, maximum=MAX_N_STEP)
+
+    def experience(self) -> Replay:
+        return self.replay(Window(self.n_step + 1), default_buffer=partial(ReplayBuffer, capacity=1_000_000))
+
+    def require_one_agent(self, spaces: Spaces) -> None:
+        if spaces.team:
+            raise ConfigError(f"{type(self).__name__} is for one agent, and this env has several. Use QMIX or PPO.")
+
     def make_encoder(self, spaces: Spaces, hidden_sizes: Sequence[int] = ()) -> ObservationEncoder:
-        return ObservationEncoder(spaces, hidden_sizes=hidden_sizes, **self._encoder_arguments)
+        return ObservationEncoder(spaces, hidden_sizes=hidden_sizes, **self.encoder_arguments)
 
     def td_target(self, batch: Tensors, last_value: Tensor) -> Tensor:
         """The n-step target [batch], given the value [batch] of each window's last row."""

@@ -10,6 +10,7 @@ from rl_lightning import checks
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.data.layout import Rollouts
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError
 from rl_lightning.networks.actor_critic import ActorCritic, ActorCriticOutput
 from rl_lightning.networks.encoders import EncoderSpec, Tensors
 from rl_lightning.networks.heads import StdMode
@@ -39,6 +40,7 @@ class OnPolicyAlgorithm(Algorithm):
         std_mode: Whether continuous actions' deviation is `independent` of the state, `conditioned` or `fixed`.
         initial_std: Where that deviation starts. Bounded actions span -1 to 1.
         bound_mean: Pass continuous actions' mean through tanh.
+        central_critic: With several agents, the critic sees the global state (MAPPO) and not an agent's view (IPPO).
     """
 
     policy: ActorCriticPolicy
@@ -62,6 +64,7 @@ class OnPolicyAlgorithm(Algorithm):
         std_mode: StdMode = "independent",
         initial_std: float | None = None,
         bound_mean: bool = False,
+        central_critic: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -70,6 +73,7 @@ class OnPolicyAlgorithm(Algorithm):
         self.entropy_coef = checks.number("entropy_coef", entropy_coef, 0)
         self.value_coef = checks.number("value_coef", value_coef, 0)
         self.recurrent, self._share_encoder = recurrent, share_encoder
+        self.central_critic = central_critic
         self._network_arguments: dict[str, Any] = {
             "encoder": encoder,
             "hidden_sizes": hidden_sizes,
@@ -85,9 +89,16 @@ class OnPolicyAlgorithm(Algorithm):
         }
 
     def build(self, spaces: Spaces) -> None:
-        has_images = any(entry.is_image for entry in spaces.observation.entries)
-        share = has_images if self._share_encoder is None else self._share_encoder
-        self.policy = ActorCriticPolicy(spaces, ActorCritic(spaces, share_encoder=share, **self._network_arguments))
+        if self.central_critic and spaces.team is None:
+            raise ConfigError("central_critic needs several agents, and this env has one. Leave it out.")
+        has_images = any(entry.is_image for entry in spaces.agent.observation.entries)
+        network = ActorCritic(
+            spaces.agent,
+            share_encoder=has_images if self._share_encoder is None else self._share_encoder,
+            critic_input_size=spaces.global_state_size + spaces.agent_axes[0] if self.central_critic else 0,
+            **self._network_arguments,
+        )
+        self.policy = ActorCriticPolicy(spaces, network)
 
     def experience(self) -> Rollouts:
         return Rollouts(self.rollout_steps, recorded=("state",) if self.recurrent else ())
@@ -95,6 +106,8 @@ class OnPolicyAlgorithm(Algorithm):
     @torch.no_grad()
     def with_advantages(self, rollout: Tensors) -> Tensors:
         """The rollout's decisions [env, rollout_steps], with `value`, `log_probs`, `advantage` and `target`."""
+        if self.policy.spaces.team:
+            rollout = self._by_agent(rollout)
         with acting(self.policy.modules()):
             distribution, value, _ = self.policy.network(rollout, rollout.get("state"))
         valid = rollout["valid"]
@@ -111,6 +124,17 @@ class OnPolicyAlgorithm(Algorithm):
         envs = torch.arange(len(times), device=times.device).unsqueeze(1)
         return {name: column[envs, times] for name, column in columns.items()}
 
+    def _by_agent(self, rollout: Tensors) -> Tensors:
+        """Make each agent an env of its own, with the team's reward and episodes: [env × agents, time, ...]."""
+        alive, state = rollout["alive"], rollout["global_state"]
+        columns = {name: column for name, column in rollout.items() if name != "global_state"}
+        for name in ("reward", "terminated", "truncated", "valid"):
+            columns[name] = rollout[name].unsqueeze(-1).expand_as(alive)
+        if self.central_critic:
+            slots = torch.eye(alive.shape[-1]).to(state).expand(*alive.shape, -1)
+            columns["observation.critic"] = torch.cat([state.unsqueeze(-2).expand(*alive.shape, -1), slots], -1)
+        return {name: column.transpose(1, 2).flatten(0, 1) for name, column in columns.items()}
+
     def unroll(self, batch: Tensors) -> ActorCriticOutput:
         """The network's outputs [batch, time], from the memory that the policy had at each sequence's start."""
         return self.policy.network(batch, batch["state"][:, 0] if self.recurrent else None)
@@ -119,10 +143,15 @@ class OnPolicyAlgorithm(Algorithm):
         """Add the critic's squared error and the entropy bonus to an actor's loss."""
         valid = batch["valid"]
         value_loss = masked_mean((output.value - batch["target"]).square(), valid)
-        entropy = masked_mean(output.distribution.entropy(), valid)
+        entropy = masked_mean(output.distribution.entropy(), acted(batch))
         return policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy, {
             "loss/policy": policy_loss,
             "loss/value": value_loss,
             "train/entropy": entropy,
             "train/explained_variance": explained_variance(batch["value"], batch["target"], valid),
         }
+
+
+def acted(batch: Tensors) -> Tensor:
+    """The rows that train the actor. The critic goes on valuing the team's future once an agent has left."""
+    return batch["valid"] & batch["alive"] if "alive" in batch else batch["valid"]

@@ -1,7 +1,6 @@
 """What an algorithm puts into a checkpoint, and takes out of one."""
 
 import logging
-from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -102,9 +101,10 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 def _refuse_changes_that_cannot_act(saved: dict[str, Any], now: dict[str, Any]) -> None:
     for key in _FIXED_AT_THE_START:
-        before, after = (
-            reduce(lambda part, name: (part or {}).get(name), key.split("."), each) for each in (saved, now)
-        )
+        before: Any = saved
+        after: Any = now
+        for name in key.split("."):
+            before, after = (before or {}).get(name), (after or {}).get(name)
         if before != after:
             raise ConfigError(
                 f"{key.replace('.init_args', '')} was {before} when the run began, and cannot become {after} now. "

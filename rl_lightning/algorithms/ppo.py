@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rl_lightning import checks
-from rl_lightning.algorithms.on_policy import OnPolicyAlgorithm
+from rl_lightning.algorithms.on_policy import OnPolicyAlgorithm, acted
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape
 from rl_lightning.data.rounds import Round
 from rl_lightning.errors import ConfigError
@@ -21,7 +21,7 @@ class PPO(OnPolicyAlgorithm):
 
     Args:
         rollout_steps: Steps per env between updates.
-        batch_size: Steps in a minibatch.
+        batch_size: Steps in a minibatch. Each agent's count apart.
         epochs: Passes over each rollout.
         gae_lambda: The λ of generalised advantage estimation.
         clip_range: How far the probability ratio may leave 1 before an update stops pushing it.
@@ -47,9 +47,7 @@ class PPO(OnPolicyAlgorithm):
         max_grad_norm: float | None = 0.5,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            rollout_steps=rollout_steps, gae_lambda=gae_lambda, max_grad_norm=max_grad_norm, **kwargs
-        )
+        super().__init__(rollout_steps=rollout_steps, gae_lambda=gae_lambda, max_grad_norm=max_grad_norm, **kwargs)
         self.batch_size = checks.count("batch_size", batch_size)
         self.epochs = checks.count("epochs", epochs)
         shape = check_shape("clip_range_schedule", clip_range_schedule)
@@ -68,7 +66,7 @@ class PPO(OnPolicyAlgorithm):
         return self.adam(self, eps=1e-5)
 
     def updates_per_batch(self, rows: int) -> int:
-        return self.epochs * math.ceil(rows / self.batch_size)
+        return self.epochs * math.ceil(rows * math.prod(self.policy.spaces.agent_axes) / self.batch_size)
 
     def learn(self, round: Round) -> None:
         update = self.updates["total"]
@@ -82,9 +80,7 @@ class PPO(OnPolicyAlgorithm):
     def minibatches(self, decisions: Tensors) -> Iterator[Tensors]:
         """Every epoch's shuffled sequences [batch_size / sequence_length, sequence_length]."""
         length, size = self.sequence_length, self.batch_size // self.sequence_length
-        sequences = {
-            name: column.reshape(-1, length, *column.shape[2:]) for name, column in decisions.items()
-        }
+        sequences = {name: column.reshape(-1, length, *column.shape[2:]) for name, column in decisions.items()}
         for _ in range(self.epochs):
             order = torch.randperm(len(sequences["valid"]), device=self.device)
             shuffled = [column.index_select(0, order).split(size) for column in sequences.values()]
@@ -96,7 +92,7 @@ class PPO(OnPolicyAlgorithm):
 
         The discrete and the continuous part of a hybrid action are clipped apart (Fan et al., 2019).
         """
-        output, advantage, valid = self.unroll(batch), batch["advantage"], batch["valid"]
+        output, advantage, valid = self.unroll(batch), batch["advantage"], acted(batch)
         if self.normalize_advantages:
             advantage = standardize(advantage, valid)
         log_ratio = output.distribution.log_probs(batch["action"]) - batch["log_probs"]
@@ -105,7 +101,5 @@ class PPO(OnPolicyAlgorithm):
         loss, metrics = self.combined_loss(masked_mean(surrogate, valid), output, batch)
         with torch.no_grad():
             metrics["train/approx_kl"] = masked_mean(approximate_kl(log_ratio).sum(-1), valid)
-            metrics["train/clip_fraction"] = masked_mean(
-                ((ratio - 1).abs() > clip_range).any(-1).float(), valid
-            )
+            metrics["train/clip_fraction"] = masked_mean(((ratio - 1).abs() > clip_range).any(-1).float(), valid)
         return loss, metrics

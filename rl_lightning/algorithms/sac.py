@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning import checks
-from rl_lightning.algorithms.off_policy import OffPolicyAlgorithm, at, weighted_mean
+from rl_lightning.algorithms.off_policy import NStepAlgorithm, at, weighted_mean
 from rl_lightning.algorithms.update import Loss
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
@@ -19,7 +19,7 @@ from rl_lightning.networks.heads import GaussianHead
 from rl_lightning.policies.model_free import SquashedGaussianPolicy
 
 
-class SAC(OffPolicyAlgorithm):
+class SAC(NStepAlgorithm):
     """Maximises return plus entropy, for bounded continuous actions.
 
     Args:
@@ -60,13 +60,12 @@ class SAC(OffPolicyAlgorithm):
         self.tau = checks.fraction("tau", checks.positive("tau", tau))
         self.num_critics = checks.count("num_critics", num_critics, maximum=256)
         self.entropy_coef = None if entropy_coef is None else checks.number("entropy_coef", entropy_coef, 0)
-        self.target_entropy = (
-            None if target_entropy is None else checks.number("target_entropy", target_entropy)
-        )
+        self.target_entropy = None if target_entropy is None else checks.number("target_entropy", target_entropy)
         initial = checks.positive("initial_entropy_coef", initial_entropy_coef)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(initial)))
 
     def build(self, spaces: Spaces) -> None:
+        self.require_one_agent(spaces)
         actions = spaces.action
         if actions.sizes:
             raise ConfigError(

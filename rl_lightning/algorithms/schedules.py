@@ -29,9 +29,7 @@ class Schedule(nn.Module):
     compiled loss need not be compiled again when it changes.
     """
 
-    def __init__(
-        self, start: float, shape: Shape = "constant", end: float = 0.0, duration: float = 1.0
-    ) -> None:
+    def __init__(self, start: float, shape: Shape = "constant", end: float = 0.0, duration: float = 1.0) -> None:
         super().__init__()
         self.start, self.shape, self.end, self.duration = start, shape, end, duration
         self.value = nn.Buffer(torch.tensor(float(start)))
@@ -42,3 +40,9 @@ class Schedule(nn.Module):
 
     def forward(self) -> Tensor:
         return self.value
+
+
+def epsilon_schedule(start: float, end: float, fraction: float) -> Schedule:
+    """The chance of a random action, which falls linearly over a share of the run."""
+    start, end = checks.fraction("epsilon_start", start), checks.fraction("epsilon_end", end)
+    return Schedule(start, "linear", end, checks.fraction("epsilon_fraction", fraction))

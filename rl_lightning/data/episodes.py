@@ -32,9 +32,7 @@ def _lookup(info: Mapping[str, Any], key: str) -> float | None:
     try:
         return float(np.asarray(value).item())
     except (TypeError, ValueError):
-        raise ConfigError(
-            f"info[{key!r}] is {value!r:.60}, not a number. Report one number per step."
-        ) from None
+        raise ConfigError(f"info[{key!r}] is {value!r:.60}, not a number. Report one number per step.") from None
 
 
 def _success(info: Mapping[str, Any]) -> float | None:

@@ -14,6 +14,7 @@ from rl_lightning.data.buffers import PrioritizedReplayBuffer, ReplayBuffer
 from rl_lightning.data.collector import Collector, concatenate, select
 from rl_lightning.data.layout import Replay, Rollouts, is_observation
 from rl_lightning.envs.observations import Columns
+from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.plain import pack, unpack
 from rl_lightning.policies.base import Policy
@@ -60,7 +61,7 @@ class Feed(ABC):
         return rows
 
     def _prepare(self, columns: Any) -> Tensors:
-        batch = self.policy.normalizer.forward(self.policy.as_tensors(columns))
+        batch = self.policy.prepare(self.policy.as_tensors(columns), for_training=True)
         if self._rewards:
             batch["reward"] = self._rewards(batch["reward"])
         return batch
@@ -139,6 +140,11 @@ class ReplayFeed(Feed):
 
     def __init__(self, experience: Replay, buffer: ReplayBuffer, seed: int, *args: Any) -> None:
         super().__init__(*args)
+        if (unit := "episodes" if experience.whole_episodes else "timesteps") != buffer.storage_unit:
+            raise ConfigError(
+                f"This algorithm samples {unit}, but the buffer stores {buffer.storage_unit}. "
+                f"Set --data.buffer.storage_unit {unit}."
+            )
         self._replay, self.buffer = experience, buffer
         num_envs = self.collector.envs.num_envs
         self.steps_per_env = math.ceil(experience.round_steps / num_envs)

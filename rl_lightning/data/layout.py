@@ -36,7 +36,7 @@ class Window:
     """Consecutive rows of one env. A transition is a window of 2, an n-step return one of n + 1.
 
     Args:
-        length: Rows in the window.
+        length: Rows in the window. None is for a buffer of episodes, which then pads to the longest that it drew.
         edge: What a window does at its episode's end. `stop` pads with the final observation's row, `repeat`
             does too but keeps the last action in the padding, and `cross` runs on into the next episode.
             Padding is never `valid`.
@@ -44,12 +44,13 @@ class Window:
             first, with an episode's first frame standing in for those before it.
     """
 
-    length: int
+    length: int | None
     edge: Literal["stop", "repeat", "cross"] = "stop"
     frame_stack: int = 1
 
     def __post_init__(self) -> None:
-        checks.count("A window's length", self.length)
+        if self.length is not None:
+            checks.count("A window's length", self.length)
         checks.one_of("A window's edge", self.edge, ("stop", "repeat", "cross"))
         checks.count("frame_stack", self.frame_stack)
 
@@ -79,6 +80,7 @@ class Replay:
         warmup_steps: Steps of uniformly random legal actions before the first update.
         default_buffer: Makes the buffer when the user names none.
         recorded: As for `Rollouts`.
+        whole_episodes: Each window is an episode from its start, and so needs a buffer that stores episodes.
     """
 
     window: Window
@@ -88,3 +90,4 @@ class Replay:
     warmup_steps: int
     default_buffer: Callable[[], "ReplayBuffer"]
     recorded: tuple[str, ...] = ()
+    whole_episodes: bool = False

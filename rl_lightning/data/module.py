@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from lightning import LightningDataModule, Trainer
 
@@ -39,8 +39,8 @@ class EnvDataModule(LightningDataModule):
     """Feeds an algorithm from an environment, and evaluates it on separate ones.
 
     Args:
-        env: A Gymnasium id, `module:name` (a callable of that module, or an id that it registers), or a callable.
-            A callable returns an env or a vector env.
+        env: A built-in task, a Gymnasium id, a callable, or `module:name` for a callable or an id of that module.
+            A callable returns an env, a vector env or a PettingZoo parallel env.
         total_steps: The run's length: decisions, summed over envs and ranks. The last round is finished.
         num_envs: Training envs per rank. By default one for each worker, or as many as a vector env has.
         num_env_workers: Processes to spread each rank's envs over. Results are the same for any number.
@@ -48,6 +48,8 @@ class EnvDataModule(LightningDataModule):
         env_kwargs: Passed to `gymnasium.make`, or to the callable.
         wrappers: Applied in order. Each is an import path, `{class_path, init_args}` or a callable.
         native_vector: Make the id's own vectorised implementation, rather than `num_envs` single envs.
+        multi_agent: Whether Tuple spaces have an entry per agent. By default they do if the env has `n_agents`.
+        team_reward: Whether a team earns the `sum` or the `mean` of its agents' rewards.
         atari: Standard Atari preprocessing: no-op starts, 4 frames a step, grey, 84×84. It also makes
             `frame_stack` default to 4 and `clip_rewards` to true.
         action_repeat: Apply each action this many times.
@@ -84,6 +86,8 @@ class EnvDataModule(LightningDataModule):
         env_kwargs: dict[str, Any] | None = None,
         wrappers: list[Any] | None = None,
         native_vector: bool = False,
+        multi_agent: bool | None = None,
+        team_reward: Literal["sum", "mean"] = "sum",
         atari: bool = False,
         action_repeat: int = 1,
         frame_stack: int | None = None,
@@ -135,7 +139,17 @@ class EnvDataModule(LightningDataModule):
         self.seed = _optional_count("seed", seed, 0)
 
         repeat = checks.count("action_repeat", action_repeat)
-        self._recipe = EnvRecipe(env, env_kwargs or {}, wrappers or (), atari, repeat, native_vector)
+        self._recipe = EnvRecipe(
+            env,
+            env_kwargs or {},
+            wrappers or (),
+            atari,
+            repeat,
+            native_vector,
+            multi_agent,
+            checks.one_of("team_reward", team_reward, ("sum", "mean")),
+            self.drop_observations,
+        )
         self._eval_recipe = replace(
             self._recipe,
             env=eval_env or env,
@@ -163,7 +177,7 @@ class EnvDataModule(LightningDataModule):
             keep_in_step(trainer)
 
     @classmethod
-    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> NoReturn:
         """Lightning's own would import and call whatever wrappers the file names."""
         raise ConfigError("Make the EnvDataModule yourself, and pass ckpt_path to the Trainer, which restores it.")
 

@@ -40,9 +40,7 @@ class _Continuous:
         self.is_whole = np.dtype(space.dtype).kind != "f"
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
-        values = np.minimum(
-            np.maximum(self.centre + self.radius * actions[:, self.place], self.low), self.high
-        )
+        values = np.minimum(np.maximum(self.centre + self.radius * actions[:, self.place], self.low), self.high)
         if self.is_whole:
             values = values.round()
         return values.astype(self.space.dtype).reshape(len(actions), *self.space.shape)
@@ -70,10 +68,7 @@ class ActionCodec:
                     "offers Box, Discrete, MultiDiscrete or MultiBinary actions, in any Dict or Tuple."
                 )
         self.sizes = tuple(
-            int(size)
-            for _, leaf in leaves
-            if not isinstance(leaf, spaces.Box)
-            for size in trees.choices(leaf)[0]
+            int(size) for _, leaf in leaves if not isinstance(leaf, spaces.Box) for size in trees.choices(leaf)[0]
         )
         self.unbounded: list[str] = []
         self._parts: list[_Choices | _Continuous] = []
@@ -81,9 +76,7 @@ class ActionCodec:
         for path, leaf in leaves:
             if isinstance(leaf, spaces.Box):
                 self._parts.append(box := _Continuous(leaf, next_value))
-                self.unbounded += [
-                    f"{trees.dotted('action', path)}[{i}]" for i in np.flatnonzero(~box.bounded)
-                ]
+                self.unbounded += [f"{trees.dotted('action', path)}[{i}]" for i in np.flatnonzero(~box.bounded)]
                 next_value = box.place.stop
             else:
                 self._parts.append(_Choices(leaf, next_choice))
@@ -115,11 +108,9 @@ class ActionCodec:
 
     def flatten_mask(self, mask: Any) -> np.ndarray:
         """One env's mask, flat or nested like the action space, as booleans shaped [mask_size]."""
-        flat = _flatten(mask, self.space)
+        flat = mask.ravel() if type(mask) is np.ndarray else _flatten(mask, self.space)
         if len(flat) != self.mask_size:
-            raise EnvError(
-                f"the action mask has {len(flat)} entries, but {self.space} has {self.mask_size} choices"
-            )
+            raise EnvError(f"the action mask has {len(flat)} entries, but {self.space} has {self.mask_size} choices")
         return flat != 0
 
     def is_legal(self, action: np.ndarray, mask: np.ndarray) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 
 from rl_lightning.envs.base import MASKS_COME_AND_GO, Envs, Step, blame, check_arrival, check_step, given_mask
 from rl_lightning.envs.journal import Journal, layers, owner
+from rl_lightning.envs.multi_agent import TeamEnv
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, EnvError
@@ -41,10 +42,12 @@ class EnvGroup(Envs):
         self.num_envs = len(envs)
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise ConfigError("The env callable returned the same object twice. It must make a new env each time.")
-        self.spaces = Spaces.of(envs[0].observation_space, envs[0].action_space, drop)
+        first = envs[0]
+        team = next((layer.team for layer in layers(first) if isinstance(layer, TeamEnv)), None)
+        self.spaces = Spaces.of_team(team) if team else Spaces.of(first.observation_space, first.action_space, drop)
         self._first_index = first_index
         self._journals = [Journal(env, replay, partial(assign, env)) for env in envs]
-        self._mask_methods = [_mask_method(env) for env in envs]
+        self._mask_methods = [None if team else _mask_method(env) for env in envs]
         self._masked: bool | None = None if self.spaces.action.sizes else False
 
     def reset(self, seeds: Sequence[int]) -> Columns:
@@ -161,4 +164,10 @@ def _mask_method(env: gym.Env) -> Callable[[], Any] | None:
 
 def _scalar(value: Any) -> Any:
     """Envs with an action of shape (1,) often return rewards and flags of that shape too."""
-    return value.item() if type(value) is np.ndarray else value
+    if type(value) not in (np.ndarray, list, tuple):
+        return value
+    if np.size(value) != 1:
+        raise EnvError(
+            f"step() gave {value!r:.60} where one value belongs. For several agents, set multi_agent to true"
+        )
+    return np.asarray(value).item()

@@ -20,13 +20,22 @@ MAX_JOURNAL_BYTES = 32 * 2**20
 
 def layers(env: Any) -> list[Any]:
     """The env's wrappers from the outside in, then the env itself."""
-    return [env] if env is env.unwrapped else [env, *layers(env.env)]
+    if env is env.unwrapped:
+        return [env]
+    # PettingZoo's converters keep what they wrap under another name.
+    inner = next((vars(env)[name] for name in ("env", "aec_env") if name in vars(env)), env.unwrapped)
+    return [env, *layers(inner)]
+
+
+def _has(layer: Any, name: str) -> bool:
+    """Unlike `hasattr`, not fooled by a wrapper that forwards reads but would keep what is set on it."""
+    return name in vars(layer) or hasattr(type(layer), name)
 
 
 def owner(env: Any, name: str) -> Any:
     """The outermost layer that has an attribute."""
     for layer in layers(env):
-        if hasattr(layer, name):
+        if _has(layer, name) or (layer is env.unwrapped and hasattr(layer, name)):
             return layer
     known = {known for layer in layers(env) for known in dir(layer)}
     raise ConfigError(f"The env has no attribute or method {name!r}.{did_you_mean(name, known)}")
@@ -43,9 +52,7 @@ class Journal:
 
     def __init__(self, env: Any, replay: bool, assign: Callable[[str, Any], None]) -> None:
         self._stateful = [
-            layer
-            for layer in layers(env)
-            if hasattr(layer, "state_dict") and hasattr(layer, "load_state_dict")
+            layer for layer in layers(env) if _has(layer, "state_dict") and _has(layer, "load_state_dict")
         ]
         self._replay = replay
         self._assign = assign
@@ -54,10 +61,6 @@ class Journal:
         self._seed = 0
         self._actions: list[bytes] | None = None
         self._changes: dict[int, dict[str, Any]] = {}
-
-    @property
-    def has_own_state(self) -> bool:
-        return bool(self._stateful)
 
     def begin(self, seed: int) -> None:
         """Call before each reset."""
@@ -68,10 +71,7 @@ class Journal:
     def record(self, action: np.ndarray) -> None:
         if self._actions is not None:
             self._actions.append(action.tobytes())
-            if (
-                len(self._actions) > MAX_JOURNAL_STEPS
-                or len(self._actions) * action.nbytes > MAX_JOURNAL_BYTES
-            ):
+            if len(self._actions) > MAX_JOURNAL_STEPS or len(self._actions) * action.nbytes > MAX_JOURNAL_BYTES:
                 self._actions, self._changes = None, {}
 
     def set_attr(self, name: str, value: Any) -> None:
@@ -81,9 +81,7 @@ class Journal:
         except TypeError:
             self._attributes.pop(name, None)
             self._unsaved.add(name)
-        self._note_change(
-            {name: self._attributes[name]} if name in self._attributes else {}, after_reset=True
-        )
+        self._note_change({name: self._attributes[name]} if name in self._attributes else {}, after_reset=True)
 
     def note_call(self, name: str, result: Any) -> None:
         """A method may have changed the env. It is not replayed: a checkpoint never chooses what to call."""
@@ -110,9 +108,7 @@ class Journal:
 
     def snapshot(self) -> dict[str, Any]:
         """The state with NumPy arrays in place of tensors. `restore` takes either."""
-        actions = (
-            None if self._actions is None else snapshot(np.frombuffer(b"".join(self._actions), np.float32))
-        )
+        actions = None if self._actions is None else snapshot(np.frombuffer(b"".join(self._actions), np.float32))
         return {
             "seed": self._seed,
             "actions": actions,

@@ -11,8 +11,10 @@ from gymnasium.vector import VectorEnv
 
 from rl_lightning.envs.base import Envs
 from rl_lightning.envs.group import EnvGroup
+from rl_lightning.envs.multi_agent import TeamEnv, has_tuple_of_agents, is_pettingzoo
 from rl_lightning.envs.native import NativeEnvs
-from rl_lightning.envs.wrappers import ActionRepeat, ForgetStickyAction
+from rl_lightning.envs.tasks import TASKS
+from rl_lightning.envs.wrappers import ActionRepeat, FreshStart
 from rl_lightning.errors import ConfigError, RLLightningError, did_you_mean
 from rl_lightning.naming import call_checked, import_user_module, resolve_factory
 
@@ -22,6 +24,8 @@ _SUITES = (
     ("MinAtar/", "minatar.gym", "minatar"),
     ("Platform-", "gym_platform", "platform"),
     ("popgym-", "popgym", "popgym"),
+    ("Foraging-", "lbforaging", "multiagent"),
+    ("rware-", "rware", "multiagent"),
 )
 
 
@@ -35,6 +39,9 @@ class EnvRecipe:
     atari: bool = False
     action_repeat: int = 1
     native_vector: bool = False
+    multi_agent: bool | None = None
+    team_reward: str = "sum"
+    drop: Sequence[str] = ()
 
     def make(self, num_envs: int = 1) -> gym.Env | VectorEnv:
         """One env. `num_envs` matters only to a registered native vector env."""
@@ -44,12 +51,16 @@ class EnvRecipe:
             if isinstance(env, VectorEnv):
                 if self.atari or self.action_repeat > 1:
                     raise ConfigError("atari and action_repeat wrap single envs. Set them in the vector env itself.")
-            elif not isinstance(env, gym.Env):
-                raise ConfigError(f"The env callable returned a {type(env).__name__}, not a Gymnasium env.")
+            elif not isinstance(env, gym.Env) and not is_pettingzoo(env):
+                raise ConfigError(
+                    f"The env callable returned a {type(env).__name__}, not a Gymnasium or PettingZoo env."
+                )
             elif self.atari:
                 env = gym.wrappers.AtariPreprocessing(env)
             for wrapper in wrappers:
                 env = call_checked(wrapper, "A wrapper", env)
+            if is_pettingzoo(env) or (isinstance(env, gym.Env) and has_tuple_of_agents(env, self.multi_agent)):
+                env = TeamEnv(env, self.drop, self.team_reward)
         except RLLightningError:
             raise
         except (gym.error.Error, ImportError, TypeError, ValueError) as error:
@@ -72,7 +83,7 @@ class EnvRecipe:
         kwargs = {"frameskip": 1, **self.kwargs} if self.atari else self.kwargs
         # Every step is checked here anyway, with errors where Gymnasium's checker only warns.
         env = gym.make(target, **{"disable_env_checker": True, **kwargs})
-        return ForgetStickyAction(env) if target.startswith("MinAtar/") else env
+        return FreshStart.where_needed(env)
 
 
 def _cause(error: Exception) -> str:
@@ -82,6 +93,10 @@ def _cause(error: Exception) -> str:
 
 def _locate(name: str) -> str | Callable[..., Any]:
     """A callable, or an id that is now registered."""
+    if name in TASKS:
+        path, extra = TASKS[name]
+        module_name, _, class_name = path.partition(":")
+        return getattr(_import_extra(module_name, extra, name), class_name)
     module_name, _, name = name.rpartition(":")
     if module_name:
         module = import_user_module(module_name, "env")
@@ -90,19 +105,23 @@ def _locate(name: str) -> str | Callable[..., Any]:
     if name not in gym.registry:
         _register_suite(name)
     if name not in gym.registry and not any(known.startswith(f"{name}-v") for known in gym.registry):
-        hint = did_you_mean(name, [*gym.registry, *(dir(module) if module_name else ())])
+        hint = did_you_mean(name, [*gym.registry, *TASKS, *(dir(module) if module_name else ())])
         mend = hint or " For an env of your own, write my_module:make_env or my_module:MyEnv-v0."
         raise ConfigError(f"There is no env {name!r}{f' in {module_name}' if module_name else ''}.{mend}")
     return name
 
 
+def _import_extra(module_name: str, extra: str, env_name: str) -> Any:
+    try:
+        return import_module(module_name)
+    except ImportError as error:
+        raise ConfigError(f"{env_name} needs the {extra} extra ({error}): pip install '.[{extra}]'") from None
+
+
 def _register_suite(name: str) -> None:
     for prefix, module_name, extra in _SUITES:
         if name.startswith(prefix) or (extra == "atari" and "NoFrameskip-" in name):
-            try:
-                module = import_module(module_name)
-            except ImportError as error:
-                raise ConfigError(f"{name} needs the {extra} extra ({error}): pip install '.[{extra}]'") from None
+            module = _import_extra(module_name, extra, name)
             if hasattr(module, "register_envs"):
                 with warnings.catch_warnings(action="ignore"):
                     module.register_envs()

@@ -1,7 +1,9 @@
 """Everything that a policy must know about its env."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
@@ -9,6 +11,7 @@ import gymnasium as gym
 from rl_lightning.envs import trees
 from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.envs.observations import ObservationCodec
+from rl_lightning.envs.team import Team
 from rl_lightning.errors import ConfigError, did_you_mean
 
 
@@ -20,6 +23,7 @@ class Spaces:
         masked: The env gives an action mask with every observation.
         frame_stack: Networks see this many observations at once, on an axis before each entry's own.
         normalize_observations: Vectors are standardised by running statistics.
+        team: The agents, if there are several. `observation` and `action` are then their joint ones.
     """
 
     observation: ObservationCodec
@@ -27,19 +31,35 @@ class Spaces:
     masked: bool = False
     frame_stack: int = 1
     normalize_observations: bool = False
+    team: Team | None = None
 
     @classmethod
     def of(cls, observation_space: gym.Space, action_space: gym.Space, drop: Sequence[str] = ()) -> "Spaces":
         """Translate Gymnasium spaces, less the observation entries in `drop` and any `action_mask` entry."""
-        paths = [path for path, _ in trees.leaves(observation_space)]
-        ends = [(path, end) for path in paths for end, key in enumerate(path, 1) if isinstance(key, str)]
-        keys = {".".join(map(str, path[:end])) for path, end in ends}
-        for key in drop:
-            if key not in keys:
-                hint = did_you_mean(key, keys) or f" It has: {', '.join(sorted(keys)) or 'no keys'}."
-                raise ConfigError(f"drop_observations names {key!r}, which the observation lacks.{hint}")
-        kept = trees.without(observation_space, {*drop, "action_mask"})
-        return cls(ObservationCodec(kept), ActionCodec(action_space))
+        return cls(ObservationCodec(without_entries(observation_space, drop)), ActionCodec(action_space))
+
+    @classmethod
+    def of_team(cls, team: Team) -> "Spaces":
+        return replace(cls.of(team.observation_space, team.vector_space(len(team))), team=team)
+
+    @cached_property
+    def agent(self) -> "Spaces":
+        """What a network that all agents share sees and decides; see `AgentView`. One agent's are these spaces."""
+        if self.team is None:
+            return self
+        seen = gym.spaces.Dict(own=self.team.own.space, agent=gym.spaces.Discrete(len(self.team)))
+        return replace(Spaces.of(seen, self.team.vector_space(1)), frame_stack=self.frame_stack)
+
+    @property
+    def agent_axes(self) -> tuple[int, ...]:
+        return () if self.team is None else (len(self.team),)
+
+    @property
+    def global_state_size(self) -> int:
+        """The size of the env's own state, or else of every agent's observation joined."""
+        assert self.team is not None
+        joined = sum(math.prod(entry.shape) * max(entry.sizes, default=1) for entry in self.team.own.entries)
+        return self.team.state_size or len(self.team) * joined
 
     def difference(self, other: "Spaces") -> str | None:
         """Why a policy built for these spaces cannot act in the other's env, if it cannot."""
@@ -48,6 +68,8 @@ class Spaces:
             return f"observations ({'; '.join(map(str, ours))}) against ({'; '.join(map(str, theirs))})"
         if trees.describe(self.action.space) != trees.describe(other.action.space):
             return f"actions {self.action.space} against {other.action.space}"
+        if (self.team and self.team.describe()) != (other.team and other.team.describe()):
+            return "agents, or the agents' spaces"
         return None
 
     def describe(self) -> dict[str, Any]:
@@ -57,6 +79,7 @@ class Spaces:
             "masked": self.masked,
             "frame_stack": self.frame_stack,
             "normalize_observations": self.normalize_observations,
+            "team": self.team and self.team.describe(),
         }
 
     @classmethod
@@ -67,4 +90,17 @@ class Spaces:
             description["masked"],
             description["frame_stack"],
             description["normalize_observations"],
+            description["team"] and Team.rebuild(description["team"]),
         )
+
+
+def without_entries(space: gym.Space, drop: Sequence[str]) -> gym.Space:
+    """An observation space less the entries at the dotted keys in `drop`, and less any `action_mask`."""
+    paths = [path for path, _ in trees.leaves(space)]
+    ends = [(path, end) for path in paths for end, key in enumerate(path, 1) if isinstance(key, str)]
+    keys = {".".join(map(str, path[:end])) for path, end in ends}
+    for key in drop:
+        if key not in keys:
+            hint = did_you_mean(key, keys) or f" It has: {', '.join(sorted(keys)) or 'no keys'}."
+            raise ConfigError(f"drop_observations names {key!r}, which the observation lacks.{hint}")
+    return trees.without(space, {*drop, "action_mask"})

@@ -1,5 +1,6 @@
 """The network of PPO and A2C."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,9 +35,7 @@ class ActorCriticOutput(NamedTuple):
 class Tower(nn.Module):
     """The actor or the critic: an encoder, an optional GRU and a head."""
 
-    def __init__(
-        self, encoder: ObservationEncoder, gru: Recurrence | None, head: nn.Module, place: slice
-    ) -> None:
+    def __init__(self, encoder: ObservationEncoder, gru: Recurrence | None, head: nn.Module, place: slice) -> None:
         super().__init__()
         self.encoder, self.gru, self.head = encoder, gru, head
         self._place = place
@@ -45,7 +44,7 @@ class Tower(nn.Module):
         """Also returns `state`, with this tower's share of it moved on."""
         features = self.encoder(observation)
         if state is None or self.gru is None:
-            return features, None
+            return features, state
         memory, own = self.gru(features, state[..., self._place], observation.get("first"))
         state = torch.cat([state[..., : self._place.start], own, state[..., self._place.stop :]], -1)
         # The heads see the present directly, so that what needs no memory is learned as fast as without one.
@@ -75,6 +74,7 @@ class ActorCritic(nn.Module):
         std_mode: Whether continuous actions' deviation is `independent` of the state, `conditioned` or `fixed`.
         initial_std: Where that deviation starts.
         bound_mean: Pass continuous actions' mean through tanh.
+        critic_input_size: Give the critic an MLP on the column `observation.critic`, which the actor never sees.
     """
 
     def __init__(
@@ -94,6 +94,7 @@ class ActorCritic(nn.Module):
         std_mode: StdMode = "independent",
         initial_std: float | None = None,
         bound_mean: bool = False,
+        critic_input_size: int = 0,
     ) -> None:
         super().__init__()
         if isinstance(observation_space, Spaces):
@@ -102,24 +103,26 @@ class ActorCritic(nn.Module):
             raise TypeError("ActorCritic needs an action space beside the observation space.")
         else:
             spaces = Spaces.of(observation_space, action_space)
-        memory = (
-            checks.count("recurrent_size", recurrent_size, maximum=checks.MAX_LAYER_WIDTH) if recurrent else 0
-        )
+        memory = checks.count("recurrent_size", recurrent_size, maximum=checks.MAX_LAYER_WIDTH) if recurrent else 0
         head_sizes = checks.widths("head_sizes", head_sizes)
-        self.share_encoder = share_encoder
-        self.state_size = memory if share_encoder else 2 * memory
+        self.share_encoder = share_encoder and not critic_input_size
+        self.has_two_memories = recurrent and not self.share_encoder and not critic_input_size
+        self.state_size = 2 * memory if self.has_two_memories else memory
 
         def trunk() -> tuple[ObservationEncoder, Recurrence | None]:
             module = ObservationEncoder(spaces, encoder, hidden_sizes, activation, channels, image_features)
             return module.start_orthogonal(), Recurrence(module.size, memory) if recurrent else None
 
         actor_trunk = trunk()
-        critic_trunk = actor_trunk if share_encoder else trunk()
-        width = actor_trunk[0].size + memory
-        actor = orthogonal(
-            ActionHead(width, spaces.action, head_sizes, activation, std_mode, initial_std, bound_mean)
-        )
-        critic = orthogonal(MLP(width, head_sizes, activation, 1))
+        if critic_input_size:
+            seen = gym.spaces.Dict(critic=gym.spaces.Box(-math.inf, math.inf, (critic_input_size,)))
+            central = ObservationEncoder(Spaces.of(seen, spaces.action.space), "auto", hidden_sizes, activation)
+            critic_trunk: tuple[ObservationEncoder, Recurrence | None] = central.start_orthogonal(), None
+        else:
+            critic_trunk = actor_trunk if share_encoder else trunk()
+        width, critic_width = (module.size + (memory if gru else 0) for module, gru in (actor_trunk, critic_trunk))
+        actor = orthogonal(ActionHead(width, spaces.action, head_sizes, activation, std_mode, initial_std, bound_mean))
+        critic = orthogonal(MLP(critic_width, head_sizes, activation, 1))
         # A near-uniform first policy matters more than most settings do (Andrychowicz et al., 2021).
         for layer in actor.output_layers:
             orthogonal(layer, gain=0.01)
@@ -137,9 +140,7 @@ class ActorCritic(nn.Module):
         features, state = self.critic.features(*self._inputs(observation, state))
         return CriticOutput(self._value(features), state)
 
-    def compute_actor_critic(
-        self, observation: Tensor | Tensors, state: Tensor | None = None
-    ) -> ActorCriticOutput:
+    def compute_actor_critic(self, observation: Tensor | Tensors, state: Tensor | None = None) -> ActorCriticOutput:
         """Both at once, encoding once if the encoder is shared."""
         observation, state = self._inputs(observation, state)
         features, state = self.actor.features(observation, state)
@@ -156,7 +157,5 @@ class ActorCritic(nn.Module):
     def _inputs(self, observation: Tensor | Tensors, state: Tensor | None) -> tuple[Tensors, Tensor | None]:
         observation = {"observation": observation} if isinstance(observation, Tensor) else observation
         if state is None and self.state_size:
-            state = next(self.parameters()).new_zeros(
-                *self.actor.encoder.leading_shape(observation), self.state_size
-            )
+            state = next(self.parameters()).new_zeros(*self.actor.encoder.leading_shape(observation), self.state_size)
         return observation, state

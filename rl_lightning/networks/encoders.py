@@ -109,11 +109,7 @@ class ObservationEncoder(nn.Module):
             )
         network = ImpalaEncoder if encoder == "impala" else ConvEncoder
         self.images = nn.ModuleDict(
-            {
-                str(i): network(reader.shape, **sizes)
-                for i, reader in enumerate(self._inputs)
-                if reader.is_image
-            }
+            {str(i): network(reader.shape, **sizes) for i, reader in enumerate(self._inputs) if reader.is_image}
         )
         width = sum(image[-2].out_features for image in self.images.values())  # type: ignore[index]
         flat = sum(reader.shape[0] for reader in self._inputs if not reader.is_image)

@@ -69,9 +69,7 @@ class ActionHead(nn.Module):
         self.sizes = actions.sizes
         self.discrete = MLP(inputs, hidden_sizes, activation, actions.mask_size) if actions.sizes else None
         self.continuous = (
-            GaussianHead(
-                inputs, actions.num_continuous, hidden_sizes, activation, std_mode, initial_std, bound_mean
-            )
+            GaussianHead(inputs, actions.num_continuous, hidden_sizes, activation, std_mode, initial_std, bound_mean)
             if actions.num_continuous
             else None
         )

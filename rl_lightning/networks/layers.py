@@ -29,13 +29,9 @@ def activation_layer(name: str) -> nn.Module:
 class MLP(nn.Sequential):
     """[..., inputs] to [..., size]: activated hidden layers, then a linear one if `outputs` is given."""
 
-    def __init__(
-        self, inputs: int, hidden_sizes: Sequence[int], activation: str, outputs: int | None = None
-    ) -> None:
+    def __init__(self, inputs: int, hidden_sizes: Sequence[int], activation: str, outputs: int | None = None) -> None:
         sizes = [inputs, *hidden_sizes]
-        layers = [
-            layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), activation_layer(activation))
-        ]
+        layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), activation_layer(activation))]
         if outputs is not None:
             layers.append(nn.Linear(sizes[-1], outputs))
         super().__init__(*layers)
@@ -58,9 +54,7 @@ class EnsembleLinear(nn.Module):
 class EnsembleMLP(nn.Module):
     """Independent MLPs on one input: [batch, inputs] to [members, batch, outputs]."""
 
-    def __init__(
-        self, members: int, inputs: int, hidden_sizes: Sequence[int], activation: str, outputs: int
-    ) -> None:
+    def __init__(self, members: int, inputs: int, hidden_sizes: Sequence[int], activation: str, outputs: int) -> None:
         super().__init__()
         self.members = members
         self.layers = nn.Sequential()

@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 
-def gae(
-    reward: Tensor, value: Tensor, terminated: Tensor, valid: Tensor, gamma: float, gae_lambda: float
-) -> Tensor:
+def gae(reward: Tensor, value: Tensor, terminated: Tensor, valid: Tensor, gamma: float, gae_lambda: float) -> Tensor:
     """Generalised advantage estimates (Schulman et al., 2016): [batch, time], and 0 where no action was taken.
 
         δ_t = r_t + γ·(1 − terminated_t)·v_{t+1} − v_t        A_t = δ_t + γλ·A_{t+1}
@@ -23,9 +21,14 @@ def gae(
     return torch.stack(advantages[::-1], 1)
 
 
-def n_step_return(
-    reward: Tensor, terminated: Tensor, valid: Tensor, last_value: Tensor, gamma: float
+def lambda_return(
+    reward: Tensor, value: Tensor, terminated: Tensor, valid: Tensor, gamma: float, td_lambda: float
 ) -> Tensor:
+    """TD(λ) targets [batch, time]: G_t = r_t + γ·(1 − terminated_t)·((1 − λ)·v_{t+1} + λ·G_{t+1})."""
+    return value + gae(reward, value, terminated, valid, gamma, td_lambda)
+
+
+def n_step_return(reward: Tensor, terminated: Tensor, valid: Tensor, last_value: Tensor, gamma: float) -> Tensor:
     """The return [batch] of windows [batch, n + 1] that stop at an episode's end.
 
         G = Σ_{t<k} γᵗ·r_t + γᵏ·(1 − terminated)·V(last row)

@@ -12,8 +12,9 @@ from rl_lightning.envs.base import check_arrival, given_mask
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
-from rl_lightning.networks.distributions import Categoricals
+from rl_lightning.networks.distributions import Categoricals, masked
 from rl_lightning.networks.encoders import Tensors
+from rl_lightning.policies.agents import AgentView
 from rl_lightning.policies.normalizers import ObservationNormalizer
 
 _FRAMES = "frames."
@@ -29,6 +30,7 @@ class Policy(nn.Module):
         super().__init__()
         self.spaces = spaces
         self.normalizer = ObservationNormalizer(spaces)
+        self.agents = None if spaces.team is None else AgentView(spaces)
         self.like = nn.Buffer(torch.zeros(()), persistent=False)
         self._own_memory: Tensors | None = None
 
@@ -40,6 +42,7 @@ class Policy(nn.Module):
         """Return action vectors [env, size] and the new memory.
 
         `observation` holds the stacked and normalised columns [env, ...], `first`, and any `action_mask`.
+        With several agents, they and the actions have an agent axis after the env's; see `AgentView`.
         """
         raise NotImplementedError
 
@@ -51,13 +54,20 @@ class Policy(nn.Module):
         """The action for one raw observation, ready for `env.step`.
 
         Args:
-            observation: As the env returned it. An `action_mask` entry in it is used.
+            observation: As the env returned it. An `action_mask` entry in it is used. For a team, a dict with
+                each playing agent's own, or a tuple; the actions and any masks are then by agent too.
             action_mask: The legal choices, if the env gives them elsewhere.
             deterministic: Take the best action, rather than explore as in training.
         """
         columns = self.spaces.observation.allocate(1)
-        mask = given_mask(observation, {}) if action_mask is None else action_mask
+        team = self.spaces.team
         try:
+            if team:
+                playing = team.by_agent(observation)
+                given = {} if action_mask is None else team.by_agent(action_mask)
+                masks = {agent: given.get(agent, given_mask(seen, {})) for agent, seen in playing.items()}
+                observation, action_mask = team.join(playing, masks), None
+            mask = given_mask(observation, {}) if action_mask is None else action_mask
             self.spaces.observation.write(columns, 0, observation)
             if mask is not None and self.spaces.action.sizes:
                 columns["action_mask"] = self.spaces.action.flatten_mask(mask)[None]
@@ -68,7 +78,8 @@ class Policy(nn.Module):
         with torch.inference_mode(), acting(self.modules()):
             memory = self.initial_memory(1) if self._own_memory is None else self._own_memory
             action, self._own_memory = self(self.as_tensors(columns), memory, deterministic)
-        return self.spaces.action.decode(action.float().cpu().numpy())[0]
+        decoded = self.spaces.action.decode(action.float().cpu().numpy())[0]
+        return team.split(decoded, playing) if team else decoded
 
     def initial_memory(self, count: int) -> Tensors:
         memory = {name: self.like.new_zeros(count, *shape) for name, shape in self.memory_shapes().items()}
@@ -94,21 +105,24 @@ class Policy(nn.Module):
                 frames[name] = observation[column][:, 1:]
             else:
                 own[name] = past.masked_fill(first, 0)
-        action, own = self.decide(self.normalizer.forward(observation), own, deterministic)
-        return action, own | frames
+        action, own = self.decide(self.prepare(observation), own, deterministic)
+        return action if self.agents is None else self.agents.join_actions(action), own | frames
+
+    def prepare(self, columns: Tensors, for_training: bool = False) -> Tensors:
+        """Stacked columns as networks take them: normalised, and by agent if there are several."""
+        columns = self.normalizer.forward(columns)
+        return columns if self.agents is None else self.agents.forward(columns, for_training)
 
     def random_action(self, observation: Tensors) -> Tensor:
         """Uniform over the legal choices and the bounded ranges: [env, size]."""
         actions, count = self.spaces.action, len(observation["first"])
-        values = (
-            2 * torch.rand(count, actions.num_continuous, device=self.like.device, dtype=self.like.dtype) - 1
-        )
+        values = 2 * torch.rand(count, actions.num_continuous, device=self.like.device, dtype=self.like.dtype) - 1
         if not actions.sizes:
             return values
         logits = self.like.new_zeros(count, actions.mask_size)
-        return torch.cat(
-            [Categoricals(logits, actions.sizes, observation.get("action_mask")).sample(), values], -1
-        )
+        if self.agents is not None:
+            logits = masked(logits, self.agents.legal.flatten())
+        return torch.cat([Categoricals(logits, actions.sizes, observation.get("action_mask")).sample(), values], -1)
 
     def as_tensors(self, columns: Columns | Tensors) -> Tensors:
         """Columns on the policy's device, with floats in its precision."""

@@ -1,4 +1,4 @@
-"""The policies of A2C, PPO, DQN and SAC."""
+"""The policies of the model-free algorithms."""
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from rl_lightning.networks.actor_critic import ActorCritic
 from rl_lightning.networks.critics import QNetwork
 from rl_lightning.networks.distributions import masked
 from rl_lightning.networks.encoders import Tensors
+from rl_lightning.networks.factored import AgentNetwork
 from rl_lightning.policies.base import Policy
 
 
@@ -19,15 +20,13 @@ class ActorCriticPolicy(Policy):
         self.network = network
 
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"state": (self.network.state_size,)} if self.network.state_size else {}
+        return {"state": (*self.spaces.agent_axes, self.network.state_size)} if self.network.state_size else {}
 
     def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
-        if memory:
-            # The critic's GRU has to keep up too.
-            distribution, _, state = self.network(observation, memory["state"])
-            memory = {"state": state}
-        else:
-            distribution = self.network.compute_actor(observation).distribution
+        # A critic with a GRU of its own has to keep up too.
+        compute = self.network if self.network.has_two_memories else self.network.compute_actor
+        distribution, *_, state = compute(observation, memory.get("state"))
+        memory = {} if state is None else {"state": state}
         return distribution.mode() if deterministic else distribution.sample(), memory
 
 
@@ -39,13 +38,33 @@ class EpsilonGreedyPolicy(Policy):
         self.network, self.epsilon = network, epsilon
 
     def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
-        values = self.network(observation)
-        if not deterministic:
-            explore = torch.rand_like(values[..., :1]) < self.epsilon()
-            values = torch.where(explore, torch.rand_like(values), values)
-        return masked(values, observation.get("action_mask")).argmax(-1, keepdim=True).to(
-            values.dtype
-        ), memory
+        epsilon = None if deterministic else self.epsilon()
+        return epsilon_greedy(self.network(observation), observation.get("action_mask"), epsilon), memory
+
+
+class RecurrentAgentsPolicy(Policy):
+    """Each agent is ε-greedy by itself, from its own observations and its own last action."""
+
+    def __init__(self, spaces: Spaces, network: AgentNetwork, epsilon: nn.Module) -> None:
+        super().__init__(spaces)
+        self.network, self.epsilon = network, epsilon
+
+    def memory_shapes(self) -> dict[str, tuple[int, ...]]:
+        agents = self.spaces.agent_axes
+        return {"state": (*agents, self.network.state_size), "previous_action": (*agents, self.network.num_actions)}
+
+    def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
+        utilities, state = self.network(observation | memory, memory["state"])
+        action = epsilon_greedy(utilities, observation.get("action_mask"), None if deterministic else self.epsilon())
+        taken = torch.zeros_like(utilities).scatter(-1, action.long(), 1) * observation["alive"].unsqueeze(-1)
+        return action, {"state": state, "previous_action": taken}
+
+
+def epsilon_greedy(values: Tensor, mask: Tensor | None, epsilon: Tensor | None) -> Tensor:
+    """The best legal action [..., 1] for values [..., actions], or with probability `epsilon` a random legal one."""
+    if epsilon is not None:
+        values = torch.where(torch.rand_like(values[..., :1]) < epsilon, torch.rand_like(values), values)
+    return masked(values, mask).argmax(-1, keepdim=True).to(values.dtype)
 
 
 class SquashedGaussianPolicy(Policy):

@@ -73,6 +73,10 @@ class ObservationNormalizer(nn.Module):
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
         entries = spaces.observation.entries if spaces.normalize_observations else []
+        if team := spaces.team:
+            # A stack of the agents' images need not look like an image.
+            images = {f"observation.{team.key(entry)}" for entry in team.own.entries if entry.is_image}
+            entries = [entry for entry in entries if entry.name not in images]
         self._standardizers = [_Standardizer(e) for e in entries if e.kind == "vector" and e.dtype != bool]
         self.standardizers = nn.ModuleList(self._standardizers)
 

@@ -50,7 +50,7 @@ class StepClock:
         self.log_due = self.validation_due = False
         self._last_step = total_steps if trainer.max_steps == -1 else min(total_steps, trainer.max_steps)
         names = ("val_check_interval", "check_val_every_n_epoch", "log_every_n_steps", "limit_val_batches")
-        self._users = {name: getattr(trainer, name, 1.0) for name in names}
+        self._users: dict[str, Any] = {name: getattr(trainer, name, 1.0) for name in names}
 
         interval = self._users["val_check_interval"]
         if isinstance(interval, int) or interval != 1.0:

@@ -95,11 +95,7 @@ def refuse_unsupported_callbacks(trainer: Any, round_steps: int) -> None:
 def _listeners(trainer: Trainer, hook: str) -> list[Callback | LightningModule]:
     """The callbacks and the module, as far as they implement a hook."""
     everyone = [*trainer.callbacks, trainer.lightning_module]  # type: ignore[attr-defined]
-    return [
-        each
-        for each in everyone
-        if is_overridden(hook, each, Callback if isinstance(each, Callback) else None)
-    ]
+    return [each for each in everyone if is_overridden(hook, each, Callback if isinstance(each, Callback) else None)]
 
 
 def step_hooks(trainer: Trainer) -> Callable[[Optimizer], None]:

@@ -22,7 +22,9 @@ def test_an_update_clips_and_moves_only_its_own_parameters():
     assert other.grad is None
     update({"slope": torch.tensor([0.0, 0.5])})
     assert own.tolist() == pytest.approx([-0.6, -1.3])
-    assert update.pop_means() == pytest.approx({"train/grad_norm": 2.75, "loss/total": -0.2, "train/slope": 3.75}, abs=1e-5)
+    assert update.pop_means() == pytest.approx(
+        {"train/grad_norm": 2.75, "loss/total": -0.2, "train/slope": 3.75}, abs=1e-5
+    )
     assert update.pop_means() == {}
 
 

@@ -94,9 +94,13 @@ def test_running_moments_are_those_of_everything_seen():
 
 
 def test_observations_are_standardised_from_the_first_batch():
-    rollouts = batches_of(A2C, partial(Drift, 1000), 400, {"rollout_steps": 25}, num_envs=8, normalize_observations=True)
+    rollouts = batches_of(
+        A2C, partial(Drift, 1000), 400, {"rollout_steps": 25}, num_envs=8, normalize_observations=True
+    )
     seen = rollouts[0]["observation"][rollouts[0]["valid"]]
-    torch.testing.assert_close(torch.stack([seen.mean(0), seen.std(0)]), torch.tensor([[0.0, 0], [1, 1]]), atol=0.01, rtol=0)
+    torch.testing.assert_close(
+        torch.stack([seen.mean(0), seen.std(0)]), torch.tensor([[0.0, 0], [1, 1]]), atol=0.01, rtol=0
+    )
 
 
 def test_rewards_are_scaled_by_the_deviation_of_the_return_but_reported_raw():

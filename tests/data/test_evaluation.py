@@ -49,7 +49,9 @@ def test_every_validation_has_the_same_seeds_on_an_env_with_its_own_settings():
         made.append(Counter(**arguments))
         return made[-1]
 
-    trainer = fit(A2C(), make, 30, env_kwargs={"length": 2}, eval_env_kwargs={"length": 4}, val_every=10, val_episodes=2)
+    trainer = fit(
+        A2C(), make, 30, env_kwargs={"length": 2}, eval_env_kwargs={"length": 4}, val_every=10, val_episodes=2
+    )
     training, validation = made
     assert (training.length, trainer.callback_metrics["val/length"]) == (2, 4)
     assert validation.seeds == validation.seeds[:2] * 3

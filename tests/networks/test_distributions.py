@@ -46,6 +46,8 @@ def test_ensemble_members_are_independent_mlps():
     ensemble, inputs = EnsembleMLP(2, 3, [4], "relu", 1), torch.randn(5, 3)
     hidden, _, output = ensemble.layers
     for member in range(2):
-        alone = (inputs @ hidden.weight[member] + hidden.bias[member]).relu() @ output.weight[member] + output.bias[member]
+        alone = (inputs @ hidden.weight[member] + hidden.bias[member]).relu() @ output.weight[member] + output.bias[
+            member
+        ]
         torch.testing.assert_close(ensemble(inputs)[member], alone)
     assert not torch.equal(*hidden.weight)

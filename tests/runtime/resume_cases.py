@@ -37,6 +37,8 @@ def cases():
         "curriculum": ("ppo", {}, {"env": Drift}),
         "curriculum-workers": ("ppo", {}, {"env": Drift, "num_env_workers": 2, "val_every": 0}),
         "memory": ("ppo", {"recurrent": True}, {"env": Recall, "frame_stack": 3}),
+        "foraging": ("ppo", {"central_critic": True, "recurrent": True}, {"env": "Foraging-5x5-2p-1f-v3"}),
+        "spread": ("qmix", {"max_episode_steps": None}, {"env": "mpe2.simple_spread_v4:parallel_env"}),
         "native": ("a2c", {}, {"native_vector": True}),
         "prioritised": ("sac", {"n_step": 2}, {"buffer": PrioritizedReplayBuffer(60), "frame_stack": 2}),
         "reservoir": ("dqn", {}, {"buffer": ReservoirReplayBuffer(80)}),

@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from rl_lightning import A2C, PPO, ConfigError, EnvDataModule, load_policy
 from tests.probes import Constant
-from tests.support import SMALL, quiet_trainer, same_weights, small, small_data
+from tests.support import SMALL, quiet_trainer, rollout_return, same_weights, small, small_data
 
 
 class Steps(L.Callback):
@@ -138,7 +138,9 @@ def test_precision(name, precision, dtype):
     assert dtypes == {dtype}
     trainer.save_checkpoint("model.ckpt")
     policy = load_policy("model.ckpt")
-    assert policy.act(policy.spaces.observation.space.sample()) in policy.spaces.action.space
+    assert rollout_return(policy, small_data(name)) == pytest.approx(
+        rollout_return(model.policy, small_data(name)), rel=0.01
+    )
 
 
 def test_hooks_around_the_optimiser_see_the_gradients():

@@ -50,9 +50,7 @@ class Countdown(L.LightningModule):
 
 
 def trainer_with(logger, **options):
-    return L.Trainer(
-        logger=logger, max_epochs=1, enable_progress_bar=False, enable_model_summary=False, **options
-    )
+    return L.Trainer(logger=logger, max_epochs=1, enable_progress_bar=False, enable_model_summary=False, **options)
 
 
 def runs(uri=None):
@@ -89,9 +87,7 @@ def quick_batches(monkeypatch):
 
 @pytest.fixture
 def warnings_logged(caplog):
-    return lambda: [
-        record.getMessage() for record in caplog.records if record.name.startswith("rl_lightning")
-    ]
+    return lambda: [record.getMessage() for record in caplog.records if record.name.startswith("rl_lightning")]
 
 
 @pytest.fixture(scope="module")

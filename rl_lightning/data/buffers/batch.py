@@ -105,9 +105,7 @@ def conform(batch: Batch, schema: Arrays, given: Mapping[str, Any]) -> list[str]
     for name, values in batch.columns.items():
         held = schema[name]
         if values.shape[1:] != held.shape[1:]:
-            raise ConfigError(
-                f"Column {name!r} changed shape: its rows are {held.shape[1:]}, not {values.shape[1:]}."
-            )
+            raise ConfigError(f"Column {name!r} changed shape: its rows are {held.shape[1:]}, not {values.shape[1:]}.")
         if values.dtype == held.dtype:
             continue
         with np.errstate(invalid="ignore", over="ignore"):

@@ -122,9 +122,7 @@ class LinkedRing(Ring):
         for env, s in state["streams"].items():
             self.streams[env] = Stream(s["newest"], s["running"], s["ended"], deque(s["waiting"]))
 
-    def _cut(
-        self, waiting: deque[int], serial: int, first: bool, valid: bool, last: bool
-    ) -> Iterator[tuple[int, int]]:
+    def _cut(self, waiting: deque[int], serial: int, first: bool, valid: bool, last: bool) -> Iterator[tuple[int, int]]:
         """Take in one row, and yield the first serial and the size of each item that it completes."""
         raise NotImplementedError
 
@@ -163,7 +161,8 @@ class LinkedRing(Ring):
         return slots
 
     def _gather_windows(self, starts: np.ndarray, window: Window) -> dict[str, Any]:
-        slots = self._follow(starts, window.length)
+        length = window.length or int(self.sizes[starts].max())
+        slots = self._follow(starts, length)
         exceptions = {}
         if window.frame_stack > 1:
             frames = [slots]
@@ -172,7 +171,7 @@ class LinkedRing(Ring):
             stacks = np.stack(frames[::-1], axis=-1)
             exceptions = {name: stacks for name in self.table.columns if is_observation(name)}
         if window.edge == "repeat":
-            steps = np.minimum(np.arange(window.length), self.sizes[starts, None] - 1)
+            steps = np.minimum(np.arange(length), self.sizes[starts, None] - 1)
             exceptions["action"] = np.take_along_axis(slots, steps, axis=1)
         return self.table.take(slots, exceptions)
 
@@ -185,9 +184,7 @@ class WindowRing(LinkedRing):
     def gather(self, starts: np.ndarray) -> dict[str, Any]:
         return self._gather_windows(starts, self.window)
 
-    def _cut(
-        self, waiting: deque[int], serial: int, first: bool, valid: bool, last: bool
-    ) -> Iterator[tuple[int, int]]:
+    def _cut(self, waiting: deque[int], serial: int, first: bool, valid: bool, last: bool) -> Iterator[tuple[int, int]]:
         if last and not self.crosses:
             while waiting:
                 size = len(waiting)
@@ -195,7 +192,8 @@ class WindowRing(LinkedRing):
         else:
             waiting.append(serial if valid else MISSING)
             if len(waiting) == self.window.length:
-                yield waiting.popleft(), self.window.length
+                size = len(waiting)
+                yield waiting.popleft(), size
 
 
 class EpisodeRing(LinkedRing):
@@ -203,7 +201,7 @@ class EpisodeRing(LinkedRing):
 
     def check(self, batch: Batch) -> None:
         lengths = {env: len(stream.waiting) for env, stream in self.streams.items()}
-        if self.window:
+        if self.window and self.window.length:
             check_episodes(batch, lengths, self.window.length, "the window's length")
         else:
             check_episodes(batch, lengths, self.capacity, "the capacity")
@@ -215,9 +213,7 @@ class EpisodeRing(LinkedRing):
         longest = int(sizes.max())
         return self.table.take(self._follow(starts, longest)[np.arange(longest) < sizes])
 
-    def _cut(
-        self, waiting: deque[int], serial: int, first: bool, valid: bool, last: bool
-    ) -> Iterator[tuple[int, int]]:
+    def _cut(self, waiting: deque[int], serial: int, first: bool, valid: bool, last: bool) -> Iterator[tuple[int, int]]:
         if not (waiting or (first and valid)):
             self.met_a_partial_episode = True
             return

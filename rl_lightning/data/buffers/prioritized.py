@@ -79,9 +79,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         """Set the priorities [n], such as absolute TD errors, of a sample's items that are still held."""
         serials, values = to_array("index", index), to_array("priorities", priorities).astype(np.float64)
         if serials.ndim != 1 or values.shape != serials.shape:
-            raise ConfigError(
-                f"Give one priority per index, both [n], not {values.shape} for {serials.shape}."
-            )
+            raise ConfigError(f"Give one priority per index, both [n], not {values.shape} for {serials.shape}.")
         if not len(serials):
             return
         added = 0 if self._store is None else self._store.added

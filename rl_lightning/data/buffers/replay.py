@@ -81,9 +81,7 @@ class ReplayBuffer:
         names = ("capacity", "storage_unit", "seed", "directory", "device")
         return {name: getattr(self, name) for name in names}
 
-    def configure(
-        self, window: Window, example_rows: Mapping[str, Any], *, num_envs: int = 1, seed: int = 0
-    ) -> None:
+    def configure(self, window: Window, example_rows: Mapping[str, Any], *, num_envs: int = 1, seed: int = 0) -> None:
         """Empty the buffer for a run and allocate it, so that one that cannot work fails before any step.
 
         Args:
@@ -218,9 +216,9 @@ class ReplayBuffer:
         if not isinstance(window, Window):
             raise ConfigError(f"window must be a Window, such as Window(2), not {window!r}.")
         if self.storage_unit != "timesteps" and (self.storage_unit, window.edge) != ("episodes", "stop"):
-            raise ConfigError(
-                f"A buffer of {self.storage_unit} cannot serve {window}. Use storage_unit='timesteps'."
-            )
+            raise ConfigError(f"A buffer of {self.storage_unit} cannot serve {window}. Use storage_unit='timesteps'.")
+        if window.length is None and self.storage_unit != "episodes":
+            raise ConfigError("A window with no length is a whole episode. Use storage_unit='episodes'.")
         if self.capacity < (needed := self._rows_needed(window, copies)):
             raise ConfigError(
                 f"A capacity of {self.capacity:,} is too small for {window} and the envs that share the "
@@ -228,7 +226,7 @@ class ReplayBuffer:
             )
 
     def _rows_needed(self, window: Window, copies: int) -> int:
-        return copies * (window.length + window.frame_stack - 1)
+        return copies * ((window.length or 1) + window.frame_stack - 1)
 
     def _check_schema(self, schema: Arrays, window: Window | None) -> None:
         if window is None and self.storage_unit != "episodes":

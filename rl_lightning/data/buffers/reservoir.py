@@ -22,9 +22,7 @@ class Reservoir:
     Windows and episodes arrive in pieces, so each env has a *stage*: a ring just large enough for one item.
     """
 
-    def __init__(
-        self, table: Table, slot_rows: int, schema: Arrays, storage_unit: str, window: Window | None
-    ) -> None:
+    def __init__(self, table: Table, slot_rows: int, schema: Arrays, storage_unit: str, window: Window | None) -> None:
         self.table = table
         self.slot_rows = slot_rows
         self.schema = schema
@@ -181,7 +179,7 @@ class ReservoirReplayBuffer(ReplayBuffer):
         if self.window is None:
             slot_rows = self.max_item_length or min(longest_item, self.capacity)
         else:
-            slot_rows = self.window.length
+            slot_rows = self._rows_needed(self.window, 1)
             if (frames := self.window.frame_stack) > 1:
                 held = {
                     name: like[:, None].repeat(frames, axis=1) if is_observation(name) else like
@@ -196,6 +194,10 @@ class ReservoirReplayBuffer(ReplayBuffer):
         return super()._settings() | {"max_item_length": self.max_item_length}
 
     def _rows_needed(self, window: Window, copies: int) -> int:
+        if window.length is None:
+            raise ConfigError(
+                "A reservoir reserves the same room for every episode. Set the model's max_episode_steps."
+            )
         return window.length
 
     def _check_window(self, window: Window | None, copies: int = 1) -> None:

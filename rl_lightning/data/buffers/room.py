@@ -16,9 +16,7 @@ def require_memory(size: int) -> None:
     for path in CONTAINER_LIMITS:
         if path.is_file() and (limit := path.read_text().strip()).isdigit():
             free = min(free, int(limit))
-    _require(
-        size, free, "in memory", "Lower its capacity, or give it a directory to keep its columns on disk."
-    )
+    _require(size, free, "in memory", "Lower its capacity, or give it a directory to keep its columns on disk.")
 
 
 def require_disk(size: int, directory: str) -> None:
@@ -35,6 +33,5 @@ def require_cuda_memory(size: int, device: torch.device) -> None:
 def _require(size: int, free: int, where: str, mend: str) -> None:
     if size > free:
         raise ConfigError(
-            f"The buffer cannot fit {where}: it needs {size / 1e9:,.2f} GB "
-            f"and {free / 1e9:,.2f} GB are free. {mend}"
+            f"The buffer cannot fit {where}: it needs {size / 1e9:,.2f} GB and {free / 1e9:,.2f} GB are free. {mend}"
         )

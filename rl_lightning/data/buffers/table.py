@@ -51,9 +51,7 @@ class Table:
         """A float64 copy of the first rows of an integer column, for `replace`."""
         old = self.view(rows)[name]
         if not torch.equal(old.double().long(), old):
-            raise ConfigError(
-                f"Column {name!r} holds integers too large to mix with floats. Use two columns."
-            )
+            raise ConfigError(f"Column {name!r} holds integers too large to mix with floats. Use two columns.")
         like = self.schema[name].astype(np.float64)
         self._require_room(self.capacity * _row_bytes(like), 0)
         column = self._allocate(like)
@@ -90,8 +88,7 @@ class MappedTable(Table):
             super().__init__(schema, capacity)
         except OSError as error:
             raise ConfigError(
-                f"The buffer cannot keep its columns in {directory}: {error.strerror}. "
-                "Choose another directory."
+                f"The buffer cannot keep its columns in {directory}: {error.strerror}. Choose another directory."
             ) from error
 
     def _require_room(self, columns: int, bookkeeping: int) -> None:
@@ -130,8 +127,7 @@ class DeviceTable(Table):
         common = self.place(slots)
         own = {name: self.place(other) for name, other in (exceptions or {}).items()}
         return {
-            name: _signed(column)[own.get(name, common)].view(column.dtype)
-            for name, column in self.columns.items()
+            name: _signed(column)[own.get(name, common)].view(column.dtype) for name, column in self.columns.items()
         }
 
     def place(self, values: np.ndarray) -> Any:

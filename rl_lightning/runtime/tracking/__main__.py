@@ -26,9 +26,7 @@ def send_folder(folder: Path, store: Store) -> None:
             writer.send(spool)
         except Exception as error:
             cause = describe(error)
-            raise RLLightningError(
-                f"MLflow at {store} did not take {folder} ({cause}). Try again."
-            ) from error
+            raise RLLightningError(f"MLflow at {store} did not take {folder} ({cause}). Try again.") from error
         spool.remove_if_empty()
         print(f"{folder}: sent to run {writer.run_id} at {store}.")
 

@@ -140,9 +140,7 @@ class MLflowLogger(Logger):
             raise ConfigError(f"The artifact {os.fspath(path)!r} does not exist. Write it before logging it.")
         folder = PurePosixPath(artifact_path or "")
         if folder.is_absolute() or any(part.startswith("..") for part in folder.parts):
-            raise ConfigError(
-                f"artifact_path must be a relative path such as 'videos', not {artifact_path!r}."
-            )
+            raise ConfigError(f"artifact_path must be a relative path such as 'videos', not {artifact_path!r}.")
         self._open().put("artifacts", (os.path.abspath(path), str(folder) if folder.parts else None))
 
     @rank_zero_only
@@ -177,9 +175,7 @@ class MLflowLogger(Logger):
         # The key goes into file names and a query.
         is_text = all(isinstance(state.get(field), str | None) for field in self.state_dict())
         if not is_text or not re.fullmatch(r"[0-9a-f]{32}", key or ""):
-            raise CheckpointError(
-                "The checkpoint's record of its MLflow run is damaged. Use another checkpoint."
-            )
+            raise CheckpointError("The checkpoint's record of its MLflow run is damaged. Use another checkpoint.")
         self.finalize("success")
         self._key, self._saved_run_id = str(key), run_id
         self.run_name = state.get("name") or self.run_name
@@ -264,6 +260,4 @@ def _readable_name(params: Mapping[str, str]) -> str:
     """Such as `ppo-CartPole-v1-20260131-154500`."""
     model = (params.get("model") or params.get("model.class_path", "")).rpartition(".")[2].lower()
     env = params.get("data.env") or params.get("env")
-    return "-".join(
-        [*(filter(None, (model, env)) if model or env else ["run"]), time.strftime("%Y%m%d-%H%M%S")]
-    )
+    return "-".join([*(filter(None, (model, env)) if model or env else ["run"]), time.strftime("%Y%m%d-%H%M%S")])

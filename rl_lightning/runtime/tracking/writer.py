@@ -115,9 +115,7 @@ class RunWriter:
             experiment = self.client.get_experiment_by_name(name)
             if experiment is None:
                 try:
-                    return self.client.create_experiment(
-                        name, root.as_uri() if root else None, EXPERIMENT_TAGS
-                    )
+                    return self.client.create_experiment(name, root.as_uri() if root else None, EXPERIMENT_TAGS)
                 except MlflowException:
                     # Another run may have been quicker.
                     if (experiment := self.client.get_experiment_by_name(name)) is None:

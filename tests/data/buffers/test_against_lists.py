@@ -12,12 +12,8 @@ quick = settings(max_examples=40, deadline=None, derandomize=True, database=None
 EVENTS = ["step"] * 8 + ["terminated", "truncated", "cut", "abandon"]
 SHOWN = ("observation", "action", "first", "terminated", "valid")
 
-histories = st.lists(st.tuples(st.integers(0, 2), st.sampled_from(EVENTS)), min_size=15, max_size=50).map(
-    play
-)
-windows = st.builds(
-    Window, st.integers(1, 4), st.sampled_from(["stop", "repeat", "cross"]), st.integers(1, 3)
-)
+histories = st.lists(st.tuples(st.integers(0, 2), st.sampled_from(EVENTS)), min_size=15, max_size=50).map(play)
+windows = st.builds(Window, st.integers(1, 4), st.sampled_from(["stop", "repeat", "cross"]), st.integers(1, 3))
 rounds = st.lists(st.tuples(st.sampled_from([1, 2, 3, 8, 30]), st.booleans()), min_size=1, max_size=5)
 
 
@@ -131,9 +127,7 @@ def test_episodes(kind, history, frame_stack, padded, plan):
 @pytest.mark.parametrize("kind", BUFFERS)
 @pytest.mark.parametrize("unit", ["timesteps", "sequences", "fragments"])
 @settings(quick, max_examples=20)
-@given(
-    st.lists(st.lists(st.integers(1, 2), min_size=1, max_size=3), min_size=3, max_size=10), st.integers(6, 12)
-)
+@given(st.lists(st.lists(st.integers(1, 2), min_size=1, max_size=3), min_size=3, max_size=10), st.integers(6, 12))
 def test_items_that_the_caller_cuts(kind, unit, additions, capacity):
     longest = {"timesteps": 1, "sequences": 2, "fragments": 6}[unit]
     buffer = kind(capacity, unit, **({"max_item_length": longest} if kind is ReservoirReplayBuffer else {}))

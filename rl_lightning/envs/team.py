@@ -1,0 +1,159 @@
+"""Several agents' spaces, as those of one env.
+
+Each agent has a fixed slot. The joint observation stacks the slots and says which are `alive`, and the joint action
+is every slot's action vector. So collecting, storing, workers and resuming need not know that there are agents.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from rl_lightning.envs import trees
+from rl_lightning.envs.actions import ActionCodec
+from rl_lightning.envs.observations import Entry, ObservationCodec
+from rl_lightning.errors import EnvError
+
+
+class Team:
+    """Translates between values by agent and joint ones.
+
+    Agents that observe different spaces have their observations flattened and padded with zeros. Agents with
+    different actions share the largest layout, and what one lacks is masked or ignored.
+
+    Args:
+        observation_spaces: Each agent's, by name, in slot order.
+        action_spaces: Likewise.
+        state_size: The size of the env's own global state, or 0 if it has none.
+        as_tuples: The env takes and gives tuples, where PettingZoo has dicts.
+
+    Attributes:
+        own: Reads one agent's observation.
+        sizes: The choices of each of an agent's categorical variables.
+        legal: [agents, sum(sizes)]: the choices that each agent has at all.
+    """
+
+    def __init__(
+        self,
+        observation_spaces: Mapping[Any, gym.Space],
+        action_spaces: Mapping[Any, gym.Space],
+        state_size: int = 0,
+        as_tuples: bool = False,
+    ) -> None:
+        self.agents = list(observation_spaces)
+        self.slots = {agent: slot for slot, agent in enumerate(self.agents)}
+        self.state_size, self.as_tuples = state_size, as_tuples
+        self._observed = [ObservationCodec(observation_spaces[agent]) for agent in self.agents]
+        self._is_alike = all(_layout(codec) == _layout(self._observed[0]) for codec in self._observed)
+        widest = max(spaces.flatdim(codec.space) for codec in self._observed)
+        self.own = self._observed[0] if self._is_alike else ObservationCodec(spaces.Box(-np.inf, np.inf, (widest,)))
+
+        self._actions = [ActionCodec(action_spaces[agent]) for agent in self.agents]
+        counts = np.zeros((len(self.agents), max(len(codec.sizes) for codec in self._actions)), np.int64)
+        for row, codec in zip(counts, self._actions, strict=True):
+            row[: len(codec.sizes)] = codec.sizes
+        self.sizes = tuple(counts.max(0).tolist())
+        self.num_continuous = max(codec.num_continuous for codec in self._actions)
+        variable = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        choice = np.arange(len(variable)) - np.searchsorted(variable, variable)
+        offered = choice < counts[:, variable]
+        self.legal = offered | (choice == 0)
+        self._offered = [slice(None) if row.all() else row for row in offered]
+        self._acts_alike = all(codec.space == self._actions[0].space for codec in self._actions)
+
+    def __len__(self) -> int:
+        return len(self.agents)
+
+    @staticmethod
+    def key(entry: Entry) -> str:
+        """The key under which the joint observation stacks one of an agent's entries."""
+        return "own" + entry.name.removeprefix("observation")
+
+    @cached_property
+    def observation_space(self) -> spaces.Dict:
+        parts = {self.key(entry): _stacked(entry, len(self)) for entry in self.own.entries}
+        parts["alive"] = spaces.Box(0, 1, (len(self),), bool)
+        if self.state_size:
+            parts["global_state"] = spaces.Box(-np.inf, np.inf, (self.state_size,))
+        return spaces.Dict(parts)
+
+    def vector_space(self, agents: int) -> spaces.Tuple:
+        """The space of that many agents' action vectors: all their choices, then all their continuous values."""
+        parts: list[gym.Space] = [spaces.MultiDiscrete([*self.sizes] * agents)] if self.sizes else []
+        if self.num_continuous:
+            parts.append(spaces.Box(-np.inf, np.inf, (self.num_continuous * agents,)))
+        return spaces.Tuple(parts)
+
+    def by_agent(self, values: Any) -> Mapping[Any, Any]:
+        if isinstance(values, Mapping):
+            return values
+        if not isinstance(values, tuple | list | np.ndarray) or len(values) != len(self):
+            raise EnvError(f"expected a value for each of the agents {self.agents}, not {values!r:.60}")
+        return dict(zip(self.agents, values, strict=True))
+
+    def join(self, observations: Mapping[Any, Any], masks: Mapping[Any, Any], state: Any = None) -> dict[str, Any]:
+        """The joint observation, in which just the given agents are alive."""
+        columns, alive = self.own.allocate(len(self)), np.zeros(len(self), bool)
+        joint_mask = None
+        for agent, observation in observations.items():
+            if (slot := self.slots.get(agent)) is None:
+                raise EnvError(f"the agent {agent!r} is none of {self.agents}. List it in possible_agents")
+            alive[slot] = True
+            if self._is_alike:
+                self.own.write(columns, slot, observation)
+            else:
+                flat = spaces.flatten(self._observed[slot].space, observation)
+                columns["observation"][slot, : len(flat)] = flat
+            if (mask := masks.get(agent)) is not None and self._actions[slot].sizes:
+                joint_mask = self.legal.copy() if joint_mask is None else joint_mask
+                joint_mask[slot][self._offered[slot]] = self._actions[slot].flatten_mask(mask)
+        joint = {self.key(entry): columns[entry.name] for entry in self.own.entries} | {"alive": alive}
+        if self.state_size:
+            joint["global_state"] = np.zeros(self.state_size) if state is None else np.ravel(state)
+        return joint if joint_mask is None else joint | {"action_mask": joint_mask.ravel()}
+
+    def split(self, action: tuple[np.ndarray, ...], agents: Any) -> Any:
+        """A joint action as the env takes it, for the given agents."""
+        parts = [part.reshape(len(self), -1) for part in action]
+        if self._acts_alike:
+            decoded = self._actions[0].decode(np.concatenate(parts, 1))
+        else:
+            decoded = []
+            for slot, codec in enumerate(self._actions):
+                vector = [*parts[0][slot, : len(codec.sizes)], *parts[-1][slot, : codec.num_continuous]]
+                decoded.append(codec.decode(np.array([vector]))[0])
+        return tuple(decoded) if self.as_tuples else {agent: decoded[self.slots[agent]] for agent in agents}
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "agents": [agent if isinstance(agent, str) else int(agent) for agent in self.agents],
+            "observations": [trees.describe(codec.space) for codec in self._observed],
+            "actions": [trees.describe(codec.space) for codec in self._actions],
+            "state_size": self.state_size,
+            "as_tuples": self.as_tuples,
+        }
+
+    @classmethod
+    def rebuild(cls, description: dict[str, Any]) -> "Team":
+        observations, actions = (
+            dict(zip(description["agents"], map(trees.rebuild, description[part]), strict=True))
+            for part in ("observations", "actions")
+        )
+        return cls(observations, actions, description["state_size"], description["as_tuples"])
+
+
+def _layout(codec: ObservationCodec) -> list[Any]:
+    return [(entry, entry.dtype, np.asarray(entry.start).tolist()) for entry in codec.entries]
+
+
+def _stacked(entry: Entry, count: int) -> gym.Space:
+    shape = (count, *entry.shape)
+    if entry.sizes:
+        return spaces.MultiDiscrete(np.broadcast_to(np.reshape(entry.sizes, entry.shape), shape))
+    if entry.dtype.kind == "f":
+        return spaces.Box(-np.inf, np.inf, shape)
+    limits = (0, 1) if entry.dtype == bool else (np.iinfo(entry.dtype).min, np.iinfo(entry.dtype).max)
+    return spaces.Box(*limits, shape, entry.dtype.type)

@@ -1,0 +1,45 @@
+"""Mixers: each agent's chosen utility [..., agents] and the global state [..., size] to the team's value [...]."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rl_lightning.networks.layers import MLP
+
+
+class SumMixer(nn.Module):
+    """Value decomposition (Sunehag et al., 2018, arXiv:1706.05296): Q_tot = Σ q."""
+
+    def forward(self, utilities: Tensor, global_state: Tensor) -> Tensor:
+        return utilities.sum(-1)
+
+
+class MonotonicMixer(nn.Module):
+    """QMIX's mixer (Rashid et al., 2018, arXiv:1803.11485): Q_tot = |w₂(s)|ᵀ·ELU(|W₁(s)|·q + b₁(s)) + V(s).
+
+    It never falls as a utility rises, so each agent's best action is part of the team's best.
+    """
+
+    def __init__(self, num_agents: int, state_size: int, width: int = 32, hypernetwork_width: int = 64) -> None:
+        super().__init__()
+        self.first_weights = MLP(state_size, [hypernetwork_width], "relu", num_agents * width)
+        self.first_bias = nn.Linear(state_size, width)
+        self.second_weights = MLP(state_size, [hypernetwork_width], "relu", width)
+        self.value = MLP(state_size, [width], "relu", 1)
+
+    def forward(self, utilities: Tensor, global_state: Tensor) -> Tensor:
+        weights = self.first_weights(global_state).abs().unflatten(-1, (utilities.shape[-1], -1))
+        hidden = F.elu((utilities.unsqueeze(-1) * weights).sum(-2) + self.first_bias(global_state))
+        return (hidden * self.second_weights(global_state).abs()).sum(-1) + self.value(global_state).squeeze(-1)
+
+
+class MixerStar(nn.Module):
+    """Weighted QMIX's unrestricted mixer (Rashid et al., 2020, arXiv:2006.10800): Q* = MLP([s, q]) + V(s)."""
+
+    def __init__(self, num_agents: int, state_size: int, width: int = 256) -> None:
+        super().__init__()
+        self.joint = MLP(state_size + num_agents, [width] * 3, "relu", 1)
+        self.value = MLP(state_size, [width], "relu", 1)
+
+    def forward(self, utilities: Tensor, global_state: Tensor) -> Tensor:
+        return (self.joint(torch.cat([global_state, utilities], -1)) + self.value(global_state)).squeeze(-1)
