@@ -26,6 +26,7 @@ from rl_lightning.policies.base import Policy
 from rl_lightning.runtime.checkpoint import KEY, AtomicCheckpointIO, read_checkpoint
 from rl_lightning.runtime.clock import show_steps
 from rl_lightning.runtime.config import describe_hparams, outermost_argument_names, run_config
+from rl_lightning.runtime.strategies import limit_threads
 from rl_lightning.runtime.support import step_hooks
 
 # Compiling takes up to a minute, and saves about a millisecond an update.
@@ -137,6 +138,7 @@ class Algorithm(LightningModule, ABC):
             persistence.check_spaces(self.policy.spaces, data.spaces, training=fitting)
         else:
             self.build(data.spaces)
+        limit_threads(self.trainer, self)
         if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             self.trainer.strategy.checkpoint_io = AtomicCheckpointIO()
         if fitting:

@@ -50,6 +50,7 @@ class EnvDataModule(LightningDataModule):
         native_vector: Make the id's own vectorised implementation, rather than `num_envs` single envs.
         multi_agent: Whether Tuple spaces have an entry per agent. By default they do if the env has `n_agents`.
         team_reward: Whether a team earns the `sum` or the `mean` of its agents' rewards.
+        use_global_state: Record a team env's `state()`. Without it, the agents' observations stand in.
         atari: Standard Atari preprocessing: no-op starts, 4 frames a step, grey, 84×84. It also makes
             `frame_stack` default to 4 and `clip_rewards` to true.
         action_repeat: Apply each action this many times.
@@ -88,6 +89,7 @@ class EnvDataModule(LightningDataModule):
         native_vector: bool = False,
         multi_agent: bool | None = None,
         team_reward: Literal["sum", "mean"] = "sum",
+        use_global_state: bool = True,
         atari: bool = False,
         action_repeat: int = 1,
         frame_stack: int | None = None,
@@ -138,17 +140,17 @@ class EnvDataModule(LightningDataModule):
                 raise ConfigError(f"info_metrics cannot use the name {key!r}, which is taken. Rename it in the env.")
         self.seed = _optional_count("seed", seed, 0)
 
-        repeat = checks.count("action_repeat", action_repeat)
         self._recipe = EnvRecipe(
-            env,
-            env_kwargs or {},
-            wrappers or (),
-            atari,
-            repeat,
-            native_vector,
-            multi_agent,
-            checks.one_of("team_reward", team_reward, ("sum", "mean")),
-            self.drop_observations,
+            env=env,
+            kwargs=env_kwargs or {},
+            wrappers=wrappers or (),
+            atari=atari,
+            action_repeat=checks.count("action_repeat", action_repeat),
+            native_vector=native_vector,
+            multi_agent=multi_agent,
+            team_reward=checks.one_of("team_reward", team_reward, ("sum", "mean")),
+            use_global_state=use_global_state,
+            drop=self.drop_observations,
         )
         self._eval_recipe = replace(
             self._recipe,

@@ -117,8 +117,8 @@ class ActionCodec:
         return bool(mask[self._mask_starts + action[: len(self.sizes)].astype(np.int64)].all())
 
     def is_stuck(self, masks: np.ndarray) -> np.ndarray:
-        """For masks [batch, mask_size], whether some variable has no legal choice: [batch]."""
-        return np.logical_not(np.logical_or.reduceat(masks, self._mask_starts, axis=1).all(axis=1))
+        """For masks [batch, mask_size], whether each variable has no legal choice: [batch, variables]."""
+        return ~np.logical_or.reduceat(masks, self._mask_starts, axis=1)
 
 
 def _flatten(mask: Any, space: Any) -> np.ndarray:

@@ -68,16 +68,16 @@ class Envs(ABC):
 
 
 def check_arrival(spaces: Spaces, columns: Columns, over: np.ndarray | None, first_index: int = 0) -> None:
-    """Check observations and masks. Where the episode is `over`, a mask with no legal action is lifted."""
+    """Check observations and masks. Where the episode is `over`, a variable with no legal choice is freed."""
     spaces.observation.check(columns, first_index)
     if "action_mask" in columns and (stuck := spaces.action.is_stuck(columns["action_mask"])).any():
-        playing = stuck if over is None else stuck & ~over
+        playing = stuck.any(axis=1) & (True if over is None else ~over)
         if playing.any():
             raise EnvError(
                 f"Env {first_index + playing.argmax()}: the action mask allows no action, but the episode "
                 "goes on. Allow at least one action, or end the episode"
             )
-        columns["action_mask"][stuck] = True
+        columns["action_mask"] |= stuck.repeat(spaces.action.sizes, axis=1)
 
 
 def check_step(spaces: Spaces, step: Step, over: np.ndarray, first_index: int = 0) -> None:

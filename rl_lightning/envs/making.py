@@ -13,8 +13,9 @@ from rl_lightning.envs.base import Envs
 from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.multi_agent import TeamEnv, has_tuple_of_agents, is_pettingzoo
 from rl_lightning.envs.native import NativeEnvs
+from rl_lightning.envs.quirks import mend
 from rl_lightning.envs.tasks import TASKS
-from rl_lightning.envs.wrappers import ActionRepeat, FreshStart
+from rl_lightning.envs.wrappers import ActionRepeat
 from rl_lightning.errors import ConfigError, RLLightningError, did_you_mean
 from rl_lightning.naming import call_checked, import_user_module, resolve_factory
 
@@ -41,6 +42,7 @@ class EnvRecipe:
     native_vector: bool = False
     multi_agent: bool | None = None
     team_reward: str = "sum"
+    use_global_state: bool = True
     drop: Sequence[str] = ()
 
     def make(self, num_envs: int = 1) -> gym.Env | VectorEnv:
@@ -60,7 +62,7 @@ class EnvRecipe:
             for wrapper in wrappers:
                 env = call_checked(wrapper, "A wrapper", env)
             if is_pettingzoo(env) or (isinstance(env, gym.Env) and has_tuple_of_agents(env, self.multi_agent)):
-                env = TeamEnv(env, self.drop, self.team_reward)
+                env = TeamEnv(env, self.drop, self.team_reward, self.use_global_state)
         except RLLightningError:
             raise
         except (gym.error.Error, ImportError, TypeError, ValueError) as error:
@@ -83,7 +85,7 @@ class EnvRecipe:
         kwargs = {"frameskip": 1, **self.kwargs} if self.atari else self.kwargs
         # Every step is checked here anyway, with errors where Gymnasium's checker only warns.
         env = gym.make(target, **{"disable_env_checker": True, **kwargs})
-        return FreshStart.where_needed(env)
+        return mend(env)
 
 
 def _cause(error: Exception) -> str:
@@ -106,8 +108,8 @@ def _locate(name: str) -> str | Callable[..., Any]:
         _register_suite(name)
     if name not in gym.registry and not any(known.startswith(f"{name}-v") for known in gym.registry):
         hint = did_you_mean(name, [*gym.registry, *TASKS, *(dir(module) if module_name else ())])
-        mend = hint or " For an env of your own, write my_module:make_env or my_module:MyEnv-v0."
-        raise ConfigError(f"There is no env {name!r}{f' in {module_name}' if module_name else ''}.{mend}")
+        advice = hint or " For an env of your own, write my_module:make_env or my_module:MyEnv-v0."
+        raise ConfigError(f"There is no env {name!r}{f' in {module_name}' if module_name else ''}.{advice}")
     return name
 
 

@@ -44,12 +44,15 @@ class TeamEnv(gym.Env):
         env: A PettingZoo parallel env, or a Gymnasium env with Tuple spaces.
         drop: Entries to leave out of each agent's observation.
         team_reward: Whether the team earns the `sum` or the `mean` of its agents' rewards.
+        use_state: Whether to ask the env for its global state.
     """
 
-    def __init__(self, env: Any, drop: Sequence[str] = (), team_reward: str = "sum") -> None:
+    def __init__(self, env: Any, drop: Sequence[str] = (), team_reward: str = "sum", use_state: bool = True) -> None:
         self.env, self._averages = env, team_reward == "mean"
         as_tuples = isinstance(env, gym.Env)
-        self._state = getattr(env.unwrapped if as_tuples else env, "state", None)
+        self._state = getattr(env.unwrapped if as_tuples else env, "state", None) if use_state else None
+        self._state_space = getattr(env.unwrapped, "state_space", None)
+        self._masked_agents: set[Any] = set()
         if as_tuples:
             observations, actions = dict(enumerate(env.observation_space)), dict(enumerate(env.action_space))
         else:
@@ -67,13 +70,19 @@ class TeamEnv(gym.Env):
         # PettingZoo's base class has a `state` that only raises.
         if not callable(self._state) or self._state.__qualname__ == "ParallelEnv.state":
             return 0
-        if (space := getattr(self.env.unwrapped, "state_space", None)) is not None:
-            return int(np.prod(space.shape))
+        if self._state_space is not None:
+            return spaces.flatdim(self._state_space)
         self.env.reset(seed=0)
         try:
             return int(np.size(self._state()))
         except NotImplementedError:
             return 0
+
+    def _read_state(self) -> Any:
+        state, space = self._state(), self._state_space  # type: ignore[misc]
+        if isinstance(space, spaces.Box):
+            return state / 255 if space.dtype == np.uint8 and space.high.flat[0] == 255 else state
+        return state if space is None else spaces.flatten(space, state)
 
     @property
     def unwrapped(self) -> Any:
@@ -89,14 +98,13 @@ class TeamEnv(gym.Env):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observations, rewards, ended, cut, infos = self.env.step(self.team.split(action, self._playing()))
         if self.team.as_tuples:
-            present, terminated = self.team.agents, bool(np.all(ended))
-            truncated = not terminated and bool(np.all(np.logical_or(ended, cut)))
+            ended, cut = (dict(enumerate(np.broadcast_to(flags, len(self.team)))) for flags in (ended, cut))
         else:
             rewards = list(rewards.values())
-            present = self.env.agents
-            # The agents that ran out of time still have a future to bootstrap from.
-            stopped = [] if present else [agent for agent, flag in cut.items() if flag and not ended.get(agent)]
-            terminated, truncated, present = not present and not stopped, bool(stopped), present or stopped
+        present = [agent for agent in self._playing() if not (ended.get(agent) or cut.get(agent))]
+        # The agents that ran out of time still have a future to bootstrap from.
+        stopped = [] if present else [agent for agent, flag in cut.items() if flag and not ended.get(agent)]
+        terminated, truncated, present = not present and not stopped, bool(stopped), present or stopped
         reward = float(np.sum(rewards)) / (max(1, np.size(rewards)) if self._averages else 1)
         observation, info = self._joint(observations, infos, present)
         return observation, reward, terminated, truncated, info
@@ -108,11 +116,14 @@ class TeamEnv(gym.Env):
         if team.as_tuples and "action_mask" in infos:
             own_infos = {agent: {"action_mask": mask} for agent, mask in team.by_agent(infos["action_mask"]).items()}
         masks = {agent: given_mask(seen, own_infos.get(agent, {})) for agent, seen in observations.items()}
-        state = self._state() if team.state_size and present else None  # type: ignore[misc]
+        joint = team.join(observations, masks, self._read_state() if team.state_size and present else None)
+        self._masked_agents.update(agent for agent, mask in masks.items() if mask is not None)
+        if team.sizes and self._masked_agents and self._masked_agents.isdisjoint(present):
+            joint["action_mask"] = team.legal.ravel()
         # A figure goes by its agent's name, or alone for the first agent's.
         first = next((each for each in own_infos.values() if isinstance(each, Mapping)), {})
         info = {name: value for name, value in {**first, **infos}.items() if name != "action_mask"}
-        return team.join(observations, masks, state), info
+        return joint, info
 
     def render(self) -> Any:
         return self.env.render()

@@ -27,20 +27,3 @@ class ActionRepeat(gym.Wrapper):
             if terminated or truncated:
                 break
         return observation, total, terminated, truncated, {**info, REPEATED_INFOS: infos}
-
-
-class FreshStart(gym.Wrapper):
-    """Clears what some envs carry over from their last episode, so that a seed alone decides how one goes."""
-
-    @classmethod
-    def where_needed(cls, env: gym.Env) -> gym.Env:
-        return cls(env) if type(env.unwrapped).__module__.startswith(("minatar.", "lbforaging.")) else env
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        env: Any = self.unwrapped
-        if hasattr(env, "game"):
-            env.game.last_action = 0  # MinAtar's sticky action.
-        else:
-            for player in env.players:
-                player.position = None  # Level-based foraging keeps new players off the old ones' cells.
-        return self.env.reset(seed=seed, options=options)

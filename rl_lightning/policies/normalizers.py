@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning import ranks
-from rl_lightning.envs.observations import Columns, Entry
+from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.spaces import Spaces
 
 CLIP = 10.0
@@ -45,12 +45,12 @@ class RunningMoments:
 
 
 class _Standardizer(nn.Module):
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, name: str, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.name = entry.name
-        self.moments = RunningMoments(entry.shape)
-        self.mean = nn.Buffer(torch.zeros(entry.shape), persistent=False)
-        self.std = nn.Buffer(torch.ones(entry.shape), persistent=False)
+        self.name = name
+        self.moments = RunningMoments(shape)
+        self.mean = nn.Buffer(torch.zeros(shape), persistent=False)
+        self.std = nn.Buffer(torch.ones(shape), persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
         return ((values - self.mean) / self.std).clamp(-CLIP, CLIP)
@@ -72,12 +72,15 @@ class ObservationNormalizer(nn.Module):
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
-        entries = spaces.observation.entries if spaces.normalize_observations else []
-        if team := spaces.team:
-            # A stack of the agents' images need not look like an image.
-            images = {f"observation.{team.key(entry)}" for entry in team.own.entries if entry.is_image}
-            entries = [entry for entry in entries if entry.name not in images]
-        self._standardizers = [_Standardizer(e) for e in entries if e.kind == "vector" and e.dtype != bool]
+        entries, team = spaces.observation.entries, spaces.team
+        # The agents share their statistics, as they share their network.
+        own = {f"observation.{team.key(entry)}": entry for entry in team.own.entries} if team else {}
+        self._standardizers = [
+            _Standardizer(name, entry.shape)
+            for name, entry in ({entry.name: entry for entry in entries} | own).items()
+            if spaces.normalize_observations and entry.kind == "vector" and entry.dtype != bool
+        ]
+        self._by_agent = set(own)
         self.standardizers = nn.ModuleList(self._standardizers)
 
     @property
@@ -89,7 +92,10 @@ class ObservationNormalizer(nn.Module):
 
     def update(self, rows: Columns) -> None:
         for standardizer in self._standardizers:
-            standardizer.moments.update(rows[standardizer.name][rows["valid"]])
+            seen = rows["valid"]
+            if standardizer.name in self._by_agent:
+                seen = seen[:, None] & rows["observation.alive"]
+            standardizer.moments.update(rows[standardizer.name][seen])
             standardizer.refresh()
 
 

@@ -28,6 +28,7 @@ from rl_lightning.runtime.lifeline import GRACE_SECONDS, RESUME, is_lost_contact
 Reserve = Callable[[Trainer, EnvDataModule], AbstractContextManager[None]]
 
 _PARENT = "RL_LIGHTNING_PARENT_PID"
+_WEIGHTS_WORTH_THREADS = 256 * 256
 _POLL_SECONDS = 0.5
 _EXIT_SECONDS = 30.0
 
@@ -131,6 +132,17 @@ class _RankRunner(_Runner):
                 # The lifeline then says which rank, and why.
                 raise RankError(f"Lost contact with another rank. {RESUME}") from error
             raise
+
+
+def limit_threads(trainer: Trainer, model: torch.nn.Module) -> None:
+    """Give a small network one thread. More only wait for each other, many times over on a busy machine.
+
+    Only under these strategies, which put the count back when the run ends.
+    """
+    if isinstance(trainer.strategy, OneRank | ManyRanks) and "OMP_NUM_THREADS" not in os.environ:
+        convolves = any(parameter.ndim > 3 for parameter in model.parameters())
+        if not convolves and all(parameter.numel() < _WEIGHTS_WORTH_THREADS for parameter in model.parameters()):
+            torch.set_num_threads(1)
 
 
 def _watch_children_start(children: list[subprocess.Popen[bytes]]) -> None:

@@ -211,3 +211,46 @@ def test_tuple_spaces_are_agents_only_if_the_env_or_the_user_says_so():
 def test_what_cannot_work_is_refused_with_the_reason(model, data, error, message):
     with pytest.raises(error, match=message):
         fit(model(), total_steps=10, **data)
+
+
+def test_statistics_come_from_playing_agents_only():
+    model = small("a2c", rollout_steps=4)
+    fit(model, Shifts, 4, normalize_observations=True)
+    (standardizer,) = model.policy.normalizer.standardizers
+    assert standardizer.moments.mean == pytest.approx(np.mean([0, 0, 1, 1, 2, 3, 3]))
+
+
+def test_the_only_agent_with_a_mask_may_leave():
+    assert score(fit(small("a2c"), partial(Shifts, masks={"b": [0, 1]}), 8, test_episodes=1)) == 7
+
+
+class Careless(Shifts):
+    """Truncates everyone at once but keeps its `agents`, frees only one mask, and has a nested state."""
+
+    state_space = spaces.Dict(side=spaces.Discrete(3), time=UNIT)
+
+    def state(self):
+        return {"side": 2, "time": [self.time]}
+
+    def step(self, actions):
+        observations, rewards, terminated, _, infos = super().step(actions)
+        return observations, rewards, terminated, dict.fromkeys(actions, True), infos | {"b": {"action_mask": [0, 0]}}
+
+
+def test_flags_end_an_episode_and_a_final_mask_is_freed_agent_by_agent():
+    env = partial(Careless, masks={"a": [0, 1], "b": [1, 1]})
+    (rollout,) = batches_of(A2C, env, 1, {"rollout_steps": 1})
+    assert rollout["truncated"][0, 0]
+    assert rollout["action_mask"][0, 1, :2].tolist() == [[False, True], [True, True]]
+    assert rollout["global_state"][0, 1].tolist() == [0, 0, 1, 1]
+    (rollout,) = batches_of(A2C, env, 1, {"rollout_steps": 1}, use_global_state=False)
+    assert rollout["global_state"][0, 1].tolist() == [1, 1, 0]
+
+
+@pytest.mark.parametrize("name", ["Foraging-5x5-2p-1f-v3", "rware-tiny-2ag-v2"])
+def test_a_time_out_is_a_truncation(name):
+    env = EnvRecipe(name).make()
+    env.reset(seed=0)
+    while not any(flags := env.step((np.zeros(2),))[2:4]):
+        pass
+    assert flags == (False, True)

@@ -262,3 +262,15 @@ def test_gpus_for_no_workers_are_refused(machine):
     machine(1)
     with pytest.raises(ConfigError, match="no workers"):
         make_trainer(resources=Resources(0, 1), **QUIET).fit(A2C(), cartpole(workers=0))
+
+
+@pytest.mark.parametrize(("width", "expected"), [(64, 1), (256, 2)])
+def test_a_small_network_gets_one_thread_while_it_runs(width, expected, monkeypatch, request):
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(2), raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    seen = []
+    look = LambdaCallback(on_train_start=lambda *_: seen.append(torch.get_num_threads()))
+    make_trainer(callbacks=look, **QUIET).fit(A2C(hidden_sizes=[width] * 2), EnvDataModule(Constant, total_steps=0))
+    assert (seen, torch.get_num_threads()) == ([expected], 2)
