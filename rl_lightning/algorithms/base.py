@@ -241,6 +241,8 @@ class Algorithm(LightningModule, ABC):
 
     def on_validation_epoch_end(self) -> None:
         self._report("val")
+        # The speed curve is about training.
+        self._last_point = self.steps, time.perf_counter()
 
     def on_test_epoch_start(self) -> None:
         Algorithm.on_validation_epoch_start(self)

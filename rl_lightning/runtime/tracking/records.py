@@ -86,6 +86,8 @@ def provenance(folder: Path) -> dict[str, str]:
 
     with suppress(OSError, subprocess.SubprocessError):
         tags["mlflow.source.git.commit"] = git("rev-parse", "HEAD").decode()
+        # MLflow's page shows the commit only beside a source.
+        tags["mlflow.source.name"], tags["mlflow.source.type"] = "rl-lightning", "LOCAL"
         changes = git("status", "--porcelain", "--untracked-files=no")
         tags["mlflow.source.git.dirty"] = "true" if changes else "false"
     return tags
