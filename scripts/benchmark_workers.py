@@ -7,6 +7,7 @@ with PPO's default network on one thread. Times are wall-clock, so it needs two 
 """
 
 import argparse
+import multiprocessing
 import statistics
 import subprocess
 import sys
@@ -70,6 +71,19 @@ def ours(stack: ExitStack, work: int, num_workers: int) -> Collect:
     return partial(collector.collect, ROLLOUT_STEPS)
 
 
+def _step_alone(work: int) -> None:
+    env = HeavyEnv(work)
+    env.reset()
+    for _ in range(NUM_ENVS * ROLLOUT_STEPS // NUM_WORKERS):
+        env.step(np.zeros(6))
+
+
+def ceiling(stack: ExitStack, work: int) -> Collect:
+    """The same steps in bare processes, with no policy and no waiting: virtual cores often share a real one."""
+    pool = stack.enter_context(multiprocessing.get_context("spawn").Pool(NUM_WORKERS))
+    return partial(pool.map, _step_alone, [work] * NUM_WORKERS, 1)
+
+
 def peer(stack: ExitStack, work: int, python: str) -> Collect:
     command = [python, __file__, "--as-peer", "--work", str(work)]
     process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0))
@@ -127,11 +141,12 @@ def main() -> int:
     with ExitStack() as stack:
         collectors = {"SubprocVecEnv": peer(stack, args.work, args.peer_python)} if args.peer_python else {}
         collectors |= {"no workers": ours(stack, args.work, 0), workers: ours(stack, args.work, NUM_WORKERS)}
-        rates = steps_per_second(collectors)
+        rates = steps_per_second(collectors | {"bare processes": ceiling(stack, args.work)})
 
     print(f"{NUM_ENVS} envs, {args.work:,} loop turns a step")
     for name, rate in rates.items():
-        print(f"{name:<14}{rate:>9,.0f} steps/s{1e3 / rate:>8.2f} ms a step")
+        print(f"{name:<15}{rate:>9,.0f} steps/s{1e3 / rate:>8.2f} ms a step")
+    print(f"The machine's ceiling: {rates['bare processes'] / rates['no workers']:.2f}×")
     missed = False
     for name, target in (("no workers", MIN_SPEED_UP), ("SubprocVecEnv", 1.0)):
         if name in rates:
