@@ -26,6 +26,12 @@ def count(name: str, value: Any, minimum: int = 1, maximum: int | None = None) -
     return int(value)
 
 
+def odd(name: str, value: Any, minimum: int = 1) -> int:
+    if count(name, value, minimum, MAX_LAYER_WIDTH) % 2 == 0:
+        raise ConfigError(f"{name} must be odd, not {value}.")
+    return int(value)
+
+
 def number(name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf) -> float:
     """A finite number in a closed range."""
     if not _is_finite(value) or not minimum <= value <= maximum:

@@ -15,6 +15,10 @@ class ConfigError(RLLightningError, ValueError):
     """An argument, config file, space or pairing that cannot work."""
 
 
+class DemonstrationError(ConfigError):
+    """Demonstrations that are missing, damaged, or do not fit the env."""
+
+
 class CheckpointError(RLLightningError, ValueError):
     """A checkpoint that cannot be read, trusted or written."""
 

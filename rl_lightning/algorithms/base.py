@@ -3,6 +3,7 @@
 import time
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from os import PathLike
 from typing import Any, Literal, Self
 
@@ -15,8 +16,9 @@ from rl_lightning import checks, randomness, ranks
 from rl_lightning.algorithms import persistence
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape, remaining
 from rl_lightning.algorithms.update import Loss, Update, has_compiler
+from rl_lightning.data.demonstrations.held_out import HeldOutEpisode
 from rl_lightning.data.evaluation import Episode, summarize
-from rl_lightning.data.layout import Replay, Rollouts
+from rl_lightning.data.layout import Experience
 from rl_lightning.data.module import EnvDataModule
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
@@ -49,6 +51,7 @@ class Algorithm(LightningModule, ABC):
     Args:
         lr: Learning rate.
         lr_schedule: How the learning rate falls to zero over `total_steps`.
+        lr_warmup_steps: Steps over which it first rises from zero.
         gamma: Discount per step.
         max_grad_norm: Scale gradients down to this norm.
         compile: Compile the update. `auto` does for long runs, if there is a C++ compiler.
@@ -66,6 +69,7 @@ class Algorithm(LightningModule, ABC):
         *,
         lr: float = 3e-4,
         lr_schedule: Shape = "constant",
+        lr_warmup_steps: int = 0,
         gamma: float = 0.99,
         max_grad_norm: float | None = None,
         compile: bool | Literal["auto"] = "auto",
@@ -78,13 +82,16 @@ class Algorithm(LightningModule, ABC):
         self.automatic_optimization = False
         self.lr = checks.positive("lr", lr)
         self.lr_schedule = check_shape("lr_schedule", lr_schedule)
+        self.lr_warmup_steps = checks.count("lr_warmup_steps", lr_warmup_steps, 0)
         self.gamma = checks.fraction("gamma", gamma)
         self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
         self.compile_update = checks.one_of("compile", compile, ("auto", True, False))
         self.steps = 0
         self.updates: dict[str, Update] = {}
         self.episodes: list[Episode] = []
+        self._held_out: list[Episode] = []
         self._resumed: dict[str, Any] = {}
+        self._is_blank = True
 
     # What an algorithm writes.
 
@@ -93,7 +100,7 @@ class Algorithm(LightningModule, ABC):
         """Make the networks and set `self.policy`. Raise `ConfigError` for spaces that cannot work."""
 
     @abstractmethod
-    def experience(self) -> Rollouts | Replay:
+    def experience(self) -> Experience:
         """What the DataModule is to feed it."""
 
     def loss(self, batch: Tensors) -> tuple[torch.Tensor, Tensors]:
@@ -103,6 +110,17 @@ class Algorithm(LightningModule, ABC):
     def losses(self) -> dict[str, Loss]:
         """A named loss for each optimiser, in their order. `self.updates` has the same names."""
         return {"total": self.loss}
+
+    def held_out_loss(self, batch: Tensors) -> torch.Tensor:
+        """What `val/loss` averages over held-out demonstrations. By default, the first loss."""
+        return next(iter(self.losses().values()))(batch)[0]
+
+    def adapt_spaces(self, spaces: Spaces) -> Spaces:
+        """The spaces to `build` for, if the algorithm stacks or normalises observations in a way of its own."""
+        return spaces
+
+    def initialize(self, demonstrations: Iterable[Tensors]) -> None:
+        """Called once on a model that took no checkpoint's weights, with any demonstrations less their images."""
 
     def configure_optimizers(self) -> Any:
         return self.adam(self)
@@ -135,15 +153,18 @@ class Algorithm(LightningModule, ABC):
     def configure_model(self) -> None:
         data, fitting = self._data, self.trainer.state.fn == "fit"
         if hasattr(self, "policy"):
-            persistence.check_spaces(self.policy.spaces, data.spaces, training=fitting)
+            persistence.check_spaces(self.policy.spaces, self.adapt_spaces(data.spaces), training=fitting)
         else:
-            self.build(data.spaces)
+            self.build(self.adapt_spaces(data.spaces))
         limit_threads(self.trainer, self)
         if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             self.trainer.strategy.checkpoint_io = AtomicCheckpointIO()
         if fitting:
             self._resumed = {}
             data.connect(self.policy, self.experience(), self.gamma)
+            if self._is_blank and not self.trainer.ckpt_path:
+                self.initialize(data.feed.demonstrations())
+            self._is_blank = False
 
     def on_fit_start(self) -> None:
         if self.trainer.lr_scheduler_configs:
@@ -174,7 +195,7 @@ class Algorithm(LightningModule, ABC):
                 raise ConfigError("compile=true needs a C++ compiler, and none was found. Install g++, or use auto.")
             return bool(self.compile_update)
         feed, clock = self._data.feed, self._data.clock
-        per_batch = self.updates_per_batch(feed.round_steps // self.trainer.world_size)
+        per_batch = self.updates_per_batch(feed.round_steps(clock.total_steps) // self.trainer.world_size)
         updates = feed.count_batches(clock.steps + clock.steps_left) * per_batch
         pays = updates >= MIN_UPDATES_TO_COMPILE and not self.trainer.fast_dev_run  # type: ignore[attr-defined]
         # A resumed run keeps its mode, since the two round differently.
@@ -212,14 +233,16 @@ class Algorithm(LightningModule, ABC):
 
     def _follow_schedules(self) -> None:
         progress = self._data.clock.progress
+        share = remaining(self.lr_schedule, progress) * min(1, (self.steps + 1) / (self.lr_warmup_steps + 1))
         for group, settings in zip(self._groups, self._optimizer_settings, strict=True):
-            group["lr"] = settings["lr"] * remaining(self.lr_schedule, progress)
+            group["lr"] = settings["lr"] * share
         for schedule in self._schedules:
             schedule.move_to(progress)
 
     def _log_training_curves(self) -> None:
         (steps, moment), self._last_point = self._last_point, (self.steps, time.perf_counter())
-        metrics = {f"train/{name}": mean for name, mean in self._data.feed.collector.episodes.pop_means().items()}
+        episodes = self._data.training_episodes
+        metrics = {f"train/{name}": mean for name, mean in (episodes.pop_means() if episodes else {}).items()}
         for update in self.updates.values():
             metrics |= update.pop_means()
         metrics["train/lr"] = self._groups[0]["lr"]
@@ -232,12 +255,15 @@ class Algorithm(LightningModule, ABC):
     # Evaluating.
 
     def on_validation_epoch_start(self) -> None:
-        self.episodes = []
+        self.episodes, self._held_out = [], []
         if self.trainer.state.fn != "fit":
             show_steps(self.trainer, self.steps)
 
-    def validation_step(self, episodes: list[Episode]) -> None:
-        self.episodes += episodes
+    def validation_step(self, episodes: list[Episode] | HeldOutEpisode) -> None:
+        if isinstance(episodes, HeldOutEpisode):
+            self._held_out += episodes.score(self.held_out_loss, self.device)
+        else:
+            self.episodes += episodes
 
     def on_validation_epoch_end(self) -> None:
         self._report("val")
@@ -247,16 +273,19 @@ class Algorithm(LightningModule, ABC):
     def on_test_epoch_start(self) -> None:
         Algorithm.on_validation_epoch_start(self)
 
-    def test_step(self, episodes: list[Episode]) -> None:
-        self.episodes += episodes
+    def test_step(self, episodes: list[Episode] | HeldOutEpisode) -> None:
+        Algorithm.validation_step(self, episodes)
 
     def on_test_epoch_end(self) -> None:
         self._report("test")
 
     def _report(self, stage: str) -> None:
-        everyones = [episode for share in ranks.gather(self.episodes) for episode in share]
-        self.episodes = sorted(everyones, key=lambda episode: episode["episode"])
-        metrics = {f"{stage}/{name}": mean for name, mean in summarize(self.episodes).items()}
+        played, held_out = (
+            sorted((episode for share in shares for episode in share), key=lambda episode: episode["episode"])
+            for shares in zip(*ranks.gather((self.episodes, self._held_out)), strict=True)
+        )
+        self.episodes = played or held_out
+        metrics = {f"{stage}/{name}": mean for name, mean in (summarize(played) | summarize(held_out)).items()}
         # The ranks already agree, but Lightning warns unless it reduces. A maximum does not round.
         self.log_dict(metrics, sync_dist=True, reduce_fx="max")
 
@@ -266,7 +295,7 @@ class Algorithm(LightningModule, ABC):
         persistence.save(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._resumed = persistence.restore(self, checkpoint)
+        self._resumed, self._is_blank = persistence.restore(self, checkpoint), False
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -299,4 +328,4 @@ class Algorithm(LightningModule, ABC):
             self.build(Spaces.rebuild(checkpoint[KEY]["spaces"]))
         persistence.check_weights(self, checkpoint)
         self.load_state_dict(checkpoint["state_dict"])
-        self.steps = checkpoint[KEY]["steps"]
+        self.steps, self._is_blank = checkpoint[KEY]["steps"], False

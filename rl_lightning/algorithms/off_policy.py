@@ -1,4 +1,4 @@
-"""What the algorithms that learn action values from replay share."""
+"""What the algorithms that learn from replay share."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,31 +19,52 @@ from rl_lightning.objectives.returns import n_step_return
 MAX_N_STEP = 1_000
 
 
-class OffPolicyAlgorithm(Algorithm):
-    """Learns action values from a replay buffer, with a target network.
+class ReplayAlgorithm(Algorithm):
+    """Learns from a replay buffer, with a target network.
 
     Args:
         batch_size: Samples in an update.
         replay_ratio: Updates per step, for any number of envs.
         round_steps: Steps to collect before making their updates, rounded up to one step of every env.
-        hidden_sizes: Widths of the MLPs.
         warmup_steps: Steps of random actions before the first update.
+    """
+
+    target: nn.Module
+
+    def __init__(
+        self, *, batch_size: int, replay_ratio: float, round_steps: int, warmup_steps: int = 100, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        # Makes the declaration, given a window and a default buffer.
+        self.replay = partial(
+            Replay,
+            batch_size=checks.count("batch_size", batch_size, maximum=checks.MAX_ROWS),
+            round_steps=checks.count("round_steps", round_steps, maximum=checks.MAX_ROWS),
+            replay_ratio=checks.positive("replay_ratio", replay_ratio),
+            warmup_steps=checks.count("warmup_steps", warmup_steps, 0),
+        )
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        # Only now, because Lightning warns of any module that starts a fit without dropout and batch statistics.
+        self.target.eval()
+
+
+class OffPolicyAlgorithm(ReplayAlgorithm):
+    """Learns action values of encoded observations.
+
+    Args:
+        hidden_sizes: Widths of the MLPs.
         encoder: `auto`, `mlp`, `conv`, `impala`, or your own: an import path, `{class_path, init_args}` or a module.
         channels: Widths of the convolutions that encode images.
         image_features: Size of an encoded image.
         activation: Activation of the MLPs: relu, tanh, elu, gelu, silu or mish.
     """
 
-    target: nn.Module
-
     def __init__(
         self,
         *,
-        batch_size: int,
-        replay_ratio: float,
-        round_steps: int,
         hidden_sizes: Sequence[int],
-        warmup_steps: int = 100,
         encoder: EncoderSpec = "auto",
         channels: Sequence[int] | None = None,
         image_features: int | None = None,
@@ -58,19 +79,6 @@ class OffPolicyAlgorithm(Algorithm):
             "channels": channels,
             "image_features": image_features,
         }
-        # Makes the declaration, given a window and a default buffer.
-        self.replay = partial(
-            Replay,
-            batch_size=checks.count("batch_size", batch_size, maximum=checks.MAX_ROWS),
-            round_steps=checks.count("round_steps", round_steps, maximum=checks.MAX_ROWS),
-            replay_ratio=checks.positive("replay_ratio", replay_ratio),
-            warmup_steps=checks.count("warmup_steps", warmup_steps, 0),
-        )
-
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        # Only now, because Lightning warns of any module that starts a fit without dropout and batch statistics.
-        self.target.eval()
 
 
 class NStepAlgorithm(OffPolicyAlgorithm):

@@ -25,7 +25,9 @@ _FIXED_AT_THE_START = (
     "model.init_args.std_mode",
     "model.init_args.initial_std",
     "model.init_args.initial_entropy_coef",
+    "model.init_args.scaling",
     "data.seed",
+    "data.demo_prefill",
     "data.clip_rewards",
     "data.buffer.init_args.seed",
 )
@@ -68,7 +70,7 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
     saved_name = record["config"]["model"]["class_path"].rpartition(".")[2]
     if resuming and saved_name not in (cls.__name__ for cls in type(model).__mro__):
         raise CheckpointError(f"{trainer.ckpt_path} holds a run of {saved_name}. Resume it with one. {_FINE_TUNE}")
-    check_spaces(spaces, trainer.datamodule.spaces, training=resuming)
+    check_spaces(spaces, model.adapt_spaces(trainer.datamodule.spaces), training=resuming)
     if not resuming and spaces.describe() != model.policy.spaces.describe():
         model.build(spaces)
     check_weights(model, checkpoint)

@@ -4,6 +4,7 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib import import_module
 
 from rl_lightning import __version__
 from rl_lightning.cli.arguments import read_arguments
@@ -14,9 +15,11 @@ COMMANDS = {
     "fit": "Train an algorithm, resume a run, or fine-tune a checkpoint.",
     "validate": "Play the validation episodes with a checkpoint's policy.",
     "test": "Play the test episodes with a checkpoint's policy.",
+    "collect": "Record a policy's episodes as a Minari dataset.",
     "presets": "List the tuned configs that --config takes by name.",
 }
 
+_TRAINER_COMMANDS = ("fit", "validate", "test")
 _COMMAND_LINES = "\n".join(f"  {command:10}{summary}" for command, summary in COMMANDS.items())
 _HELP = f"""\
 usage: rl-lightning COMMAND [--config PRESET_OR_FILE] [--KEY VALUE ...]
@@ -60,7 +63,10 @@ def _run(command: str = "--help", *argv: str) -> None:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
         with without_banners():
-            TrainingCLI(command, arguments).run()
+            if command in _TRAINER_COMMANDS:
+                TrainingCLI(command, arguments).run()
+            else:
+                import_module(f"{__name__}.{command}").run(arguments)
     else:
         hint = "" if command.startswith("-") else did_you_mean(command, COMMANDS)
         raise ConfigError(f"Start with a command ({', '.join(COMMANDS)}), not {command!r}.{hint}")

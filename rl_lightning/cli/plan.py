@@ -56,10 +56,11 @@ class Plan:
     Attributes:
         model: The algorithm's call, or None if none is named. `data`, `trainer` and `run` are calls too.
         calls: Every call, nested ones included.
+        options: The command's own top-level keys, as an instance of the dataclass that it gave.
         notes: What the user should know about how the layers merged.
     """
 
-    def __init__(self, command: str, layers: list[Value]) -> None:
+    def __init__(self, command: str, layers: list[Value], options: type | None = None) -> None:
         self.command = command
         self.saved: SavedRun | None = None
         self._resolver = resolver = Resolver(self._before_import)
@@ -77,6 +78,8 @@ class Plan:
             self.saved = SavedRun(path, layers, self.start.trust_checkpoint)
             given = entries([self.saved.layer(command, bool(self.start.init_from)), *layers], "")
         model, data, trainer, seed = (given.pop(key, []) for key in (*SECTIONS, "seed_everything"))
+        own = {each.name: given.pop(each.name, []) for each in fields(options)} if options else {}
+        self.options: Any = options and resolver.call(options, own, "").make()
         run = {key: values for key, values in given.items() if key not in start_keys}
 
         name, _, _ = split_class(model, Value.plain)
@@ -105,11 +108,17 @@ class Plan:
     def check_complete(self) -> None:
         if self.command != "fit" and not self.start.ckpt_path:
             raise ConfigError(f"{self.command} needs a trained policy. Add --ckpt_path RUN/best.ckpt.")
-        if missing := ([] if self.model else ["model"]) + self._resolver.missing:
+        if missing := ([] if self.model else ["model"]) + ["data.env"] * self._lacks_env() + self._resolver.missing:
             flags = " and ".join(f"--{key} ({_EXAMPLES[key]})" if key in _EXAMPLES else f"--{key}" for key in missing)
             if self.saved:
                 raise ConfigError(f"Add {flags}, which {self.saved.path} does not record.")
             raise ConfigError(f"Add {flags}, or start from a preset, as in `--config ppo/cartpole`.")
+
+    def _lacks_env(self) -> bool:
+        """Demonstrations need none, unless the checkpoint's run had one that it could not record."""
+        data = self.data.arguments
+        was_lost = self.saved is not None and "env" not in self.saved.config["data"]
+        return data.get("env") is None and (was_lost or data.get("demonstrations") is None)
 
     def _before_import(self, value: Value, key: str, path: str) -> None:
         if self.saved:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from jsonargparse import ArgumentParser
 from lightning import Trainer, seed_everything
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
@@ -19,6 +20,7 @@ from rl_lightning.data.module import EnvDataModule
 from rl_lightning.runtime.trainer import make_trainer
 from rl_lightning.yaml_text import write_yaml
 
+_USAGE = "%(prog)s [--config PRESET_OR_FILE] [--KEY VALUE ...]"
 _BANNER_LOGGERS = ("fabric.utilities.rank_zero", "pytorch.utilities.rank_zero", "pytorch.accelerators.cuda")
 _BANNERS = (
     "GPU available",
@@ -49,6 +51,18 @@ def without_banners() -> Iterator[None]:
             logger.removeFilter(is_news)
 
 
+def describe_command(plan: Plan, arguments: Arguments) -> bool:
+    """For a command with options of its own: answer --help or --print_config, and say whether one was asked."""
+    if arguments.help is not None:
+        parser = ArgumentParser(prog=f"rl-lightning {plan.command}", usage=_USAGE, description=COMMANDS[plan.command])
+        parser.add_class_arguments(type(plan.options))
+        parser.add_class_arguments(Start, skip={"init_from"})
+        parser.print_help()
+    elif arguments.print_config:
+        print(write_yaml(vars(plan.options) | plan.places() | plan.config()), end="")
+    return arguments.help is not None or arguments.print_config
+
+
 class TrainingCLI(LightningCLI):
     """LightningCLI's keys, help and hooks over our own merge of flags, files and checkpoints (see `Plan`)."""
 
@@ -61,7 +75,7 @@ class TrainingCLI(LightningCLI):
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
         parser = self.parser_class(
             prog=f"rl-lightning {self.command}",
-            usage="%(prog)s [--config PRESET_OR_FILE] [--KEY VALUE ...]",
+            usage=_USAGE,
             description=f"{COMMANDS[self.command]} Configs and flags apply from left to right.",
             **kwargs,
         )

@@ -84,14 +84,14 @@ class Collector:
         self.observation, self._first = step.observation, self._restarting
         return actions, step
 
-    def collect(self, steps: int, random: bool = False) -> Columns:
+    def collect(self, steps: int, random: bool = False, deterministic: bool = False) -> Columns:
         """Take `steps` steps in every env, restarting episodes as they end. Returns the rows in time order."""
         tables = []
         with self.acting():
             for begun in range(1, steps + 1):
                 self.steps_begun = begun
                 row, valid = self._situation(), ~self._restarting
-                row["action"], step = self.step(random=random)
+                row["action"], step = self.step(deterministic, random)
                 row["reward"] = step.reward.astype(np.float32)
                 row["terminated"], row["truncated"], row["valid"] = step.terminated, step.truncated, valid
                 tables.append(select(row, valid) if self.envs.restarts_on_step else row)

@@ -2,8 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -86,6 +88,19 @@ class Evaluation:
                 )
         self._unreported.difference_update(*(each.reported for each in figures))
         return [{"episode": start + i, "seed": seeds[i], **each.summary()} for i, each in enumerate(figures)]
+
+
+@dataclass
+class Joined:
+    """Several loaders as one, since Lightning would put each one's index into the names of its metrics."""
+
+    parts: Sequence[Any]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self.parts)
 
 
 def summarize(episodes: list[Episode]) -> dict[str, float]:

@@ -22,24 +22,14 @@ from rl_lightning.policies.normalizers import RewardNormalizer
 
 
 class Feed(ABC):
-    """Collects a round's steps, and hands out batches that are normalised and on the policy's device.
+    """Hands out a round's batches, normalised and on the policy's device."""
 
-    Attributes:
-        steps_per_env: The steps that each env takes in a round.
-    """
+    def __init__(self, policy: Policy, rewards: RewardNormalizer | None, clip_rewards: bool) -> None:
+        self.policy, self._rewards, self._clip_rewards = policy, rewards, clip_rewards
 
-    steps_per_env: int
-
-    def __init__(
-        self, collector: Collector, policy: Policy, rewards: RewardNormalizer | None, clip_rewards: bool
-    ) -> None:
-        self.collector, self.policy = collector, policy
-        self._rewards, self._clip_rewards = rewards, clip_rewards
-
-    @property
-    def round_steps(self) -> int:
-        """How far a round moves the run's clock."""
-        return self.steps_per_env * self.collector.envs.num_envs * ranks.world_size()
+    @abstractmethod
+    def round_steps(self, steps: int) -> int:
+        """How far the round that starts at `steps` moves the run's clock."""
 
     @abstractmethod
     def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
@@ -49,8 +39,48 @@ class Feed(ABC):
     def count_batches(self, steps: int) -> int:
         """How many batches a run has handed out once it reaches `steps`."""
 
+    def count_rounds(self, start: int, end: int) -> int:
+        return math.ceil((end - start) / self.round_steps(start))
+
     def write_back(self, batch: Tensors, priority: torch.Tensor) -> None:  # noqa: B027
         """Take what an update learned about its samples. Only some buffers care."""
+
+    def demonstrations(self) -> Iterator[Tensors]:
+        """Every sample of the training demonstrations, without images, in batches."""
+        return iter(())
+
+    def close(self) -> None:  # noqa: B027
+        """End any background work."""
+
+    def prepare(self, columns: Any) -> Tensors:
+        batch = self.policy.prepare_batch(columns)
+        if self._rewards:
+            batch["reward"] = self._rewards(batch["reward"])
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rewards": self._rewards and self._rewards.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._rewards and state["rewards"]:
+            self._rewards.load_state_dict(state["rewards"])
+
+
+class CollectingFeed(Feed):
+    """Takes steps in envs.
+
+    Attributes:
+        steps_per_env: The steps that each env takes in a round.
+    """
+
+    steps_per_env: int
+
+    def __init__(self, collector: Collector, *args: Any) -> None:
+        super().__init__(*args)
+        self.collector = collector
+
+    def round_steps(self, steps: int) -> int:
+        return self.steps_per_env * self.collector.envs.num_envs * ranks.world_size()
 
     def _collect(self, random: bool = False) -> Columns:
         rows = self.collector.collect(self.steps_per_env, random)
@@ -60,21 +90,11 @@ class Feed(ABC):
             self._rewards.update(rows)
         return rows
 
-    def _prepare(self, columns: Any) -> Tensors:
-        batch = self.policy.prepare(self.policy.as_tensors(columns), for_training=True)
-        if self._rewards:
-            batch["reward"] = self._rewards(batch["reward"])
-        return batch
-
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "collector": self.collector.state_dict(),
-            "rewards": self._rewards and self._rewards.state_dict(),
-        }
+        return super().state_dict() | {"collector": self.collector.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._rewards and state["rewards"]:
-            self._rewards.load_state_dict(state["rewards"])
+        super().load_state_dict(state)
         if (final_rows := self.collector.load_state_dict(state["collector"])) is not None:
             self._close_episodes(final_rows)
 
@@ -83,7 +103,7 @@ class Feed(ABC):
         """End the episodes that a resumed run could not continue."""
 
 
-class RolloutFeed(Feed):
+class RolloutFeed(CollectingFeed):
     """One batch a round: [env, time] rows, padded with the observation that each env has now reached."""
 
     def __init__(self, experience: Rollouts, *args: Any) -> None:
@@ -93,14 +113,14 @@ class RolloutFeed(Feed):
         self._earlier: list[Columns] = []
 
     def count_batches(self, steps: int) -> int:
-        return math.ceil(steps / self.round_steps)
+        return math.ceil(steps / self.round_steps(steps))
 
     def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
         rows, normalizer = self._collect(), self.policy.normalizer
         # The batch is scaled as the policy saw it when it acted, unless that was with no statistics at all.
         if is_new := normalizer.is_new:
             normalizer.update(rows)
-        batch = self._prepare(self._arrange(rows))
+        batch = self.prepare(self._arrange(rows))
         if not is_new:
             normalizer.update(rows)
         return iter([batch])
@@ -135,7 +155,7 @@ class RolloutFeed(Feed):
         self._earlier = []
 
 
-class ReplayFeed(Feed):
+class ReplayFeed(CollectingFeed):
     """Adds each round's rows to a buffer, and samples as many batches as the steps have earned."""
 
     def __init__(self, experience: Replay, buffer: ReplayBuffer, seed: int, *args: Any) -> None:
@@ -154,9 +174,14 @@ class ReplayFeed(Feed):
         buffer.configure(window, example, num_envs=num_envs, seed=seed)
 
     def count_batches(self, steps: int) -> int:
-        learning_steps = max(0, steps - self._replay.warmup_steps) / ranks.world_size()
+        return self._earned(steps, since=0)
+
+    def _earned(self, steps: int, since: int) -> int:
+        """The updates that the steps from `since` to `steps` have earned."""
+        replay = self._replay
+        start = since if replay.catch_up and steps >= replay.warmup_steps else max(since, replay.warmup_steps)
         # The margin keeps a ratio such as 0.1 from losing an update to rounding.
-        return math.floor(learning_steps * self._replay.replay_ratio + 1e-6)
+        return math.floor(max(0, steps - start) / ranks.world_size() * replay.replay_ratio + 1e-6)
 
     def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
         rows = self._collect(random=steps < self._replay.warmup_steps)
@@ -164,14 +189,15 @@ class ReplayFeed(Feed):
         self.policy.normalizer.update(rows)
         if not self._every_rank_can_sample:
             self._every_rank_can_sample = not ranks.total(not self.buffer.can_sample)
-        due = self.count_batches(steps + self.round_steps) - self.count_batches(steps)
-        return (self._sample(progress) for _ in range(due if self._every_rank_can_sample else 0))
+        due = self.count_batches(steps + self.round_steps(steps)) - self.count_batches(steps)
+        size = self._replay.batch_size
+        return (self.prepare(self._sample(size, progress)) for _ in range(due if self._every_rank_can_sample else 0))
 
-    def _sample(self, progress: float) -> Tensors:
-        buffer, size = self.buffer, self._replay.batch_size
+    def _sample(self, size: int, progress: float) -> dict[str, Any]:
+        buffer = self.buffer
         if isinstance(buffer, PrioritizedReplayBuffer):
-            return self._prepare(buffer.sample(size, beta=buffer.beta + (1 - buffer.beta) * progress))
-        return self._prepare(buffer.sample(size))
+            return buffer.sample(size, beta=buffer.beta + (1 - buffer.beta) * progress)
+        return buffer.sample(size)
 
     def write_back(self, batch: Tensors, priority: torch.Tensor) -> None:
         # A loss that is not finite is reported as such at the round's end.

@@ -81,6 +81,7 @@ class Replay:
         default_buffer: Makes the buffer when the user names none.
         recorded: As for `Rollouts`.
         whole_episodes: Each window is an episode from its start, and so needs a buffer that stores episodes.
+        catch_up: The warm-up's steps earn updates too, which are all made when it ends.
     """
 
     window: Window
@@ -91,3 +92,27 @@ class Replay:
     default_buffer: Callable[[], "ReplayBuffer"]
     recorded: tuple[str, ...] = ()
     whole_episodes: bool = False
+    catch_up: bool = False
+
+
+@dataclass(frozen=True)
+class Imitation:
+    """Learn from demonstrations alone. A sample is one step's observation, and the actions around it.
+
+    Observation columns are [batch, (frames,) ...]. `action` is [batch, actions, size], and repeats the episode's
+    first or last action where `valid` [batch, actions] is false.
+
+    Args:
+        batch_size: Samples in a batch, per rank.
+        actions: Consecutive actions in a sample.
+        lead: How many of them come before the observed step's own.
+        max_padding: Leave out samples that reach further than this past their episode's last action.
+    """
+
+    batch_size: int
+    actions: int = 1
+    lead: int = 0
+    max_padding: int = 0
+
+
+Experience = Rollouts | Replay | Imitation

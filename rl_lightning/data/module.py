@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from os import PathLike, fspath
 from typing import Any, Literal, NoReturn
 
 from lightning import LightningDataModule, Trainer
@@ -11,14 +12,20 @@ from lightning import LightningDataModule, Trainer
 from rl_lightning import checks, randomness, ranks
 from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.collector import Collector
-from rl_lightning.data.episodes import REDUCTIONS
-from rl_lightning.data.evaluation import Evaluation
-from rl_lightning.data.feeds import Feed, ReplayFeed, RolloutFeed
-from rl_lightning.data.layout import Replay, Rollouts
+from rl_lightning.data.demonstrations.cameras import Augmentation
+from rl_lightning.data.demonstrations.feeds import MixedFeed, OfflineFeed
+from rl_lightning.data.demonstrations.held_out import HeldOut
+from rl_lightning.data.demonstrations.source import Demonstrations
+from rl_lightning.data.episodes import REDUCTIONS, TrainingEpisodes
+from rl_lightning.data.evaluation import Evaluation, Joined
+from rl_lightning.data.feeds import CollectingFeed, Feed, ReplayFeed, RolloutFeed
+from rl_lightning.data.layout import Experience, Imitation, Replay, Rollouts
 from rl_lightning.data.rounds import Rounds
 from rl_lightning.envs.base import Envs
+from rl_lightning.envs.images import check_size
 from rl_lightning.envs.making import EnvRecipe, start_envs
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.tasks import TASKS
 from rl_lightning.envs.workers import WorkerPool
 from rl_lightning.errors import ConfigError
 from rl_lightning.policies.base import Policy
@@ -36,12 +43,13 @@ _VALIDATIONS_PER_RUN = 10
 
 
 class EnvDataModule(LightningDataModule):
-    """Feeds an algorithm from an environment, and evaluates it on separate ones.
+    """Feeds an algorithm from an environment or from demonstrations, and evaluates it on separate ones.
 
     Args:
         env: A built-in task, a Gymnasium id, a callable, or `module:name` for a callable or an id of that module.
-            A callable returns an env, a vector env or a PettingZoo parallel env.
-        total_steps: The run's length: decisions, summed over envs and ranks. The last round is finished.
+            A callable returns an env, a vector env or a PettingZoo parallel env. Demonstrations need none.
+        total_steps: The run's length: decisions, summed over envs and ranks. The last round is finished. An update
+            on demonstrations alone counts as one.
         num_envs: Training envs per rank. By default one for each worker, or as many as a vector env has.
         num_env_workers: Processes to spread each rank's envs over. Results are the same for any number.
         env_timeout: Seconds that a worker may spend in one call to an env before it is reported as hung.
@@ -55,6 +63,8 @@ class EnvDataModule(LightningDataModule):
             `frame_stack` default to 4 and `clip_rewards` to true.
         action_repeat: Apply each action this many times.
         frame_stack: Show the policy this many observations at once. Each is still stored once.
+        image_size: Resize every image, of the env and of demonstrations, to this [height, width]. The policy then
+            takes frames of any size.
         drop_observations: Dotted keys of observation entries to ignore.
         normalize_observations: Standardise vector observations by running statistics, kept with the policy.
         normalize_rewards: Learn from rewards scaled by the running deviation of the return.
@@ -62,6 +72,20 @@ class EnvDataModule(LightningDataModule):
         buffer: The replay buffer of an off-policy algorithm. Each has a default.
         replay_episodes: On resume, bring envs back mid-episode by replaying their actions. Switch it off for
             real hardware.
+        demonstrations: A Diffusion Policy zarr, a LeRobot dataset or its hub id, or a Minari dataset.
+        offline_steps: Updates on demonstrations alone that an off-policy algorithm starts with.
+        demo_ratio: The share of each later batch that is demonstrations. By default half, or none with
+            `demo_prefill`.
+        demo_prefill: Put the demonstrations into the replay buffer before the first step.
+        demo_episodes: Use only some: a count of the first ones, a list of numbers, or ranges such as `0-49,60`.
+        demo_columns: The recorded column for an observation key, `action` or `reward`, where the names differ.
+            With no env, the policy observes just the keys named here.
+        demo_val_fraction: The share of episodes held out for `val/loss`. By default a tenth, or none with an env.
+        demo_test_fraction: The share held out for `test/loss`.
+        demo_shift: Move each sample's images by up to this many pixels.
+        demo_jitter: Change their brightness, contrast and colour by up to this share.
+        demo_cache_gb: Memory for decoded images, per rank.
+        num_workers: Processes per rank that prepare batches of demonstrations. By default 2 if there are images.
         eval_env: The env for validation and test, if it is not `env`.
         eval_env_kwargs: Its arguments. Without `eval_env`, they are laid over `env_kwargs`.
         eval_wrappers: Its wrappers, if they are not `wrappers`.
@@ -78,7 +102,7 @@ class EnvDataModule(LightningDataModule):
 
     def __init__(
         self,
-        env: str | Callable[..., Any],
+        env: str | Callable[..., Any] | None = None,
         *,
         total_steps: int = 100_000,
         num_envs: int | None = None,
@@ -93,12 +117,25 @@ class EnvDataModule(LightningDataModule):
         atari: bool = False,
         action_repeat: int = 1,
         frame_stack: int | None = None,
+        image_size: list[int] | None = None,
         drop_observations: list[str] | None = None,
         normalize_observations: bool = False,
         normalize_rewards: bool = False,
         clip_rewards: bool | None = None,
         buffer: ReplayBuffer | None = None,
         replay_episodes: bool = True,
+        demonstrations: str | PathLike[str] | None = None,
+        offline_steps: int = 0,
+        demo_ratio: float | None = None,
+        demo_prefill: bool = False,
+        demo_episodes: int | str | list[int] | None = None,
+        demo_columns: dict[str, str] | None = None,
+        demo_val_fraction: float | None = None,
+        demo_test_fraction: float = 0.0,
+        demo_shift: int = 0,
+        demo_jitter: float = 0.0,
+        demo_cache_gb: float = 2.0,
+        num_workers: int | None = None,
         eval_env: str | Callable[..., Any] | None = None,
         eval_env_kwargs: dict[str, Any] | None = None,
         eval_wrappers: list[Any] | None = None,
@@ -113,8 +150,10 @@ class EnvDataModule(LightningDataModule):
     ) -> None:
         self.arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
-        for name, value in (("env", env), ("eval_env", eval_env or env)):
-            if not isinstance(value, str) and not callable(value):
+        if env is None and (demonstrations is None or eval_env is not None):
+            raise ConfigError("env is missing. Name one, such as CartPole-v1, or give demonstrations alone.")
+        for name, value in (("env", env), ("eval_env", eval_env)):
+            if value is not None and not isinstance(value, str) and not callable(value):
                 raise ConfigError(f"{name} must be an id or a callable that makes an env, such as `lambda: MyEnv()`.")
         self.total_steps = checks.count("total_steps", total_steps, 0)
         self.num_envs = _optional_count("num_envs", num_envs, 1, MAX_ENVS)
@@ -123,6 +162,7 @@ class EnvDataModule(LightningDataModule):
         # Each worker's CUDA_VISIBLE_DEVICES, which `Resources` sets.
         self.worker_devices: list[str] | None = None
         self.frame_stack = _optional_count("frame_stack", frame_stack, 1, MAX_FRAME_STACK) or (4 if atari else 1)
+        self.image_size = check_size(image_size)
         self.drop_observations = drop_observations or []
         self.normalize_observations, self.normalize_rewards = normalize_observations, normalize_rewards
         self.clip_rewards = atari if clip_rewards is None else clip_rewards
@@ -140,8 +180,23 @@ class EnvDataModule(LightningDataModule):
                 raise ConfigError(f"info_metrics cannot use the name {key!r}, which is taken. Rename it in the env.")
         self.seed = _optional_count("seed", seed, 0)
 
+        self.demonstrations = Demonstrations(
+            path=None if demonstrations is None else fspath(demonstrations),
+            task=env if isinstance(env, str) and env in TASKS else None,
+            offline_steps=offline_steps,
+            ratio=demo_ratio,
+            prefill=demo_prefill,
+            episodes=demo_episodes,
+            columns=demo_columns or {},
+            val_fraction=(0.0 if env or val_every == 0 else 0.1) if demo_val_fraction is None else demo_val_fraction,
+            test_fraction=demo_test_fraction,
+            augmentation=Augmentation(demo_shift, demo_jitter),
+            cache_gb=demo_cache_gb,
+            num_workers=_optional_count("num_workers", num_workers, 0, MAX_WORKERS),
+        )
+        self.has_env = env is not None
         self._recipe = EnvRecipe(
-            env=env,
+            env=env or "",
             kwargs=env_kwargs or {},
             wrappers=wrappers or (),
             atari=atari,
@@ -151,13 +206,15 @@ class EnvDataModule(LightningDataModule):
             team_reward=checks.one_of("team_reward", team_reward, ("sum", "mean")),
             use_global_state=use_global_state,
             drop=self.drop_observations,
+            image_size=self.image_size,
         )
         self._eval_recipe = replace(
             self._recipe,
-            env=eval_env or env,
+            env=eval_env or self._recipe.env,
             kwargs={**({} if eval_env else self._recipe.kwargs), **(eval_env_kwargs or {})},
             wrappers=self._recipe.wrappers if eval_wrappers is None else eval_wrappers,
         )
+        self._is_fitting = False
         self._train_envs: Envs | None = None
         self._eval_envs: Envs | None = None
         self._feed: Feed | None = None
@@ -197,31 +254,49 @@ class EnvDataModule(LightningDataModule):
         return self._train_envs
 
     @property
+    def training_episodes(self) -> TrainingEpisodes | None:
+        return self._feed.collector.episodes if isinstance(self._feed, CollectingFeed) else None
+
+    @property
     def recent_return(self) -> float | None:
         """The mean return of this rank's latest training episodes."""
-        return self._feed.collector.episodes.recent_return if self._feed else None
+        return self.training_episodes.recent_return if self.training_episodes else None
 
     def setup(self, stage: str) -> None:
         self._lifeline = Lifeline() if ranks.world_size() > 1 else None
         # Without `seed_everything`, each rank would have a seed of its own.
         self.run_seed = ranks.gather(randomness.run_seed())[0]
         self._seed = self.run_seed if self.seed is None else self.seed
-        episodes = self.test_episodes if stage == "test" else self.val_episodes
+        if stage == "predict":
+            raise ConfigError("There is no dataset to predict on. Use `test`, or load_policy(...).act(observation).")
+        if stage == "fit":
+            val_every = max(1, self.total_steps // _VALIDATIONS_PER_RUN) if self.val_every is None else self.val_every
+            can_validate = self.has_env or self.demonstrations.val_fraction > 0
+            self.clock = StepClock(self.trainer, self.total_steps, val_every if can_validate else 0)
+            self._is_fitting = True
+        if not self.has_env:
+            recorded = self.demonstrations.spaces(self.drop_observations, self.image_size)
+            self.spaces = self._prepared(recorded, masked=False)
+            return
         if stage == "fit":
             self._start_training_envs()
-        elif stage == "predict":
-            raise ConfigError("There is no dataset to predict on. Use `test`, or load_policy(...).act(observation).")
         if stage != "fit" or self.clock.validates:
-            count = self.num_eval_envs or min(self._wanted_envs, math.ceil(episodes / self.trainer.world_size))
-            self._eval_envs = self._start(self._eval_recipe, count, min(self.num_env_workers, count), replay=False)
-            if stage != "fit":
-                self.spaces = self._prepared(self._eval_envs.spaces, masked=False)
-            elif difference := self.spaces.difference(self._eval_envs.spaces):
-                raise ConfigError(f"The training and evaluation envs differ in their {difference}. Make them agree.")
+            self._start_evaluation_envs(stage)
+
+    def _start_evaluation_envs(self, stage: str) -> None:
+        episodes = self.test_episodes if stage == "test" else self.val_episodes
+        count = self.num_eval_envs or min(self._wanted_envs, math.ceil(episodes / self.trainer.world_size))
+        self._eval_envs = self._start(self._eval_recipe, count, min(self.num_env_workers, count), replay=False)
+        if stage != "fit":
+            self.spaces = self._prepared(self._eval_envs.spaces, masked=False)
+        elif difference := self.spaces.difference(self._eval_envs.spaces):
+            raise ConfigError(f"The training and evaluation envs differ in their {difference}. Make them agree.")
+
+    def open_envs(self) -> Envs:
+        """Envs like the training ones, for use outside a Trainer. The caller closes them."""
+        return self._start(self._recipe, self._wanted_envs, self.num_env_workers, replay=False)
 
     def _start_training_envs(self) -> None:
-        tenth = max(1, self.total_steps // _VALIDATIONS_PER_RUN)
-        self.clock = StepClock(self.trainer, self.total_steps, tenth if self.val_every is None else self.val_every)
         envs = self._train_envs = self._start(
             self._recipe, self._wanted_envs, self.num_env_workers, self.replay_episodes
         )
@@ -250,31 +325,49 @@ class EnvDataModule(LightningDataModule):
             masked=masked,
             frame_stack=self.frame_stack,
             normalize_observations=self.normalize_observations,
+            image_size=self.image_size,
         )
 
-    def connect(self, policy: Policy, experience: Rollouts | Replay, gamma: float) -> None:
-        """Collect with `policy`, in the form that `experience` declares. The same policy again continues its run."""
+    def connect(self, policy: Policy, experience: Experience, gamma: float) -> None:
+        """Feed `policy`'s algorithm in the form that `experience` declares. The same policy again continues its run."""
         continues = self._feed is not None and self._feed.policy is policy and bool(self._finished_state)
-        self._collector.attach(policy, experience.recorded)
-        rewards = RewardNormalizer(self._collector.envs.num_envs, gamma) if self.normalize_rewards else None
-        shared = self._collector, policy, rewards, self.clip_rewards
-        if isinstance(experience, Replay):
-            self.buffer = self._choose_buffer(experience, continues)
-            seed = randomness.derive_seed(self._seed, "buffer", self.trainer.global_rank)
-            self._feed = ReplayFeed(experience, self.buffer, seed, *shared)
-        elif self.arguments["buffer"] is None:
-            self.buffer = None
-            self._feed = RolloutFeed(experience, *shared)
-        else:
+        name = type(self.trainer.lightning_module).__name__
+        collects = self.has_env and not isinstance(experience, Imitation)
+        self.demonstrations.check_use(name, experience, collects, self.total_steps)
+        if self.arguments["buffer"] is not None and not (collects and isinstance(experience, Replay)):
+            source = "its latest steps" if collects else "demonstrations"
             raise ConfigError(
-                f"{type(self.trainer.lightning_module).__name__} learns only from its latest steps, so it cannot "
-                "use a replay buffer. Remove the buffer, or choose an off-policy algorithm such as DQN or SAC."
+                f"{name} learns only from {source}, so it cannot use a replay buffer. "
+                "Remove the buffer, or choose an off-policy algorithm such as DQN or SAC."
             )
-        refuse_unsupported_callbacks(self.trainer, self._feed.round_steps)
+        self._feed = self._make_feed(policy, experience, gamma, collects, continues)
+        refuse_unsupported_callbacks(self.trainer, self._feed.round_steps(self.total_steps))
         self.clock.start_at(0)
         if continues and not self.trainer.ckpt_path:
             self.load_state_dict(self._finished_state)
         self._finished_state = {}
+
+    def _make_feed(self, policy: Policy, experience: Experience, gamma: float, collects: bool, continues: bool) -> Feed:
+        demos, rank = self.demonstrations, self.trainer.global_rank
+        num_envs = self._train_envs.num_envs if self._train_envs else 1
+        scales = self.normalize_rewards and not isinstance(experience, Imitation)
+        shared = policy, RewardNormalizer(num_envs, gamma) if scales else None, self.clip_rewards
+        if isinstance(experience, Rollouts):
+            self.buffer = None
+            self._collector.attach(policy, experience.recorded)
+            return RolloutFeed(experience, self._collector, *shared)
+        loader = demos.loader(policy.spaces, experience, self.clip_rewards, self._seed, rank) if demos.path else None
+        if isinstance(experience, Imitation) or not collects:
+            assert loader is not None
+            if self._train_envs:
+                # They have given their spaces, which is all that is asked of them.
+                self._train_envs.close()
+            self.buffer = self._train_envs = None
+            return OfflineFeed(loader, experience.batch_size, *shared)
+        self._collector.attach(policy, experience.recorded)
+        self.buffer = self._choose_buffer(experience, continues)
+        replay = experience, self.buffer, randomness.derive_seed(self._seed, "buffer", rank), self._collector, *shared
+        return MixedFeed(loader, demos, *replay) if loader else ReplayFeed(*replay)
 
     def _choose_buffer(self, experience: Replay, continues: bool) -> ReplayBuffer:
         given = self.arguments["buffer"]
@@ -296,13 +389,25 @@ class EnvDataModule(LightningDataModule):
         """A round puts each of its batches on the device as it is sampled."""
         return batch
 
-    def val_dataloader(self) -> Evaluation:
-        return self._evaluation("val", self.val_episodes)
+    def val_dataloader(self) -> Joined:
+        return self._evaluations("val", self.val_episodes)
 
-    def test_dataloader(self) -> Evaluation:
-        return self._evaluation("test", self.test_episodes)
+    def test_dataloader(self) -> Joined:
+        return self._evaluations("test", self.test_episodes)
 
-    def _evaluation(self, stage: str, episodes: int) -> Evaluation:
+    def _evaluations(self, stage: str, episodes: int) -> Joined:
+        """Episodes in the env, and then held-out demonstrations."""
+        model, parts = self.trainer.lightning_module, []
+        if self.has_env:
+            parts.append(self._evaluation(stage, episodes))
+        if held := self.demonstrations.held_out_stage(stage, is_needed=not self.has_env):
+            experience = model.experience()
+            table = self.demonstrations.table(held, model.policy.spaces, experience, self.clip_rewards)
+            prepare = self.feed.prepare if self._is_fitting else model.policy.prepare_batch
+            parts.append(HeldOut(table, experience.batch_size, prepare, self.trainer.global_rank))
+        return Joined(parts)
+
+    def _evaluation(self, stage: str, episodes: int) -> Any:
         assert self._eval_envs is not None, "setup() comes first"
         return Evaluation(
             envs=self._eval_envs,
@@ -318,11 +423,13 @@ class EnvDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's share of the run. A buffer's columns are not copied."""
-        if self._train_envs is None or self._feed is None:
+        if not self._is_fitting or self._feed is None:
             return self._finished_state
         return {"seed": self._seed, "steps": self.clock.steps, "feed": self._feed.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if ("collector" in state_dict["feed"]) != isinstance(self.feed, CollectingFeed):
+            raise ConfigError("A resumed run cannot gain or lose its env. Start a new one with --init_from.")
         self._seed = state_dict["seed"]
         self.clock.start_at(state_dict["steps"])
         self.feed.load_state_dict(state_dict["feed"])
@@ -342,6 +449,9 @@ class EnvDataModule(LightningDataModule):
             self._lifeline = None
         opened = self._train_envs, self._eval_envs
         self._train_envs = self._eval_envs = None
+        self._is_fitting = False
+        if self._feed:
+            self._feed.close()
         if self.trainer.state.fn == "fit" and hasattr(self, "clock"):
             self.clock.release()
         for envs in filter(None, opened):

@@ -1,12 +1,11 @@
 """The training loader. One batch of Lightning's is one round: some steps, then the updates that they earn."""
 
-import math
 from collections.abc import Iterator
 
 from torch import Tensor
 
 from rl_lightning import ranks
-from rl_lightning.data.feeds import Feed
+from rl_lightning.data.feeds import CollectingFeed, Feed
 from rl_lightning.errors import EnvError, NonFiniteError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.runtime.clock import StepClock
@@ -23,7 +22,7 @@ class Round:
     def __init__(self, feed: Feed, start: int, progress: float) -> None:
         self._feed = feed
         self._batches = feed.advance(start, progress)
-        self.start, self.end = start, start + feed.round_steps
+        self.start, self.end = start, start + feed.round_steps(start)
 
     def __iter__(self) -> Iterator[Tensors]:
         return self._batches
@@ -42,7 +41,7 @@ class Rounds:
 
     def __init__(self, feed: Feed, clock: StepClock) -> None:
         self._feed, self._clock = feed, clock
-        self._length = math.ceil(clock.steps_left / feed.round_steps)
+        self._length = feed.count_rounds(clock.steps, clock.steps + clock.steps_left)
 
     def __len__(self) -> int:
         # A loader with no length is prefetched, which would make every rollout one update stale. One more than
@@ -55,6 +54,7 @@ class Rounds:
             try:
                 round = Round(self._feed, clock.steps, clock.progress)
             except (EnvError, NonFiniteError) as error:
+                assert isinstance(self._feed, CollectingFeed)
                 collector = self._feed.collector
                 step = clock.steps + collector.steps_begun * collector.envs.num_envs * ranks.world_size()
                 error.args = (f"{error} (at step {step:,}).",)

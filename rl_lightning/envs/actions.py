@@ -1,5 +1,6 @@
 """Actions of any space as one float32 vector, and masks as one boolean vector."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,6 @@ from gymnasium import spaces
 
 from rl_lightning.envs import trees
 from rl_lightning.errors import ConfigError, EnvError
-
-# Envs write "no bound" as the largest float as often as they write it as infinity.
-_NO_BOUND = 1e30
 
 
 class _Choices:
@@ -24,6 +22,9 @@ class _Choices:
         values = (actions[:, self.place] + self.start).astype(self.space.dtype)
         return values.reshape(len(actions), *self.space.shape)
 
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        return values - self.start
+
 
 class _Continuous:
     """A Box leaf. [-1, 1] spans each dimension that has two bounds; the others keep their own scale."""
@@ -31,7 +32,7 @@ class _Continuous:
     def __init__(self, space: spaces.Box, offset: int) -> None:
         self.space = space
         self.low, self.high = (np.ravel(bound).astype(np.float64) for bound in (space.low, space.high))
-        has_low, has_high = self.low > -_NO_BOUND, self.high < _NO_BOUND
+        has_low, has_high = self.low > -trees.NO_BOUND, self.high < trees.NO_BOUND
         self.bounded = has_low & has_high
         low, high = np.where(has_low, self.low, 0), np.where(has_high, self.high, 0)
         self.centre = np.where(self.bounded, (low + high) / 2, low + high)
@@ -45,6 +46,9 @@ class _Continuous:
             values = values.round()
         return values.astype(self.space.dtype).reshape(len(actions), *self.space.shape)
 
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        return (values - self.centre) / np.where(self.radius > 0, self.radius, 1)
+
 
 class ActionCodec:
     """Turns action vectors into what the env takes.
@@ -56,6 +60,8 @@ class ActionCodec:
         sizes: How many choices each categorical variable has.
         num_continuous: How many continuous values follow them.
         unbounded: The names of the continuous dimensions that lack a bound.
+        centre, radius: A continuous value v means `centre + radius * v` to the env. Both are [num_continuous], as
+            `is_bounded` is.
     """
 
     def __init__(self, space: spaces.Space) -> None:
@@ -81,6 +87,10 @@ class ActionCodec:
             else:
                 self._parts.append(_Choices(leaf, next_choice))
                 next_choice = self._parts[-1].place.stop
+        boxes = [part for part in self._parts if isinstance(part, _Continuous)]
+        self.centre = np.concatenate([[], *(box.centre for box in boxes)])
+        self.radius = np.concatenate([[], *(box.radius for box in boxes)])
+        self.is_bounded = np.concatenate([[], *(box.bounded for box in boxes)]).astype(bool)
         self.size = next_value
         self.num_continuous = self.size - len(self.sizes)
         self.mask_size = sum(self.sizes)
@@ -88,6 +98,17 @@ class ActionCodec:
         self._is_nested = not isinstance(space, trees.LEAF_SPACES)
         if not self.size:
             raise ConfigError(f"The action space {space} is empty. Give the env something to decide.")
+
+    def encode(self, leaves: Sequence[np.ndarray]) -> np.ndarray:
+        """The values [batch, ...] of each leaf of the space, to [batch, size]."""
+        actions = np.zeros((len(leaves[0]), self.size), np.float32)
+        for part, values in zip(self._parts, leaves, strict=True):
+            actions[:, part.place] = part.encode(values.reshape(len(values), -1))
+        return actions
+
+    def clip(self, actions: np.ndarray) -> np.ndarray:
+        """Action vectors [batch, size], moved inside the space's bounds."""
+        return self.encode([part.decode(actions) for part in self._parts])
 
     def decode_batch(self, actions: np.ndarray) -> Any:
         """[batch, size] to a vector env's batched action."""

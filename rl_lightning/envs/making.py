@@ -11,6 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from rl_lightning.envs.base import Envs
 from rl_lightning.envs.group import EnvGroup
+from rl_lightning.envs.images import ResizeImages, Size
 from rl_lightning.envs.multi_agent import TeamEnv, has_tuple_of_agents, is_pettingzoo
 from rl_lightning.envs.native import NativeEnvs
 from rl_lightning.envs.quirks import mend
@@ -44,6 +45,7 @@ class EnvRecipe:
     team_reward: str = "sum"
     use_global_state: bool = True
     drop: Sequence[str] = ()
+    image_size: Size | None = None
 
     def make(self, num_envs: int = 1) -> gym.Env | VectorEnv:
         """One env. `num_envs` matters only to a registered native vector env."""
@@ -63,13 +65,16 @@ class EnvRecipe:
                 env = call_checked(wrapper, "A wrapper", env)
             if is_pettingzoo(env) or (isinstance(env, gym.Env) and has_tuple_of_agents(env, self.multi_agent)):
                 env = TeamEnv(env, self.drop, self.team_reward, self.use_global_state)
+            if self.image_size and isinstance(env, TeamEnv | VectorEnv):
+                raise ConfigError("image_size is for single envs with one agent. Resize with a wrapper instead.")
         except RLLightningError:
             raise
         except (gym.error.Error, ImportError, TypeError, ValueError) as error:
             if not isinstance(self.env, str):
                 raise
             raise ConfigError(f"Cannot make the env {self.env}: {_cause(error)}") from error
-        return ActionRepeat(env, self.action_repeat) if self.action_repeat > 1 else env
+        env = ActionRepeat(env, self.action_repeat) if self.action_repeat > 1 else env
+        return ResizeImages(env, self.image_size) if self.image_size else env
 
     def _make_bare(self, num_envs: int) -> Any:
         target = _locate(self.env) if isinstance(self.env, str) else self.env
@@ -96,9 +101,7 @@ def _cause(error: Exception) -> str:
 def _locate(name: str) -> str | Callable[..., Any]:
     """A callable, or an id that is now registered."""
     if name in TASKS:
-        path, extra = TASKS[name]
-        module_name, _, class_name = path.partition(":")
-        return getattr(_import_extra(module_name, extra, name), class_name)
+        return task_class(name)
     module_name, _, name = name.rpartition(":")
     if module_name:
         module = import_user_module(module_name, "env")
@@ -113,11 +116,18 @@ def _locate(name: str) -> str | Callable[..., Any]:
     return name
 
 
-def _import_extra(module_name: str, extra: str, env_name: str) -> Any:
+def task_class(name: str) -> Any:
+    task = TASKS[name]
+    module_name, _, class_name = task.path.partition(":")
+    return getattr(_import_extra(module_name, task.extra, name, task.without_dependencies), class_name)
+
+
+def _import_extra(module_name: str, extra: str, env_name: str, without_dependencies: str = "") -> Any:
     try:
         return import_module(module_name)
     except ImportError as error:
-        raise ConfigError(f"{env_name} needs the {extra} extra ({error}): pip install '.[{extra}]'") from None
+        also = f" && pip install --no-deps {without_dependencies}" if without_dependencies else ""
+        raise ConfigError(f"{env_name} needs the {extra} extra ({error}): pip install '.[{extra}]'{also}") from None
 
 
 def _register_suite(name: str) -> None:

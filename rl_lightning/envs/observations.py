@@ -44,7 +44,7 @@ def has_channels_last(shape: tuple[int, ...]) -> bool:
     return first == middle or (middle != last and last < first)
 
 
-def _entry(path: trees.Path, space: Any) -> Entry:
+def entry_of(path: trees.Path, space: Any) -> Entry:
     name = trees.dotted("observation", path)
     if not isinstance(space, trees.LEAF_SPACES):
         mend = "Turn it into numbers with a wrapper"
@@ -75,7 +75,7 @@ class ObservationCodec:
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = space
-        self.entries = [_entry(path, leaf) for path, leaf in trees.leaves(space)]
+        self.entries = [entry_of(path, leaf) for path, leaf in trees.leaves(space)]
         names = [entry.name for entry in self.entries]
         if not names:
             raise ConfigError("The observation space has no entry left to learn from. Keep at least one.")
@@ -102,6 +102,12 @@ class ObservationCodec:
             if entry.dtype.kind != "f" and value.dtype != entry.dtype:
                 _check_fits(entry, value)
             column[row] = value
+
+    def decode_batch(self, columns: Columns) -> Any:
+        """Columns back as a batched observation, with the space's nesting, offsets and dtypes."""
+        dtypes = (leaf.dtype for _, leaf in trees.leaves(self.space))
+        values = (columns[entry.name] + entry.start if entry.sizes else columns[entry.name] for entry in self.entries)
+        return trees.assemble(self.space, (value.astype(dtype) for value, dtype in zip(values, dtypes, strict=True)))
 
     def check(self, columns: Columns, first_index: int = 0) -> None:
         """Raise for the first value that is not finite, or not one of its space's choices."""

@@ -24,6 +24,7 @@ class Spaces:
         frame_stack: Networks see this many observations at once, on an axis before each entry's own.
         normalize_observations: Vectors are standardised by running statistics.
         team: The agents, if there are several. `observation` and `action` are then their joint ones.
+        image_size: Raw frames of any size are resized to this height and width, which `observation` has already.
     """
 
     observation: ObservationCodec
@@ -32,6 +33,7 @@ class Spaces:
     frame_stack: int = 1
     normalize_observations: bool = False
     team: Team | None = None
+    image_size: tuple[int, int] | None = None
 
     @classmethod
     def of(cls, observation_space: gym.Space, action_space: gym.Space, drop: Sequence[str] = ()) -> "Spaces":
@@ -80,6 +82,7 @@ class Spaces:
             "frame_stack": self.frame_stack,
             "normalize_observations": self.normalize_observations,
             "team": self.team and self.team.describe(),
+            "image_size": self.image_size and list(self.image_size),
         }
 
     @classmethod
@@ -91,6 +94,7 @@ class Spaces:
             description["frame_stack"],
             description["normalize_observations"],
             description["team"] and Team.rebuild(description["team"]),
+            description["image_size"] and tuple(description["image_size"]),
         )
 
 

@@ -9,6 +9,8 @@ from gymnasium import spaces
 Path = tuple[str | int, ...]
 
 LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+# Envs write "no bound" as the largest float as often as they write it as infinity.
+NO_BOUND = 1e30
 
 
 def leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -32,6 +34,21 @@ def assemble(space: spaces.Space, values: Iterator[Any]) -> Any:
     return next(values)
 
 
+def at(value: Any, path: Path) -> Any:
+    for key in path:
+        value = value[key]
+    return value
+
+
+def with_leaves(space: spaces.Space, new: Iterator[spaces.Space]) -> spaces.Space:
+    """The space's nesting, around other leaves."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, with_leaves(child, new)) for key, child in space.spaces.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([with_leaves(child, new) for child in space.spaces])
+    return next(new)
+
+
 def dotted(root: str, path: Path) -> str:
     return ".".join((root, *map(str, path)))
 
@@ -53,6 +70,13 @@ def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
         return np.full(count, 2), np.zeros(count, np.int64)
     sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
     return np.ravel(sizes).astype(np.int64), np.ravel(space.start).astype(np.int64)
+
+
+def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A leaf's lowest and highest values in float64. Where it lacks either, they are -1 and 1."""
+    low, high = (np.full(space.shape, getattr(space, name, np.inf), np.float64) for name in ("low", "high"))
+    is_bounded = (np.abs(low) < NO_BOUND) & (np.abs(high) < NO_BOUND)
+    return np.where(is_bounded, low, -1), np.where(is_bounded, high, 1)
 
 
 def describe(space: Any) -> dict[str, Any]:

@@ -25,7 +25,7 @@ EncoderSpec = str | dict[str, Any] | Callable[..., Any]
 ENCODERS = ("auto", "mlp", "conv", "impala")
 
 
-class _Input(nn.Module):
+class EntryInput(nn.Module):
     """One entry as floats: images as [..., channels, height, width] in [0, 1], the rest as [..., size].
 
     Categorical entries become one-hot, and stacked frames become more channels or a longer vector.
@@ -94,7 +94,7 @@ class ObservationEncoder(nn.Module):
         if image_features is not None:
             sizes["features"] = checks.count("image_features", image_features, maximum=checks.MAX_LAYER_WIDTH)
         entries = spaces.observation.entries
-        self._inputs = [_Input(entry, spaces.frame_stack, flat=encoder == "mlp") for entry in entries]
+        self._inputs = [EntryInput(entry, spaces.frame_stack, flat=encoder == "mlp") for entry in entries]
         self.inputs = nn.ModuleList(self._inputs)
         self.has_images = any(reader.is_image for reader in self._inputs)
         self.is_custom = not (isinstance(encoder, str) and encoder in ENCODERS)

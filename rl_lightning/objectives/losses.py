@@ -1,4 +1,6 @@
-"""Policy-gradient losses, and statistics over the valid rows of a batch."""
+"""Losses, and statistics over the valid rows of a batch."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -34,3 +36,20 @@ def explained_variance(prediction: Tensor, target: Tensor, valid: Tensor) -> Ten
         return masked_mean((values - masked_mean(values, valid)).square(), valid)
 
     return 1 - (variance(target - prediction) + 1e-8) / (variance(target) + 1e-8)
+
+
+def expectile(difference: Tensor, level: float) -> Tensor:
+    """The asymmetric square of Kostrikov et al. (2021), element-wise: level·δ² where δ > 0, else (1 − level)·δ²."""
+    return torch.where(difference > 0, level, 1 - level) * difference.square()
+
+
+def percentile_range(values: Tensor, low: float = 0.05, high: float = 0.95) -> Tensor:
+    """The gap between two percentiles of all the values."""
+    return torch.diff(percentiles(values, low, high))[0]
+
+
+def percentiles(values: Tensor, *levels: float) -> Tensor:
+    """As `torch.quantile`, which waits for the device and refuses large inputs."""
+    ordered = values.flatten().sort().values
+    places = [level * (len(ordered) - 1) for level in levels]
+    return torch.stack([ordered[math.floor(at)].lerp(ordered[math.ceil(at)], at % 1) for at in places])

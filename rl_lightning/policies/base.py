@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.envs.base import check_arrival, given_mask
+from rl_lightning.envs.images import with_resized
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
@@ -59,27 +60,33 @@ class Policy(nn.Module):
             action_mask: The legal choices, if the env gives them elsewhere.
             deterministic: Take the best action, rather than explore as in training.
         """
-        columns = self.spaces.observation.allocate(1)
         team = self.spaces.team
+        with torch.inference_mode(), acting(self.modules()):
+            action, self._own_memory = self(*self._read(observation, action_mask), deterministic)
+        decoded = self.spaces.action.decode(action.float().cpu().numpy())[0]
+        return team.split(decoded, team.by_agent(observation)) if team else decoded
+
+    def _read(self, observation: Any, action_mask: Any = None) -> tuple[Tensors, Tensors]:
+        """One raw observation as a batch of one, and the memory that goes with it."""
+        spaces, team = self.spaces, self.spaces.team
+        columns = spaces.observation.allocate(1)
         try:
             if team:
                 playing = team.by_agent(observation)
                 given = {} if action_mask is None else team.by_agent(action_mask)
                 masks = {agent: given.get(agent, given_mask(seen, {})) for agent, seen in playing.items()}
                 observation, action_mask = team.join(playing, masks), None
+            if spaces.image_size:
+                observation = with_resized(observation, spaces.observation.entries, spaces.image_size)
             mask = given_mask(observation, {}) if action_mask is None else action_mask
-            self.spaces.observation.write(columns, 0, observation)
-            if mask is not None and self.spaces.action.sizes:
-                columns["action_mask"] = self.spaces.action.flatten_mask(mask)[None]
-            check_arrival(self.spaces, columns, None)
+            spaces.observation.write(columns, 0, observation)
+            if mask is not None and spaces.action.sizes:
+                columns["action_mask"] = spaces.action.flatten_mask(mask)[None]
+            check_arrival(spaces, columns, None)
         except (EnvError, NonFiniteError) as error:
             raise ConfigError(f"Cannot act: {str(error).removeprefix('Env 0: ')}.") from None
         columns["first"] = np.array([self._own_memory is None])
-        with torch.inference_mode(), acting(self.modules()):
-            memory = self.initial_memory(1) if self._own_memory is None else self._own_memory
-            action, self._own_memory = self(self.as_tensors(columns), memory, deterministic)
-        decoded = self.spaces.action.decode(action.float().cpu().numpy())[0]
-        return team.split(decoded, playing) if team else decoded
+        return self.as_tensors(columns), self.initial_memory(1) if self._own_memory is None else self._own_memory
 
     def initial_memory(self, count: int) -> Tensors:
         memory = {name: self.like.new_zeros(count, *shape) for name, shape in self.memory_shapes().items()}
@@ -95,6 +102,12 @@ class Policy(nn.Module):
                 "This policy was trained with action masks, and would choose illegal actions without one. "
                 "Pass action_mask to act(), or evaluate on an env that gives masks."
             )
+        observation, own, frames = self._recall(observation, memory)
+        action, own = self.decide(self.prepare(observation), own, deterministic)
+        return action if self.agents is None else self.agents.join_actions(action), own | frames
+
+    def _recall(self, observation: Tensors, memory: Tensors) -> tuple[Tensors, Tensors, Tensors]:
+        """The stacked observation, the memory that is `decide`'s own, and the frames to keep."""
         observation, own, frames = dict(observation), {}, {}
         for name, past in memory.items():
             first = observation["first"].view(-1, *[1] * (past.ndim - 1))
@@ -105,13 +118,16 @@ class Policy(nn.Module):
                 frames[name] = observation[column][:, 1:]
             else:
                 own[name] = past.masked_fill(first, 0)
-        action, own = self.decide(self.prepare(observation), own, deterministic)
-        return action if self.agents is None else self.agents.join_actions(action), own | frames
+        return observation, own, frames
 
     def prepare(self, columns: Tensors, for_training: bool = False) -> Tensors:
         """Stacked columns as networks take them: normalised, and by agent if there are several."""
         columns = self.normalizer.forward(columns)
         return columns if self.agents is None else self.agents.forward(columns, for_training)
+
+    def prepare_batch(self, columns: Columns | Tensors) -> Tensors:
+        """Stored columns as a loss takes them."""
+        return self.prepare(self.as_tensors(columns), for_training=True)
 
     def random_action(self, observation: Tensors) -> Tensor:
         """Uniform over the legal choices and the bounded ranges: [env, size]."""

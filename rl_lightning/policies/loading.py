@@ -1,10 +1,21 @@
-"""A trained policy from a checkpoint."""
+"""A policy with no Trainer: from a checkpoint, or new."""
 
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from inspect import signature
 from os import PathLike
+from typing import Any
 
 import torch
 
+from rl_lightning.algorithms import ALGORITHMS
 from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.algorithms.persistence import check_spaces
+from rl_lightning.envs.making import EnvRecipe, start_envs
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError, did_you_mean
+from rl_lightning.naming import import_named
 from rl_lightning.policies.base import Policy
 
 
@@ -18,3 +29,57 @@ def load_policy(path: str | PathLike[str], device: str | torch.device = "cpu", t
     """
     policy = Algorithm.load_from_checkpoint(path, map_location=device, trust=trust).policy
     return policy.eval().requires_grad_(False)
+
+
+def make_policy(
+    name: str,
+    env: str | Callable[..., Any] | None = None,
+    device: str | torch.device = "cpu",
+    *,
+    env_kwargs: dict[str, Any] | None = None,
+    ckpt_path: str | PathLike[str] | None = None,
+    trust: bool = False,
+    **overrides: Any,
+) -> Policy:
+    """An algorithm's policy, ready to act: untrained and scaled by the env's bounds, or with a checkpoint's weights.
+
+    Args:
+        name: An algorithm, such as `diffusion` or `tdmpc`, in any letter case.
+        env: What it is to act in, as `EnvDataModule` takes it. A checkpoint needs none, and is checked against one.
+        device: Where the policy computes.
+        env_kwargs: Passed to the env.
+        ckpt_path: Any checkpoint of a run of that algorithm.
+        trust: Import and run the code that the checkpoint names.
+        overrides: The algorithm's arguments, such as `n_action_steps`. They replace a checkpoint's.
+    """
+    algorithm = _find_algorithm(name)
+    known = {name for each in algorithm.__mro__ if issubclass(each, Algorithm) for name in signature(each).parameters}
+    for key in overrides.keys() - known:
+        raise ConfigError(f"{algorithm.__name__} takes no argument {key!r}.{did_you_mean(key, known)}")
+    spaces = None if env is None else _spaces_of(EnvRecipe(env, env_kwargs or {}))
+    if ckpt_path is not None:
+        model = algorithm.load_from_checkpoint(ckpt_path, trust=trust, **overrides)
+        if spaces is not None and not model.policy.spaces.image_size:
+            check_spaces(model.policy.spaces, spaces, training=False)
+    elif spaces is None:
+        raise ConfigError("A policy takes its shapes from an env or a checkpoint. Give env or ckpt_path.")
+    else:
+        model = algorithm(**overrides)
+        model.build(model.adapt_spaces(replace(spaces, normalize_observations=True)))
+        model.policy.normalizer.start_from_bounds(spaces)
+        model.initialize([])
+    return model.policy.to(device).eval().requires_grad_(False)
+
+
+def _find_algorithm(name: str) -> type[Algorithm]:
+    for short, path in ALGORITHMS.items():
+        if str(name).lower() in (short, path.rpartition(".")[2].lower()):
+            return import_named(path, "algorithm")
+    raise ConfigError(
+        f"There is no algorithm {name!r}.{did_you_mean(str(name), ALGORITHMS)} Choose from {', '.join(ALGORITHMS)}."
+    )
+
+
+def _spaces_of(recipe: EnvRecipe) -> Spaces:
+    with closing(start_envs(recipe, 1)) as envs:
+        return replace(envs.spaces, masked="action_mask" in envs.reset([0] * envs.num_envs))

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning import ranks
+from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.spaces import Spaces
 
@@ -86,6 +87,15 @@ class ObservationNormalizer(nn.Module):
     @property
     def is_new(self) -> bool:
         return any(standardizer.moments.count == 0 for standardizer in self._standardizers)
+
+    def start_from_bounds(self, spaces: Spaces) -> None:
+        """Until there are statistics, map each value that has two bounds to [-1, 1]."""
+        leaves = {trees.dotted("observation", path): leaf for path, leaf in trees.leaves(spaces.observation.space)}
+        for standardizer in self._standardizers:
+            moments, (low, high) = standardizer.moments, trees.bounds(leaves[standardizer.name])
+            if low.shape == moments.mean.shape:
+                moments.mean, moments.variance = (low + high) / 2, np.square(np.where(high > low, high - low, 2) / 2)
+                standardizer.refresh()
 
     def forward(self, columns: dict[str, Tensor]) -> dict[str, Tensor]:
         return columns | {each.name: each(columns[each.name]) for each in self._standardizers}

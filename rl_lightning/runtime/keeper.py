@@ -37,20 +37,26 @@ class RunKeeper(Checkpoint):
         self,
         run_dir: Path | None,
         name: str | None,
-        monitor: str,
-        monitor_mode: str,
+        monitor: str | None,
+        monitor_mode: str | None,
         every_steps: int | None,
         every_minutes: float,
         config_sections: dict[str, Any],
     ) -> None:
         self.run_dir, self.config_sections = run_dir, config_sections
-        self._name, self._monitor, self._mode = name, monitor, monitor_mode
+        self._name, self._asked_for = name, (monitor, monitor_mode)
+        self._choose_monitor(has_env=True)
         self._every_steps, self._every_seconds = every_steps, 60 * every_minutes
         self._run_id = uuid.uuid4().hex
         self._best: dict[str, float] | None = None
         self._folder: RunFolder | None = None
         self._signals = StopSignals()
         self._job_mark: str | None = None
+
+    def _choose_monitor(self, has_env: bool) -> None:
+        monitor, mode = self._asked_for
+        self._monitor = monitor or ("val/return" if has_env else "val/loss")
+        self._mode = mode or ("min" if "loss" in self._monitor.split("/") else "max")
 
     @property
     def best_model_path(self) -> str:
@@ -96,9 +102,9 @@ class RunKeeper(Checkpoint):
         home = home_of(Path(trainer.ckpt_path), self._run_id) if trainer.ckpt_path else None
         if path := self.run_dir or home:
             return RunFolder(path, self._run_id, is_home=home is not None and home.resolve() == path.resolve())
-        env = trainer.datamodule.arguments["env"]
+        env = trainer.datamodule.arguments["env"] or Path(trainer.datamodule.demonstrations.path).stem
         env_name = env.rpartition(":")[2] if isinstance(env, str) else getattr(env, "__name__", "env")
-        label = self._name or f"{type(model).__name__.lower()}-{env_name}"
+        label = self._name or f"{type(model).__name__.lower().removesuffix('policy')}-{env_name}"
         root = Path(trainer.default_root_dir) / "runs"
         return RunFolder.create(
             root.relative_to(Path.cwd()) if root.is_relative_to(Path.cwd()) else root, label, self._run_id
@@ -217,6 +223,7 @@ class RunKeeper(Checkpoint):
         trainer.print(f"A row for each episode is in {path}", flush=True)
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
+        self._choose_monitor(getattr(trainer.datamodule, "has_env", True))
         if stage != "fit" and trainer.ckpt_path:
             for tracker in _trackers(trainer):
                 tracker.spool_dir = self.run_dir or Path(trainer.ckpt_path).parent
@@ -245,7 +252,10 @@ class RunKeeper(Checkpoint):
         """Only users' own code can log a name that is not known in advance."""
         parts = [trainer.lightning_module, *trainer.callbacks]
         if all(type(part).__module__.startswith(("rl_lightning.", "lightning.")) for part in parts):
-            known = [f"val/{name}" for name in ("return", "length", "success", *trainer.datamodule.info_metrics)]
+            data = trainer.datamodule
+            played = ("return", "length", "success", *data.info_metrics) if data.has_env else ()
+            held_out = ["val/loss"] if data.demonstrations.val_fraction or not data.has_env else []
+            known = [f"val/{name}" for name in played] + held_out
             if self._monitor not in known and not self._monitor.startswith(("train/", "loss/")):
                 raise self._unknown_monitor(known)
 

@@ -101,7 +101,7 @@ class StepProgressBar(ProgressBar):
         steps = f"{step:,}" if self._total is None else f"{step:,}/{self._total:,}"
         values = {
             "return": getattr(getattr(trainer, "datamodule", None), "recent_return", None),
-            "val/return": trainer.callback_metrics.get("val/return"),
+            **{name: trainer.callback_metrics.get(name) for name in ("val/return", "val/loss")},
             **trainer.progress_bar_metrics,
         }
         shown = [f"{name} {_short(float(value))}" for name, value in values.items() if value is not None]

@@ -27,8 +27,8 @@ def make_trainer(
     name: str | None = None,
     experiment: str = _DEFAULT_EXPERIMENT,
     tags: dict[str, Any] | None = None,
-    monitor: str = "val/return",
-    monitor_mode: Literal["max", "min"] = "max",
+    monitor: str | None = None,
+    monitor_mode: Literal["max", "min"] | None = None,
     checkpoint_every: int | None = None,
     checkpoint_minutes: float = 10.0,
     resources: Resources | None = None,
@@ -42,8 +42,8 @@ def make_trainer(
         name: The run's name in MLflow, and the start of its default folder's.
         experiment: The MLflow experiment.
         tags: MLflow tags for the run.
-        monitor: The validation metric that chooses `best.ckpt`.
-        monitor_mode: Whether its highest or its lowest value is the best.
+        monitor: The validation metric that chooses `best.ckpt`. By default `val/return`, or `val/loss` with no env.
+        monitor_mode: Whether its highest or its lowest value is the best. By default the lowest only for a loss.
         checkpoint_every: Steps between writes of `last.ckpt`.
         checkpoint_minutes: The longest time between writes of `last.ckpt`. It is also written at the end.
         resources: The devices to ask for. By default one, or one for each rank that torchrun or srun started.
@@ -55,7 +55,7 @@ def make_trainer(
         "experiment": experiment,
         "tags": tags,
         "monitor": monitor,
-        "monitor_mode": checks.one_of("monitor_mode", monitor_mode, ("max", "min")),
+        "monitor_mode": monitor_mode and checks.one_of("monitor_mode", monitor_mode, ("max", "min")),
         "checkpoint_every": None if checkpoint_every is None else checks.count("checkpoint_every", checkpoint_every),
         "checkpoint_minutes": checks.positive("checkpoint_minutes", checkpoint_minutes),
     }

@@ -1,0 +1,27 @@
+# A small Diffusion Policy on PushT's keypoints. Needs the pusht extra, and --data.demonstrations.
+monitor: val/score
+model:
+  class_path: DiffusionPolicy
+  init_args:
+    lr: 2e-3
+    lr_warmup_steps: 200
+    batch_size: 64
+    max_padding: 15
+    hidden_sizes: [32, 64, 128]
+    level_features: 32
+    activation: silu
+    prediction: velocity
+    sampler: ddim
+    sampling_steps: 10
+    scaling: standard
+    action_origin: agent_pos
+    relative_observations: [environment_state]
+    frame_differences: true
+data:
+  env: pusht
+  total_steps: 2e4
+  num_eval_envs: 50
+  val_every: 1e4
+  val_episodes: 50
+  test_episodes: 200
+  info_metrics: {score: max}

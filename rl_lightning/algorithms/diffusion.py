@@ -1,0 +1,194 @@
+"""Diffusion Policy (Chi et al., 2023, arXiv:2303.04137)."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from rl_lightning import checks
+from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.algorithms.schedules import Shape
+from rl_lightning.data.layout import Imitation
+from rl_lightning.data.rounds import Round
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError
+from rl_lightning.networks.critics import follow, target_copy
+from rl_lightning.networks.denoiser import Denoiser
+from rl_lightning.networks.encoders import Tensors
+from rl_lightning.networks.resnet import RESNET18, KeypointEncoder
+from rl_lightning.networks.scaler import Scaling
+from rl_lightning.networks.unet import ConditionalUNet
+from rl_lightning.objectives.denoising import NoiseSchedule, Prediction, Sampler
+from rl_lightning.objectives.losses import masked_mean
+from rl_lightning.policies.diffusion import DenoisingPolicy
+
+MAX_STEPS = 4096
+
+
+class DiffusionPolicy(Algorithm):
+    """Imitates demonstrations by learning to denoise their action sequences. It acts with averaged weights.
+
+    The defaults are the paper's for low-dimensional observations.
+
+    Args:
+        lr: Learning rate.
+        lr_schedule: How the learning rate falls to zero over `total_steps`.
+        lr_warmup_steps: Steps over which it first rises from zero.
+        batch_size: Samples in an update.
+        weight_decay: AdamW's.
+        n_obs_steps: Observations that it sees.
+        horizon: Actions that it predicts, from the oldest of those observations on.
+        n_action_steps: Actions that it takes before it predicts again.
+        max_padding: How far a sample may reach past its episode's last action, which is repeated there. By default
+            `n_action_steps - 1`.
+        mask_padding: Leave repeated actions out of the loss.
+        hidden_sizes: Widths of the U-Net's levels.
+        level_features: Size of the noise level's embedding.
+        kernel_size: Of the U-Net's convolutions.
+        activation: Of the U-Net: mish, silu, relu, elu, gelu or tanh.
+        noise_levels: Steps of the diffusion process.
+        prediction: Whether the U-Net predicts the `noise`, the `velocity` or the clean `sample`.
+        sampler: `ddpm` adds noise at each step, and `ddim` only at the start.
+        sampling_steps: Denoising steps for a prediction. By default `noise_levels`.
+        ema_decay: The most that the averaged weights keep of themselves in an update.
+        ema_power: Until then, update n keeps 1 − (1 + n) ** −ema_power.
+        scaling: Map the demonstrations' `range` to [-1, 1], or give them a `standard` mean and deviation.
+        action_origin: An observation key in the actions' own units, such as the position that they command.
+            Actions are then learned as offsets from its latest value.
+        relative_observations: Keys that hold points in those units too, which are also shown as offsets.
+        frame_differences: Also show how each vector changed from frame to frame.
+        channels: Widths of the stages of each camera's ResNet. By default ResNet-18's.
+        keypoints: Points that spatial softmax finds in each image.
+        crop_fraction: The share of an image's sides to keep: at random in training, and otherwise in the centre.
+        pretrained: ResNet-18 weights to start from: a file, or a hub id such as `timm/resnet18.a1_in1k`.
+    """
+
+    policy: DenoisingPolicy
+
+    def __init__(
+        self,
+        *,
+        lr: float = 1e-4,
+        lr_schedule: Shape = "cosine",
+        lr_warmup_steps: int = 500,
+        batch_size: int = 256,
+        weight_decay: float = 1e-6,
+        n_obs_steps: int = 2,
+        horizon: int = 16,
+        n_action_steps: int = 8,
+        max_padding: int | None = None,
+        mask_padding: bool = False,
+        hidden_sizes: Sequence[int] = (256, 512, 1024),
+        level_features: int = 256,
+        kernel_size: int = 5,
+        activation: str = "mish",
+        noise_levels: int = 100,
+        prediction: Prediction = "noise",
+        sampler: Sampler = "ddpm",
+        sampling_steps: int | None = None,
+        ema_decay: float = 0.9999,
+        ema_power: float = 0.75,
+        scaling: Scaling = "range",
+        action_origin: str | None = None,
+        relative_observations: Sequence[str] = (),
+        frame_differences: bool = False,
+        channels: Sequence[int] | None = None,
+        keypoints: int = 32,
+        crop_fraction: float = 0.875,
+        pretrained: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(lr=lr, lr_schedule=lr_schedule, lr_warmup_steps=lr_warmup_steps, **kwargs)
+        self.batch_size = checks.count("batch_size", batch_size, maximum=checks.MAX_ROWS)
+        self.weight_decay = checks.number("weight_decay", weight_decay, 0)
+        self.horizon = checks.count("horizon", horizon, maximum=MAX_STEPS)
+        self.n_obs_steps = checks.count("n_obs_steps", n_obs_steps, maximum=self.horizon)
+        self.n_action_steps = checks.count("n_action_steps", n_action_steps)
+        self.max_padding = checks.count("max_padding", n_action_steps - 1 if max_padding is None else max_padding, 0)
+        self.mask_padding, self.pretrained = mask_padding, pretrained
+        widths = checks.widths("hidden_sizes", hidden_sizes)
+        if n_obs_steps - 1 + n_action_steps > horizon:
+            raise ConfigError(f"horizon must be at least n_obs_steps - 1 + n_action_steps, not {horizon}. Raise it.")
+        if not widths or horizon % 2 ** (len(widths) - 1):
+            raise ConfigError(f"Each of hidden_sizes after the first halves the horizon of {horizon}. Change either.")
+        if relative_observations and not action_origin:
+            raise ConfigError("relative_observations are measured from action_origin. Set it too.")
+        levels = checks.count("noise_levels", noise_levels, maximum=MAX_STEPS)
+        self.schedule = NoiseSchedule(levels, checks.one_of("prediction", prediction, get_args(Prediction)))
+        self.sampler = checks.one_of("sampler", sampler, get_args(Sampler))
+        self.sampling_steps = (
+            levels if sampling_steps is None else checks.count("sampling_steps", sampling_steps, 1, levels)
+        )
+        self.ema_decay, self.ema_power = (
+            checks.fraction("ema_decay", ema_decay),
+            checks.positive("ema_power", ema_power),
+        )
+        self._unet = partial(
+            ConditionalUNet,
+            widths=widths,
+            level_size=checks.count("level_features", level_features, 2, checks.MAX_LAYER_WIDTH),
+            kernel=checks.odd("kernel_size", kernel_size),
+            activation=activation,
+        )
+        self._camera = partial(
+            KeypointEncoder,
+            channels=checks.widths("channels", channels or RESNET18),
+            keypoints=checks.count("keypoints", keypoints, maximum=checks.MAX_LAYER_WIDTH),
+            crop_fraction=checks.fraction("crop_fraction", checks.positive("crop_fraction", crop_fraction)),
+            for_pretrained=pretrained is not None,
+        )
+        scaling = checks.one_of("scaling", scaling, get_args(Scaling))
+        self._inputs = scaling, action_origin, relative_observations, frame_differences
+
+    def adapt_spaces(self, spaces: Spaces) -> Spaces:
+        if spaces.frame_stack not in (1, self.n_obs_steps):
+            raise ConfigError("DiffusionPolicy stacks n_obs_steps observations itself. Leave frame_stack out.")
+        # It always normalises, by the demonstrations' statistics.
+        return replace(spaces, frame_stack=self.n_obs_steps, normalize_observations=False)
+
+    def build(self, spaces: Spaces) -> None:
+        if spaces.team or spaces.action.sizes:
+            raise ConfigError(
+                f"DiffusionPolicy imitates one agent's continuous actions, not {spaces.action.space}. "
+                "DQN and QMIX learn discrete ones from demonstrations."
+            )
+        if spaces.frame_stack != self.n_obs_steps:
+            raise ConfigError(f"The saved policy has an n_obs_steps of {spaces.frame_stack}. Keep it.")
+        self.network = Denoiser(spaces, self._camera, partial(self._unet, spaces.action.size), *self._inputs)
+        if self.pretrained and not self.network.cameras:
+            raise ConfigError("pretrained is for images, and the observation has none. Leave it out.")
+        sampling = self.schedule, self.horizon, self.sampler, self.sampling_steps
+        self.policy = DenoisingPolicy(spaces, self.n_action_steps, target_copy(self.network), *sampling)
+
+    def initialize(self, demonstrations: Iterable[Tensors]) -> None:
+        self.network.fit_scalers(demonstrations)
+        for camera in self.network.cameras if self.pretrained else ():
+            camera.backbone.load_pretrained(self.pretrained)  # type: ignore[union-attr, operator]
+        follow(self.policy.network, self.network)
+
+    def experience(self) -> Imitation:
+        return Imitation(self.batch_size, self.horizon, self.n_obs_steps - 1, self.max_padding)
+
+    def configure_optimizers(self) -> Any:
+        return self.adam(self.network, betas=(0.95, 0.999), weight_decay=self.weight_decay, decoupled_weight_decay=True)
+
+    def learn(self, round: Round) -> None:
+        for batch in round:
+            self.updates["total"](batch)
+            decay = min(self.ema_decay, 1 - (1 + round.start) ** -self.ema_power)
+            follow(self.policy.network, self.network, 1 - decay)
+
+    def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
+        return self.denoising_error(self.network, batch), {}
+
+    def held_out_loss(self, batch: Tensors) -> Tensor:
+        return self.denoising_error(self.policy.network, batch)
+
+    def denoising_error(self, network: Denoiser, batch: Tensors) -> Tensor:
+        """‖network(x_k, k, observations) − target‖², for the recorded actions at a random noise level k."""
+        noisy, level, target = self.schedule.corrupt(network.scale_actions(batch["action"], batch))
+        errors = (network.unet(noisy, level, network.encode(batch)) - target).square().mean(-1)
+        return masked_mean(errors, batch["valid"]) if self.mask_padding else torch.mean(errors)

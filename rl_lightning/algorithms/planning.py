@@ -1,0 +1,152 @@
+"""What TD-MPC and TD-MPC2 share: a latent model that is unrolled along replayed windows, and the planner."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rl_lightning import checks
+from rl_lightning.algorithms.off_policy import ReplayAlgorithm, at, weighted_mean
+from rl_lightning.data.buffers import ReplayBuffer
+from rl_lightning.data.layout import Replay, Window
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError
+from rl_lightning.networks.encoders import Tensors
+from rl_lightning.networks.latent_models import LatentModel
+from rl_lightning.objectives.losses import masked_mean
+from rl_lightning.policies.planner import Planner, PlanningPolicy
+
+
+class PlanningAlgorithm(ReplayAlgorithm):
+    """Plans with a learned model, for continuous actions. The default buffer is a `ReplayBuffer` of a million steps.
+
+    Args:
+        batch_size: Windows in an update.
+        replay_ratio: Updates per step, for any number of envs.
+        round_steps: Steps to collect before making their updates, rounded up to one step of every env.
+        horizon: Steps that the model is unrolled for, in training and in a plan.
+        n_action_steps: Actions of a plan that are taken before the next is made.
+        iterations: How often the planner refits. With 0, the learned policy acts alone.
+        num_samples: Gaussian candidates in each iteration.
+        num_policy_samples: Candidates that the learned policy proposes.
+        num_elites: The best candidates, to which the Gaussian is refitted.
+        temperature: Elites are weighted by softmax(temperature × score).
+        momentum: How much of its mean the Gaussian keeps in a refit.
+        latent_size: Size of the model's state.
+        hidden_sizes: Widths of the model's MLPs.
+        encoder_size: Width of the layer that encodes vectors.
+        channels: Width of the convolutions that encode images.
+        image_shift: In training, images move at random by up to this many pixels.
+        num_critics: Q networks in the ensemble.
+        predict_termination: Learn where episodes end, and cut plans there. An env that never terminates needs none.
+        tau: How far the target moves towards the online networks at each update.
+        rho: The loss at step t of a window is weighted by rho ** t.
+        consistency_coef: Weight of the loss on predicted latents.
+        reward_coef: Weight of the loss on rewards.
+        value_coef: Weight of the loss on values.
+    """
+
+    policy: PlanningPolicy
+
+    def __init__(
+        self,
+        *,
+        horizon: int,
+        num_samples: int,
+        num_policy_samples: int,
+        num_elites: int,
+        momentum: float,
+        latent_size: int,
+        image_shift: int,
+        tau: float,
+        reward_coef: float,
+        batch_size: int = 256,
+        replay_ratio: float = 1.0,
+        round_steps: int = 1,
+        n_action_steps: int = 1,
+        iterations: int = 6,
+        temperature: float = 0.5,
+        hidden_sizes: Sequence[int] = (512, 512),
+        encoder_size: int = 256,
+        channels: int = 32,
+        num_critics: int = 5,
+        predict_termination: bool = True,
+        rho: float = 0.5,
+        consistency_coef: float = 20.0,
+        value_coef: float = 0.1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(batch_size=batch_size, replay_ratio=replay_ratio, round_steps=round_steps, **kwargs)
+        counts = num_samples, num_policy_samples, num_elites
+        self.planner = Planner(horizon, self.gamma, iterations, *counts, temperature, momentum)
+        self.n_action_steps, width = n_action_steps, partial(checks.count, maximum=checks.MAX_LAYER_WIDTH)
+        if not checks.widths("hidden_sizes", hidden_sizes):
+            raise ConfigError("hidden_sizes needs at least one width, such as [512, 512].")
+        # What both models are made from, after the spaces.
+        self.model_arguments: tuple[Any, ...] = (
+            width("latent_size", latent_size),
+            checks.widths("hidden_sizes", hidden_sizes),
+            (width("encoder_size", encoder_size), width("channels", channels), width("image_shift", image_shift, 0)),
+            checks.count("num_critics", num_critics, 2, 256),
+            predict_termination,
+        )
+        self.tau, self.rho = checks.fraction("tau", checks.positive("tau", tau)), checks.fraction("rho", rho)
+        self.consistency_coef = checks.number("consistency_coef", consistency_coef, 0)
+        self.reward_coef = checks.number("reward_coef", reward_coef, 0)
+        self.value_coef = checks.number("value_coef", value_coef, 0)
+
+    def experience(self) -> Replay:
+        return self.replay(Window(self.planner.horizon + 1), default_buffer=partial(ReplayBuffer, capacity=1_000_000))
+
+    def check_spaces(self, spaces: Spaces) -> None:
+        if spaces.team or spaces.action.sizes:
+            raise ConfigError(
+                f"{type(self).__name__} plans one agent's continuous actions, not {spaces.action.space}. "
+                "Use PPO, which takes any space."
+            )
+
+    def initialize(self, demonstrations: Iterable[Tensors]) -> None:
+        """Where actions have no bounds, plans keep within the demonstrations' range."""
+        actions = self.policy.spaces.action
+        if not actions.unbounded:
+            return
+        if not (shown := [batch["action"][:, 0] for batch in demonstrations]):
+            raise ConfigError(
+                f"{type(self).__name__} needs two finite bounds on every action, and {', '.join(actions.unbounded)} "
+                "lacks them. Bound the env's action space, or give demonstrations, whose range then serves."
+            )
+        bounds = torch.tensor([[-1.0], [1.0]]).expand(-1, actions.size)
+        seen = torch.stack(tuple(torch.cat(shown).cpu().aminmax(dim=0)))
+        self.policy.action_scaler.fit(torch.where(torch.from_numpy(actions.is_bounded), bounds, seen))
+
+    def unroll(self, model: LatentModel, batch: Tensors) -> tuple[Tensor, Tensor]:
+        """The latents [batch, horizon + 1, latent] that the first observation and the actions lead to, and those."""
+        actions = self.policy.action_scaler(batch["action"][:, :-1])
+        latents = [model.encoder(at(batch, 0))]
+        for action in actions.unbind(1):
+            latents.append(model.next(latents[-1], action))
+        return torch.stack(latents, 1), actions
+
+    def sum_over_time(self, losses: Tensor, batch: Tensors) -> Tensor:
+        """Losses [batch, time] to one number. Step t counts rho ** t, and padding not at all."""
+        weights = self.rho ** torch.arange(losses.shape[1], device=losses.device)
+        return weighted_mean((torch.where(batch["valid"][:, : losses.shape[1]], losses, 0) * weights).sum(1), batch)
+
+    def termination_loss(self, model: LatentModel, latents: Tensor, batch: Tensors) -> Tensor:
+        if model.termination is None:
+            return latents.new_zeros(())
+        logits = model.termination_logit(latents[:, 1:])
+        losses = F.binary_cross_entropy_with_logits(logits, batch["terminated"][:, :-1].to(logits), reduction="none")
+        return masked_mean(losses, batch["valid"][:, :-1])
+
+    def lots(self, model: LatentModel) -> Tensor:
+        """Picks two Q networks at random."""
+        return torch.rand(model.num_critics, device=self.policy.like.device)
+
+
+def later(batch: Tensors) -> Tensors:
+    """Every row of each window but its first."""
+    return {name: column[:, 1:] for name, column in batch.items() if column.ndim > 1}

@@ -1,0 +1,49 @@
+"""`collect`."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from rl_lightning.cli.arguments import Arguments
+from rl_lightning.cli.plan import Plan
+from rl_lightning.cli.recipes import build
+from rl_lightning.cli.training import describe_command
+from rl_lightning.data.demonstrations.collecting import collect
+from rl_lightning.errors import ConfigError
+
+
+@dataclass
+class Recording:
+    """What to record. The policy is that of --ckpt_path, and the env comes from it, from --config or from --data.
+
+    Args:
+        output: A new folder for the Minari dataset.
+        episodes: How many to record.
+        scripted: Record the env's own `scripted_action()`, and no checkpoint's policy.
+        noise: The deviation of noise on continuous actions, as a share of half their range.
+        deterministic: Take the best actions, rather than explore as in training.
+    """
+
+    output: str | None = None
+    episodes: int = 100
+    scripted: bool = False
+    noise: float = 0.0
+    deterministic: bool = True
+
+
+def run(arguments: Arguments) -> None:
+    plan = Plan("collect", arguments.layers, Recording)
+    if describe_command(plan, arguments):
+        return
+    options = plan.options
+    if options.scripted == bool(plan.start.ckpt_path):
+        raise ConfigError("collect records one policy. Give either --ckpt_path RUN/best.ckpt or --scripted.")
+    if not options.output:
+        raise ConfigError("Add --output, a new folder for the dataset.")
+    data, policy = build(plan.data), "scripted"
+    if not options.scripted:
+        model = build(plan.model)
+        model.load_weights(plan.start.ckpt_path)
+        policy = model.policy
+    settings = {"noise": options.noise, "deterministic": options.deterministic, "seed": plan.seed}
+    returns = collect(data, policy, options.output, options.episodes, **settings)  # type: ignore[arg-type]
+    print(f"{len(returns):,} episodes with a mean return of {fmean(returns):.5g} are in {options.output}")

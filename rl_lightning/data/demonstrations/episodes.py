@@ -1,0 +1,135 @@
+"""A recording's episodes in the one data layout, checked against the spaces."""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import numpy as np
+
+from rl_lightning.data.demonstrations.formats import reading
+from rl_lightning.data.demonstrations.matching import match_columns
+from rl_lightning.data.demonstrations.recording import Recording
+from rl_lightning.envs import trees
+from rl_lightning.envs.images import resized_shape
+from rl_lightning.envs.observations import Columns
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import DemonstrationError
+
+# From an episode's recorded columns and the names that are wanted, to more columns.
+Derive = Callable[[Columns, Collection[str]], Columns]
+
+_LEAVE_OUT = "Correct it, or leave the episode out with demo_episodes"
+
+
+class EpisodeReader:
+    """Reads everything but images.
+
+    Args:
+        recording: What to read.
+        spaces: What the columns must fit.
+        chosen: `demo_columns`.
+        needs_rewards: Whether the algorithm learns from rewards. If not, they are zero.
+        derive: A task's way to complete an episode.
+
+    Attributes:
+        cameras: The recorded column of each image entry, once an episode has been read.
+    """
+
+    def __init__(
+        self,
+        recording: Recording,
+        spaces: Spaces,
+        chosen: Mapping[str, str],
+        needs_rewards: bool,
+        derive: Derive | None = None,
+    ) -> None:
+        self.recording, self.spaces, self._chosen, self._derive = recording, spaces, chosen, derive
+        self._actions = {trees.dotted("action", path): leaf.shape for path, leaf in trees.leaves(spaces.action.space)}
+        self._wanted = {entry.name: entry.shape for entry in spaces.observation.entries} | self._actions
+        self._wanted |= {"reward": ()} if needs_rewards else {}
+        self._wanted |= {"terminated": ()} if "terminated" in chosen else {}
+        self.cameras: dict[str, str] = {}
+
+    def read_all(self, episodes: Sequence[int]) -> list[Columns]:
+        tables = [self._read(episode) for episode in episodes]
+        actions, outside = self.spaces.action, 0
+        for table in tables:
+            clipped = actions.clip(table["action"])
+            outside += int((np.abs(clipped - table["action"]) > 0.01).any(1).sum())
+            table["action"] = clipped
+        if outside:
+            warnings.warn(
+                f"{outside:,} recorded actions lie outside {actions.space}, and are clipped. Check their units.",
+                stacklevel=1,
+            )
+        return tables
+
+    def _read(self, episode: int) -> Columns:
+        """The episode's rows. Where no final observation was recorded, the last one stands in."""
+        recording, place = self.recording, f"episode {episode} of {self.recording.path}"
+        length, subject = recording.lengths[episode], f"E{place[1:]}"
+        if length < 1:
+            raise DemonstrationError(f"{subject} has no steps. {_LEAVE_OUT}.")
+        with reading(place):
+            recorded = recording.read(episode)
+            if self._derive:
+                recorded = self._derive(recorded, self._wanted) | recorded
+        offered = {name: values.shape[1:] for name, values in recorded.items()}
+        offered |= {name: resized_shape(shape, self.spaces.image_size) for name, shape in recording.images.items()}
+        sources = match_columns(self._wanted, offered, self._chosen, subject)
+        self.cameras = {name: column for name, column in sources.items() if column not in recorded}
+        for column in self.cameras.values():
+            with reading(f"column {column} in {place}"):
+                for path in recording.files(episode, column):
+                    path.stat()
+
+        def checked(column: str, shape: tuple[int, ...]) -> np.ndarray:
+            return _checked(recorded[column], length, f"{subject}: column {column}").reshape(-1, *shape)
+
+        values = {name: checked(column, self._wanted[name]) for name, column in sources.items() if column in recorded}
+        rows = self._steps(values, recorded, length)
+        for entry in self.spaces.observation.entries:
+            if entry.name in values:
+                rows[entry.name] = _with_final(values[entry.name] - (entry.start if entry.sizes else 0), length)
+                _check_choices(rows[entry.name], entry.sizes, f"{subject}: column {sources[entry.name]}")
+                rows[entry.name] = rows[entry.name].astype(entry.dtype)
+        sizes = self.spaces.action.sizes
+        _check_choices(rows["action"][:, : len(sizes)], sizes, f"{subject}: column action")
+        if self.spaces.masked:
+            shape = (self.spaces.action.mask_size,)
+            masks = checked("action_mask", shape) if "action_mask" in recorded else np.ones((length, *shape))
+            rows["action_mask"] = _with_final(masks != 0, length)
+        return rows
+
+    def _steps(self, values: Columns, recorded: Columns, length: int) -> Columns:
+        actions = self.spaces.action.encode([values[name][:length] for name in self._actions])
+        ended = values.get("terminated", recorded.get("terminated", np.zeros(length))).ravel()[length - 1] != 0
+        time = np.arange(length + 1)
+        return {
+            "action": np.pad(actions, ((0, 1), (0, 0))),
+            "reward": np.pad(values.get("reward", np.zeros(length))[:length], (0, 1)).astype(np.float32),
+            "first": time == 0,
+            "terminated": (time == length - 1) & ended,
+            "truncated": (time == length - 1) & ~ended,
+            "valid": time < length,
+        }
+
+
+def _checked(values: np.ndarray, length: int, subject: str) -> np.ndarray:
+    if len(values) not in (length, length + 1):
+        raise DemonstrationError(f"{subject} has {len(values)} rows for {length} steps. {_LEAVE_OUT}.")
+    if values.dtype.kind not in "biuf":
+        raise DemonstrationError(f"{subject} holds {values.dtype}, not numbers. {_LEAVE_OUT}.")
+    if not np.isfinite(values).all():
+        place = tuple(np.argwhere(~np.isfinite(values))[0])
+        raise DemonstrationError(f"{subject} is {values[place]} at step {place[0]}. {_LEAVE_OUT}.")
+    return values
+
+
+def _check_choices(values: np.ndarray, sizes: tuple[int, ...], subject: str) -> None:
+    flat = values.reshape(len(values), -1)
+    if sizes and (wrong := ((flat < 0) | (flat >= sizes) | (flat % 1 != 0)).any(1)).any():
+        raise DemonstrationError(f"{subject} is none of its space's choices at step {wrong.argmax()}. {_LEAVE_OUT}.")
+
+
+def _with_final(values: np.ndarray, length: int) -> np.ndarray:
+    return values[np.minimum(np.arange(length + 1), len(values) - 1)]

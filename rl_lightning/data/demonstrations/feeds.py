@@ -1,0 +1,114 @@
+"""Demonstrations as an algorithm's batches: alone, before collected steps, and among them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from rl_lightning import ranks
+from rl_lightning.data.demonstrations.loader import DemonstrationLoader
+from rl_lightning.data.demonstrations.source import Demonstrations
+from rl_lightning.data.feeds import Feed, ReplayFeed
+from rl_lightning.errors import ConfigError
+from rl_lightning.networks.encoders import Tensors
+
+_STATISTICS_BATCH = 4096
+
+
+class _WithDemonstrations(Feed):
+    """Running statistics start from those of the demonstrations."""
+
+    def __init__(self, loader: DemonstrationLoader, *args: Any) -> None:
+        super().__init__(*args)
+        self._loader = loader
+        rows = loader.table.columns | {"env": np.zeros(len(loader.table.columns["valid"]), np.int64)}
+        if self.policy.normalizer.is_new:
+            self.policy.normalizer.update(rows)
+        if self._rewards:
+            self._rewards.update(rows)
+
+    def demonstrations(self) -> Iterator[Tensors]:
+        return map(self.policy.as_tensors, self._loader.table.batches(_STATISTICS_BATCH, images=False))
+
+    def close(self) -> None:
+        self._loader.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"demonstrations": self._loader.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if "demonstrations" in state:
+            self._loader.load_state_dict(state["demonstrations"])
+
+
+class OfflineFeed(_WithDemonstrations):
+    """A round is one update, and counts as one step however many ranks make it together."""
+
+    def __init__(self, loader: DemonstrationLoader, batch_size: int, *args: Any) -> None:
+        super().__init__(loader, *args)
+        self._batch_size = batch_size
+
+    def round_steps(self, steps: int) -> int:
+        return 1
+
+    def count_batches(self, steps: int) -> int:
+        return steps
+
+    def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
+        yield self.prepare(self._loader.sample(self._batch_size))
+
+
+class MixedFeed(_WithDemonstrations, ReplayFeed):
+    """Rounds as in `OfflineFeed`, and then replay with a fixed share of demonstrations at the end of each batch."""
+
+    def __init__(self, loader: DemonstrationLoader, settings: Demonstrations, *args: Any) -> None:
+        super().__init__(loader, *args)
+        self._offline_steps, self._prefills = settings.offline_steps, settings.prefill
+        ratio = (0 if settings.prefill else 0.5) if settings.ratio is None else settings.ratio
+        size = self._replay.batch_size
+        self._share = min(size - 1, max(1, round(ratio * size))) if ratio else 0
+        if self._replay.recorded:
+            raise ConfigError(f"Demonstrations lack the policy's {self._replay.recorded[0]}. Leave them out.")
+        if self._prefills and (rows := len(loader.table.columns["valid"]) / ranks.world_size()) > self.buffer.capacity:
+            raise ConfigError(f"The buffer cannot be prefilled with {rows:,.0f} rows. Raise its capacity.")
+
+    def round_steps(self, steps: int) -> int:
+        return 1 if steps < self._offline_steps else super().round_steps(steps)
+
+    def count_rounds(self, start: int, end: int) -> int:
+        online = max(start, min(end, self._offline_steps))
+        return online - start + super().count_rounds(online, end)
+
+    def count_batches(self, steps: int) -> int:
+        return min(steps, self._offline_steps) + self._earned(steps, since=self._offline_steps)
+
+    def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
+        if steps == 0 and self._prefills:
+            for episode in self._loader.own_episodes():
+                self.buffer.add(self._loader.table.rows_of(episode))
+        if steps < self._offline_steps:
+            return iter([self.prepare(self._loader.sample(self._replay.batch_size))])
+        return super().advance(steps, progress)
+
+    def _sample(self, size: int, progress: float) -> dict[str, Any]:
+        if not self._share:
+            return super()._sample(size, progress)
+        own = self.policy.as_tensors(super()._sample(size - self._share, progress))
+        shown = self.policy.as_tensors(self._loader.sample(self._share))
+        # Whole episodes are each padded to their batch's longest, with their final row.
+        time = torch.arange(max(own["valid"].shape[1], shown["valid"].shape[1]), device=own["valid"].device)
+        for name, column in shown.items():
+            parts = [
+                p if p.shape[1] == len(time) else p[:, time.clamp(max=p.shape[1] - 1)] for p in (own[name], column)
+            ]
+            own[name] = torch.cat(parts)
+        if "weight" in own:
+            own["weight"] = F.pad(own["weight"], (0, self._share), value=1.0)
+        return own
+
+    def write_back(self, batch: Tensors, priority: torch.Tensor) -> None:
+        if "index" in batch:
+            super().write_back(batch, priority[: len(batch["index"])])

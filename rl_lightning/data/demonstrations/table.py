@@ -1,0 +1,95 @@
+"""Demonstrations as one table of rows, and the windows that are cut from it."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from rl_lightning.data.collector import concatenate, select
+from rl_lightning.data.demonstrations.cameras import Camera
+from rl_lightning.data.demonstrations.episodes import EpisodeReader
+from rl_lightning.data.layout import Imitation, Replay, is_observation
+from rl_lightning.envs.observations import Columns
+from rl_lightning.errors import DemonstrationError
+
+
+class DemonstrationTable:
+    """Holds the small columns of some episodes, and decodes their images on demand.
+
+    Attributes:
+        episodes: Their numbers in the recording.
+        columns: The small columns [rows, ...], episode after episode.
+        cameras: The image columns.
+        anchors: The row at which each window lies.
+    """
+
+    def __init__(
+        self, reader: EpisodeReader, episodes: Sequence[int], experience: Imitation | Replay, cache_bytes: int
+    ) -> None:
+        self.episodes, self.spaces, self._experience = list(episodes), reader.spaces, experience
+        tables = reader.read_all(self.episodes)
+        self.columns = concatenate(tables)
+        sizes = [len(table["first"]) for table in tables]
+        self._starts = np.cumsum([0, *sizes])
+        # Each row's episode, and that episode's first and final row.
+        self._owner = np.repeat(np.arange(len(sizes)), sizes)
+        self._first, self._final = self._starts[self._owner], self._starts[self._owner + 1] - 1
+        self.shapes = {entry.name: entry.shape for entry in self.spaces.observation.entries}
+        share, size = cache_bytes // max(1, len(reader.cameras)), self.spaces.image_size
+        self.cameras = {
+            name: Camera(reader.recording, column, self.episodes, self._starts, self.shapes[name], size, share)
+            for name, column in reader.cameras.items()
+        }
+        self.anchors = self._find_anchors()
+
+    def __len__(self) -> int:
+        return len(self.anchors)
+
+    def _find_anchors(self) -> np.ndarray:
+        experience, rows = self._experience, np.arange(len(self._owner))
+        if isinstance(experience, Imitation):
+            padding = rows - experience.lead + experience.actions - self._final
+            # An episode shorter than a window still gives its first.
+            return np.flatnonzero(self.columns["valid"] & (padding <= experience.max_padding) | self.columns["first"])
+        if not experience.whole_episodes:
+            return np.flatnonzero(self.columns["valid"])
+        sizes, limit = np.diff(self._starts), experience.window.length
+        if limit and sizes.max() > limit:
+            raise DemonstrationError(
+                f"Episode {self.episodes[sizes.argmax()]} has {sizes.max() - 1} steps, and the algorithm takes at "
+                f"most {limit - 1}. Raise its max_episode_steps, or leave the episode out with demo_episodes."
+            )
+        return self._starts[:-1]
+
+    def gather(self, anchors: np.ndarray, images: bool = True) -> Columns:
+        """The windows at `anchors`, shaped as the algorithm declared."""
+        experience, at = self._experience, anchors[:, None]
+        if isinstance(experience, Imitation):
+            wanted = at - experience.lead + np.arange(experience.actions)
+            acted = np.clip(wanted, self._first[at], self._final[at] - 1)
+            return self._observe(anchors, images) | {"action": self.columns["action"][acted], "valid": wanted == acted}
+        window = experience.window
+        wanted = at + np.arange(window.length or (self._final[anchors] - anchors).max() + 1)
+        rows = wanted % len(self._owner) if window.edge == "cross" else np.minimum(wanted, self._final[at])
+        batch = {name: column[rows] for name, column in self.columns.items() if not is_observation(name)}
+        if window.edge == "repeat":
+            batch["action"] = self.columns["action"][np.minimum(wanted, self._final[at] - 1)]
+        return batch | self._observe(rows, images)
+
+    def _observe(self, rows: np.ndarray, images: bool) -> Columns:
+        if (frames := self.spaces.frame_stack) > 1:
+            rows = np.maximum(rows[..., None] + np.arange(1 - frames, 1), self._first[rows[..., None]])
+        small = {name: column[rows] for name, column in self.columns.items() if is_observation(name)}
+        return small | {name: camera.take(rows) for name, camera in self.cameras.items() if images}
+
+    def batches(self, size: int, episode: int | None = None, images: bool = True) -> Iterator[Columns]:
+        """Every window in order, or those of the episode with this number."""
+        anchors = self.anchors
+        if episode is not None:
+            anchors = anchors[self._owner[anchors] == self.episodes.index(episode)]
+        return (self.gather(anchors[start : start + size], images) for start in range(0, len(anchors), size))
+
+    def rows_of(self, episode: int) -> Columns:
+        """An episode's rows, as a collector would have written them."""
+        index = self.episodes.index(episode)
+        rows = np.arange(*self._starts[index : index + 2])
+        return select(self.columns, rows) | {name: camera.take(rows) for name, camera in self.cameras.items()}

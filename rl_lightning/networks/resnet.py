@@ -1,0 +1,138 @@
+"""A ResNet (He et al., 2016) that ends in spatial softmax keypoints (Finn et al., 2016), for a robot's cameras."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rl_lightning.errors import ConfigError
+
+RESNET18 = (64, 128, 256, 512)
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class _FrozenBatchNorm(nn.Module):
+    """Pretrained statistics that stay as they are. Moving ones would not match averaged weights, or other ranks'."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.running_mean, self.running_var = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.ones(width))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return F.batch_norm(inputs, self.running_mean, self.running_var, self.weight, self.bias)
+
+
+def _group_norm(width: int) -> nn.Module:
+    return nn.GroupNorm(math.gcd(width, max(1, width // 16)), width)
+
+
+class _Block(nn.Module):
+    """The attributes have the names that torchvision's and timm's weights go by."""
+
+    def __init__(self, inputs: int, width: int, stride: int, norm: Callable[[int], nn.Module]) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(inputs, width, 3, stride, 1, bias=False), norm(width)
+        self.conv2, self.bn2 = nn.Conv2d(width, width, 3, 1, 1, bias=False), norm(width)
+        self.downsample = nn.Sequential()
+        if stride > 1:
+            self.downsample.extend([nn.Conv2d(inputs, width, 1, stride, bias=False), norm(width)])
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return (self.bn2(self.conv2(self.bn1(self.conv1(inputs)).relu())) + self.downsample(inputs)).relu()
+
+
+class ResNet(nn.Sequential):
+    """[batch, depth, height, width] to a feature map. It is a quarter as wide, and half again for each further width.
+
+    It normalises by groups, or by frozen batch statistics if it is to take pretrained weights.
+    """
+
+    def __init__(self, depth: int, channels: Sequence[int] = RESNET18, for_pretrained: bool = False) -> None:
+        super().__init__()
+        norm = _FrozenBatchNorm if for_pretrained else _group_norm
+        self.conv1, self.bn1 = nn.Conv2d(depth, channels[0], 7, 2, 3, bias=False), norm(channels[0])
+        self.relu, self.pool = nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+        for index, (inputs, width) in enumerate(zip([channels[0], *channels], channels, strict=False)):
+            blocks = _Block(inputs, width, 2 if index else 1, norm), _Block(width, width, 1, norm)
+            self.add_module(f"layer{index + 1}", nn.Sequential(*blocks))
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+
+    def load_pretrained(self, source: str) -> None:
+        """From a `.safetensors` or `.pth` file, or a hub model's id. A ResNet with fewer stages takes the first."""
+        weights = _read_weights(source)
+        for name, own in self.state_dict().items():
+            if name not in weights or weights[name].shape != own.shape:
+                raise ConfigError(
+                    f"The pretrained weights {source} have no {name} of {list(own.shape)}. Give a ResNet-18's, "
+                    f"for RGB images, with channels that begin as {list(RESNET18)} does."
+                )
+        self.load_state_dict({name: weights[name] for name in self.state_dict()})
+
+
+def _read_weights(source: str) -> dict[str, Tensor]:
+    path = Path(source).expanduser()
+    try:
+        if path.suffix in (".pth", ".pt", ".bin"):
+            return torch.load(path, map_location="cpu", weights_only=True)
+        from huggingface_hub import hf_hub_download
+        from safetensors.torch import load_file
+
+        path = path / "model.safetensors" if path.is_dir() else path
+        return load_file(path if path.suffix == ".safetensors" else hf_hub_download(source, "model.safetensors"))
+    except ImportError as error:
+        raise ConfigError(
+            f"pretrained needs the demonstrations extra ({error}): pip install '.[demonstrations]'"
+        ) from None
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise ConfigError(
+            f"Cannot read the pretrained weights {source}: {cause}. Give a file, or a hub model's id."
+        ) from None
+
+
+def crop(images: Tensor, size: Sequence[int], random: bool) -> Tensor:
+    """Cut [batch, ..., height, width] to `size`: in the centre, or at one random place for each of the batch."""
+    for axis, side in zip((-2, -1), size, strict=True):
+        spare = images.shape[axis] - side
+        if random and spare:
+            shape = [1] * images.ndim
+            starts = torch.randint(spare + 1, (len(images), *shape[1:]), device=images.device)
+            shape[axis] = side
+            images = images.take_along_dim(starts + torch.arange(side, device=images.device).view(shape), axis)
+        else:
+            images = images.narrow(axis, spare // 2, side)
+    return images
+
+
+class KeypointEncoder(nn.Module):
+    """One camera's images [batch, frames, depth, height, width] in [0, 1] to [batch, frames, 2 × keypoints].
+
+    Args:
+        crop_fraction: The share of each side to keep: at random in training, and otherwise in the centre.
+    """
+
+    def __init__(
+        self, shape: Sequence[int], channels: Sequence[int], keypoints: int, crop_fraction: float, for_pretrained: bool
+    ) -> None:
+        super().__init__()
+        depth, *plane = shape
+        self.crop_size = [max(1, round(side * crop_fraction)) for side in plane]
+        mean, std = (_IMAGENET_MEAN, _IMAGENET_STD) if depth == 3 else ((0.45,), (0.225,))
+        self.mean, self.std = (nn.Buffer(torch.tensor(each).view(-1, 1, 1)) for each in (mean, std))
+        self.backbone = ResNet(depth, channels, for_pretrained)
+        self.heatmaps = nn.Conv2d(channels[-1], keypoints, 1)
+        sides = (torch.linspace(-1, 1, math.ceil(side / 2 ** (len(channels) + 1))) for side in self.crop_size)
+        self.places = nn.Buffer(torch.cartesian_prod(*sides), persistent=False)
+        self.size = 2 * keypoints
+        self.head = nn.Sequential(nn.Linear(self.size, self.size), nn.ReLU())
+
+    def forward(self, images: Tensor) -> Tensor:
+        cropped = (crop(images, self.crop_size, random=self.training).flatten(0, 1) - self.mean) / self.std
+        attention = self.heatmaps(self.backbone(cropped)).flatten(2).softmax(-1)
+        return self.head((attention @ self.places).flatten(1)).unflatten(0, images.shape[:2])

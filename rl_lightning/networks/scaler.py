@@ -1,0 +1,46 @@
+"""Scaling by fixed statistics, which are saved with the weights."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+Scaling = Literal["range", "standard"]
+
+# Relative to a value's size, anything less is float32 rounding.
+_STILL = 1e-6
+
+
+class Scaler(nn.Module):
+    """Maps values [..., size] so that their `range` is [-1, 1], or to a `standard` mean and deviation.
+
+    A dimension that never moved becomes 0, and comes back as its constant.
+    """
+
+    def __init__(self, size: int, scaling: Scaling = "range") -> None:
+        super().__init__()
+        self.scaling = scaling
+        self.centre, self.radius = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
+        self.low, self.high = nn.Buffer(-torch.ones(size)), nn.Buffer(torch.ones(size))
+
+    def fit(self, values: Tensor) -> None:
+        if not values.numel():
+            return
+        values = values.flatten(0, -2).double()
+        low, high = values.aminmax(dim=0)
+        is_range = self.scaling == "range"
+        centre, radius = ((low + high) / 2, (high - low) / 2) if is_range else (values.mean(0), values.std(0, False))
+        self.centre.copy_(centre)
+        self.radius.copy_(torch.where(high - low > _STILL * centre.abs().clamp(min=1e-2), radius, 1))
+        self.low.copy_(self(low))
+        self.high.copy_(self(high))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.centre) / self.radius
+
+    def clip(self, scaled: Tensor) -> Tensor:
+        """Keep scaled values within the extremes that were seen."""
+        return scaled.clamp(self.low, self.high)
+
+    def restore(self, scaled: Tensor) -> Tensor:
+        return self.centre + self.radius * self.clip(scaled)

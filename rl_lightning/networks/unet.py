@@ -1,0 +1,105 @@
+"""The conditional 1-D U-Net of Diffusion Policy (Chi et al., 2023, arXiv:2303.04137)."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rl_lightning.networks.distributions import full_precision
+from rl_lightning.networks.layers import activation_layer
+
+_GROUPS = 8
+
+
+class _Convolution(nn.Conv1d):
+    """Keeps a sequence's length. On a CPU, torch's own is five times slower on one shorter than the kernel."""
+
+    def __init__(self, inputs: int, width: int, kernel: int) -> None:
+        super().__init__(inputs, width, kernel, padding=kernel // 2)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        kernel, length = self.kernel_size[0], inputs.shape[-1]
+        if length >= kernel or not inputs.is_cpu:
+            return super().forward(inputs)
+        padded = F.pad(inputs.transpose(1, 2), (0, 0, kernel // 2, kernel // 2))
+        windows = torch.cat([padded[:, start : start + length] for start in range(kernel)], -1)
+        return F.linear(windows, self.weight.transpose(1, 2).flatten(1), self.bias).transpose(1, 2)
+
+
+class _Unit(nn.Sequential):
+    def __init__(self, inputs: int, width: int, kernel: int, activation: str) -> None:
+        convolution = _Convolution(inputs, width, kernel)
+        super().__init__(convolution, nn.GroupNorm(math.gcd(_GROUPS, width), width), activation_layer(activation))
+
+
+class _Block(nn.Module):
+    """A residual block, whose channels the condition scales and shifts (FiLM)."""
+
+    def __init__(self, inputs: int, width: int, condition_size: int, kernel: int, activation: str) -> None:
+        super().__init__()
+        self.first, self.second = _Unit(inputs, width, kernel, activation), _Unit(width, width, kernel, activation)
+        self.film = nn.Linear(condition_size, 2 * width)
+        self.shortcut = nn.Identity() if inputs == width else nn.Conv1d(inputs, width, 1)
+
+    def forward(self, inputs: Tensor, condition: Tensor) -> Tensor:
+        scale, bias = self.film(condition).unsqueeze(-1).chunk(2, 1)
+        return self.second(scale * self.first(inputs) + bias) + self.shortcut(inputs)
+
+
+class _Stage(nn.Module):
+    """Two blocks, and the change of resolution that follows them."""
+
+    def __init__(self, inputs: int, width: int, resample: nn.Module, *settings: object) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(_Block(each, width, *settings) for each in (inputs, width))  # type: ignore[arg-type]
+        self.resample = resample
+
+    def forward(self, values: Tensor, condition: Tensor) -> Tensor:
+        for block in self.blocks:
+            values = block(values, condition)
+        return values
+
+
+class ConditionalUNet(nn.Module):
+    """Sequences [batch, time, size], their noise level [batch] and features [batch, features] to the same shape.
+
+    Each width after the first halves the time axis, which must divide evenly.
+    """
+
+    def __init__(
+        self, size: int, features: int, widths: Sequence[int], level_size: int, kernel: int, activation: str
+    ) -> None:
+        super().__init__()
+        half = level_size // 2
+        self.frequencies = nn.Buffer(torch.logspace(0, -4, half), persistent=False)
+        self.level = nn.Sequential(
+            nn.Linear(2 * half, 4 * level_size), activation_layer(activation), nn.Linear(4 * level_size, level_size)
+        )
+        self.activation = activation_layer(activation)
+        settings = level_size + features, kernel, activation
+        halvings = [*(nn.Conv1d(width, width, 3, 2, 1) for width in widths[:-1]), nn.Identity()]
+        self.down = nn.ModuleList(
+            _Stage(*pair, halving, *settings) for pair, halving in zip(pairwise([size, *widths]), halvings, strict=True)
+        )
+        self.middle = _Stage(widths[-1], widths[-1], nn.Identity(), *settings)
+        self.up = nn.ModuleList(
+            _Stage(2 * deep, width, nn.ConvTranspose1d(width, width, 4, 2, 1), *settings)
+            for deep, width in pairwise(reversed(widths))
+        )
+        self.head = nn.Sequential(_Unit(widths[0], widths[0], kernel, activation), nn.Conv1d(widths[0], size, 1))
+
+    def forward(self, sequences: Tensor, level: Tensor, features: Tensor) -> Tensor:
+        angles = level.unsqueeze(-1) * self.frequencies
+        condition = self.activation(torch.cat([self.level(torch.cat([angles.sin(), angles.cos()], -1)), features], -1))
+        values, skips = sequences.transpose(1, 2), []
+        for stage in self.down:
+            skips.append(stage(values, condition))
+            values = stage.resample(skips[-1])  # type: ignore[operator]
+        values = self.middle(values, condition)
+        # As in the authors' code, the shallowest skip is left unused.
+        for stage in self.up:
+            values = stage.resample(stage(torch.cat([values, skips.pop()], 1), condition))  # type: ignore[operator]
+        return full_precision(self.head(values)).transpose(1, 2)

@@ -1,0 +1,68 @@
+"""Policies that predict several actions at once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_lightning import checks
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError
+from rl_lightning.networks.encoders import Tensors
+from rl_lightning.policies.base import Policy, acting
+
+_QUEUE = ("chunk", "queued")
+
+
+class ChunkPolicy(Policy):
+    """Predicts `n_action_steps` actions, and hands them out one by one. A subclass writes `predict`.
+
+    Each env has its own queue, which is cleared when its episode starts. A subclass that remembers more adds to
+    `super().memory_shapes()`.
+    """
+
+    def __init__(self, spaces: Spaces, n_action_steps: int) -> None:
+        super().__init__(spaces)
+        if spaces.team or spaces.masked:
+            raise ConfigError("Action chunks are for one agent with no action masks, which they could not foresee.")
+        self.n_action_steps = checks.count("n_action_steps", n_action_steps)
+
+    def predict(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
+        """Return action vectors [env, n_action_steps, size] and the new memory, for the envs whose queue is empty."""
+        raise NotImplementedError
+
+    def memory_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"chunk": (self.n_action_steps, self.spaces.action.size), "queued": ()}
+
+    def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
+        if len(empty := (memory["queued"] == 0).nonzero()[:, 0]):
+            own = {name: value[empty] for name, value in memory.items() if name not in _QUEUE}
+            chunk, own = self.predict({name: value[empty] for name, value in observation.items()}, own, deterministic)
+            if chunk.shape != (wanted := (len(empty), *memory["chunk"].shape[1:])):
+                raise ConfigError(f"{type(self).__name__}.predict must return {list(wanted)}, not {list(chunk.shape)}.")
+            new = own | {"chunk": chunk, "queued": chunk.new_full((len(empty),), self.n_action_steps)}
+            memory = memory | {name: memory[name].index_copy(0, empty, new[name].to(self.like)) for name in new}
+        place = (self.n_action_steps - memory["queued"]).long()
+        action = memory["chunk"].take_along_dim(place[:, None, None], 1)[:, 0]
+        return action, memory | {"queued": memory["queued"] - 1}
+
+    def act_chunk(self, observation: Any, deterministic: bool = True) -> Any:
+        """Predict afresh, and return the whole chunk: a sequence of actions, each ready for the robot.
+
+        If the policy sees several frames, show it the observations between two calls with `observe`.
+        """
+        self._empty_queue()
+        self.act(observation, deterministic=deterministic)
+        self._empty_queue()
+        assert self._own_memory is not None
+        return self.spaces.action.decode(self._own_memory["chunk"][0].float().cpu().numpy())
+
+    def observe(self, observation: Any) -> None:
+        """Add a raw observation to the history, and predict nothing."""
+        with torch.inference_mode(), acting(self.modules()):
+            _, own, frames = self._recall(*self._read(observation))
+        self._own_memory = own | frames
+
+    def _empty_queue(self) -> None:
+        if self._own_memory is not None:
+            self._own_memory["queued"] = self.like.new_zeros(1)
