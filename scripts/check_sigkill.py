@@ -21,7 +21,7 @@ import torch
 from rl_lightning.runtime.checkpoint import read_checkpoint
 
 FIT = [sys.executable, "-m", "rl_lightning", "fit"]
-RUN = "--config dqn/lunarlander --data.total_steps 2e4 --data.val_episodes 1 --model.compile false"
+RUN = "--config dqn/lunarlander --data.total_steps 3e4 --data.val_episodes 1 --model.compile false"
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "MLFLOW_TRACKING_URI": "sqlite:///mlflow.db"}
 
 
@@ -34,13 +34,16 @@ def start(folder: Path, *arguments: str) -> subprocess.Popen[bytes]:
 
 
 def kill_at_random(folder: Path, rng: random.Random) -> None:
-    """Most kills come during training, and one in five at any moment of the start."""
-    last = folder / "run" / "last.ckpt"
-    written = last.stat().st_mtime_ns if last.exists() else None
+    """Most kills come during training, and one in five at any moment of the start.
+
+    MLflow starts seconds after training does, so a third of them wait until its database is being written.
+    """
+    watched = folder / ("mlflow.db" if rng.random() < 1 / 3 else "run/last.ckpt")
+    written = watched.stat().st_mtime_ns if watched.exists() else None
     process = start(folder, "--checkpoint_every", "16")
     deadline = time.monotonic() + (rng.uniform(0, 10) if rng.random() < 0.2 else 300)
     while time.monotonic() < deadline and process.poll() is None:
-        if last.exists() and last.stat().st_mtime_ns != written:
+        if watched.exists() and watched.stat().st_mtime_ns != written:
             time.sleep(rng.uniform(0, 2))
             break
         time.sleep(0.01)

@@ -17,11 +17,12 @@ model:
     action_origin: agent_pos
     relative_observations: [environment_state]
     frame_differences: true
+    compile: true
 data:
   env: pusht
-  total_steps: 2e4
+  total_steps: 1.4e4
   num_eval_envs: 50
-  val_every: 1e4
+  val_every: 0
   val_episodes: 50
   test_episodes: 200
   info_metrics: {score: max}

@@ -47,7 +47,7 @@ def resize(frame: np.ndarray, size: Size | None) -> np.ndarray:
         return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR))
     planes = np.moveaxis(frame, axes, (-2, -1))
     images = (Image.fromarray(plane) for plane in planes.reshape(-1, *planes.shape[-2:]))
-    resized = np.stack([image.resize(size[::-1], Image.Resampling.BILINEAR) for image in images])
+    resized = np.stack([np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR)) for image in images])
     return np.moveaxis(resized.reshape(*planes.shape[:-2], *size), (-2, -1), axes)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_lightning.networks.distributions import full_precision
@@ -14,24 +13,9 @@ from rl_lightning.networks.layers import activation_layer
 _GROUPS = 8
 
 
-class _Convolution(nn.Conv1d):
-    """Keeps a sequence's length. On a CPU, torch's own is five times slower on one shorter than the kernel."""
-
-    def __init__(self, inputs: int, width: int, kernel: int) -> None:
-        super().__init__(inputs, width, kernel, padding=kernel // 2)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        kernel, length = self.kernel_size[0], inputs.shape[-1]
-        if length >= kernel or not inputs.is_cpu:
-            return super().forward(inputs)
-        padded = F.pad(inputs.transpose(1, 2), (0, 0, kernel // 2, kernel // 2))
-        windows = torch.cat([padded[:, start : start + length] for start in range(kernel)], -1)
-        return F.linear(windows, self.weight.transpose(1, 2).flatten(1), self.bias).transpose(1, 2)
-
-
 class _Unit(nn.Sequential):
     def __init__(self, inputs: int, width: int, kernel: int, activation: str) -> None:
-        convolution = _Convolution(inputs, width, kernel)
+        convolution = nn.Conv1d(inputs, width, kernel, padding=kernel // 2)
         super().__init__(convolution, nn.GroupNorm(math.gcd(_GROUPS, width), width), activation_layer(activation))
 
 

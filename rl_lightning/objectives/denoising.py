@@ -51,8 +51,8 @@ class NoiseSchedule(nn.Module):
         """Denoise pure noise over `steps` evenly spaced levels, the first of which is the noisiest."""
         levels = [round(self.levels * (steps - step) / steps) - 1 for step in range(steps)]
         values = noise()
-        for level, following in pairwise([*levels, None]):
-            now, then = self._kept[level], 1.0 if following is None else self._kept[following]
+        for level, following in pairwise([*levels, -1]):
+            now, then = self._kept[level], 1.0 if following < 0 else self._kept[following]
             output = network(values, torch.full((len(values),), level, device=values.device))
             clean = clip(self._clean(values, output, now))
             # DDPM is DDIM with the posterior's variance added back as fresh noise.

@@ -61,7 +61,8 @@ class Demonstrations:
     def check_use(self, algorithm: str, experience: Experience, collects: bool, total_steps: int) -> None:
         """Refuse a fit in which some setting could have no effect."""
         for_replay = {"demo_ratio": self.ratio, "demo_prefill": self.prefill}
-        others = {"offline_steps": self.offline_steps, "demo_episodes": self._spans, "demo_columns": self.columns}
+        others: dict[str, object] = {"offline_steps": self.offline_steps}
+        others |= {"demo_episodes": self._spans, "demo_columns": self.columns}
         others |= {"demo_val_fraction": self.val_fraction, "demo_test_fraction": self.test_fraction}
         others |= {"demo_shift": self.augmentation.shift, "demo_jitter": self.augmentation.jitter}
         if self.path is None:
