@@ -21,6 +21,12 @@ COMMON = (
 REPLAY = "--model.warmup_steps 16 --model.batch_size 8"
 HUNT = "--data.env predator-prey --data.env_kwargs '{size: 3, predators: 2, prey: 1, sight: 0, max_steps: 5}'"
 TEAM = f"{REPLAY} --model.round_steps 4 --model.replay_ratio 0.25 --model.mixer_size 2 {HUNT}"
+# The tests make this link too.
+SHOWN = "--data.env Pendulum-v1 --data.demonstrations recorded/pendulum-v0"
+PLANS = (
+    f"{REPLAY} --model.horizon 2 --model.iterations 1 --model.num_samples 4 --model.num_policy_samples 2 "
+    "--model.num_elites 2 --model.latent_size 8 --model.encoder_size 4 --model.num_critics 2 --data.buffer.capacity 50"
+)
 RUNS = {
     "a2c": "--model a2c --model.rollout_steps 4 --data.env Pendulum-v1 --data.normalize_rewards true",
     "ppo": "--model ppo --model.rollout_steps 16 --model.recurrent true --model.recurrent_size 4 "
@@ -33,11 +39,16 @@ RUNS = {
     "mappo": f"--model ppo --model.rollout_steps 16 --model.central_critic true {HUNT}",
     "qmix": f"--model qmix {TEAM}",
     "wqmix": f"--model wqmix --model.star_size 4 {TEAM}",
+    "diffusion": f"--model diffusion {SHOWN} --model.batch_size 8 --model.horizon 4 --model.n_action_steps 3 "
+    "--model.level_features 4 --model.noise_levels 4 --model.prediction velocity --model.lr_warmup_steps 0",
+    "tdmpc": f"--model tdmpc {PLANS} {SHOWN} --data.offline_steps 16",
+    "tdmpc2": f"--model tdmpc2 {PLANS} --model.bins 5 --data.env Pendulum-v1",
 }
 
 
 def freeze(name: str, arguments: str) -> None:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        Path("recorded").symlink_to(FOLDER.parent.parent / "recorded")
         cli.main(shlex.split(f"fit {arguments} {COMMON} --run_dir run"))
         shutil.copy("run/last.ckpt", FOLDER / f"{name}.ckpt")
     policy = load_policy(FOLDER / f"{name}.ckpt")

@@ -1,13 +1,43 @@
 """What many tests need: a quiet Trainer, and a small run of every algorithm."""
 
+from pathlib import Path
+
 import lightning as L
-import numpy as np
 import torch
 
-from rl_lightning import A2C, DQN, PPO, QMIX, SAC, WQMIX, EnvDataModule
+from rl_lightning import A2C, DQN, PPO, QMIX, SAC, TDMPC, TDMPC2, WQMIX, DiffusionPolicy, EnvDataModule, rollout
 from rl_lightning.envs.making import EnvRecipe
 from rl_lightning.envs.multi_agent import TeamEnv
 
+RECORDED = Path(__file__).parent / "recorded"
+DIFFUSION = {
+    "lr": 1e-3,
+    "lr_warmup_steps": 10,
+    "batch_size": 4,
+    "horizon": 4,
+    "n_action_steps": 3,
+    "level_features": 4,
+    "kernel_size": 3,
+    "noise_levels": 4,
+    "prediction": "velocity",
+    "channels": [4],
+    "keypoints": 2,
+}
+PLANNING = {
+    "warmup_steps": 24,
+    "round_steps": 4,
+    "replay_ratio": 0.25,
+    "batch_size": 4,
+    "horizon": 2,
+    "iterations": 1,
+    "num_samples": 4,
+    "num_policy_samples": 2,
+    "num_elites": 2,
+    "latent_size": 8,
+    "encoder_size": 8,
+    "channels": 2,
+    "num_critics": 3,
+}
 TEAM = {
     "warmup_steps": 16,
     "round_steps": 4,
@@ -26,6 +56,16 @@ SMALL = {
     "sac": (SAC, {"warmup_steps": 20, "batch_size": 16, "replay_ratio": 0.3}, "Pendulum-v1"),
     "qmix": (QMIX, TEAM | {"td_lambda": 0.5}, "tests.probes:small_hunt"),
     "wqmix": (WQMIX, TEAM | {"weighting": "central", "star_size": 8}, "tests.probes:small_hunt"),
+    "diffusion": (DiffusionPolicy, DIFFUSION, "Pendulum-v1"),
+    "tdmpc": (TDMPC, PLANNING, "Pendulum-v1"),
+    "tdmpc2": (TDMPC2, PLANNING | {"bins": 11}, "Pendulum-v1"),
+}
+SHORT = {"env_kwargs": {"max_episode_steps": 25}}
+# What its data needs beside that env.
+SMALL_DATA = {
+    "diffusion": SHORT | {"demonstrations": RECORDED / "pendulum-v0"},
+    "tdmpc": SHORT | {"demonstrations": RECORDED / "pendulum-v0", "offline_steps": 16},
+    "tdmpc2": SHORT,
 }
 
 
@@ -36,6 +76,7 @@ def small(name, **overrides):
 
 def small_data(name, **overrides):
     defaults = {"env": SMALL[name][2], "num_envs": 2, "total_steps": 96, "val_every": 0, "test_episodes": 2}
+    defaults |= {} if "env" in overrides else SMALL_DATA.get(name, {})
     return EnvDataModule(**defaults | {"val_episodes": 2, "eval_max_steps": 500} | overrides)
 
 
@@ -73,22 +114,12 @@ def batches_of(algorithm, env, total_steps, arguments, **data_arguments):
     return batches
 
 
-def bare_env(name):
+def bare_env(name, kwargs=None):
     """The env as a user holds it, with none of the training's translation."""
-    env = EnvRecipe(name).make()
+    env = EnvRecipe(name, kwargs or {}).make()
     return env.env if isinstance(env, TeamEnv) else env
 
 
 def rollout_return(policy, data, seed=0):
     """Play one episode through `act`, as a deployed policy does."""
-    env, total, over = bare_env(data.arguments["env"]), 0.0, False
-    observation, _ = env.reset(seed=seed)
-    policy.reset()
-    while not over:
-        observation, reward, terminated, truncated, _ = env.step(policy.act(observation))
-        if isinstance(reward, dict):
-            observation = {agent: observation[agent] for agent in env.agents}
-            total, over = total + sum(reward.values()), not env.agents
-        else:
-            total, over = total + np.sum(reward), terminated or truncated
-    return total
+    return sum(rollout(bare_env(data.arguments["env"], data.arguments["env_kwargs"]), policy, seed=seed).rewards)

@@ -30,6 +30,7 @@ def test_it_acts_as_it_did(path):
 @CHECKPOINTS
 @pytest.mark.filterwarnings("error:The envs cannot be restored")
 def test_it_resumes_with_its_optimiser_and_open_episodes(path):
+    Path("recorded").symlink_to(FROZEN.parent / "recorded")
     main(
         ["fit", "--ckpt_path", str(path), "--run_dir", "run", "--trainer.max_steps", "-1", "--trainer.logger", "false"]
     )

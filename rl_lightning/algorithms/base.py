@@ -60,9 +60,13 @@ class Algorithm(LightningModule, ABC):
         policy: What acts. It exists once the model has met an env or a checkpoint.
         steps: The steps that the model's run has taken.
         episodes: A row for each episode of the latest validation or test.
+        is_blank: The weights come from no checkpoint and no earlier run.
+        trained_on: The episodes of each set of demonstrations that the weights have seen.
+        bound_arguments: Those that give the weights their meaning without changing their shapes.
     """
 
     policy: Policy
+    bound_arguments: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -91,7 +95,8 @@ class Algorithm(LightningModule, ABC):
         self.episodes: list[Episode] = []
         self._held_out: list[Episode] = []
         self._resumed: dict[str, Any] = {}
-        self._is_blank = True
+        self.is_blank = True
+        self.trained_on: dict[str, list[int]] = {}
 
     # What an algorithm writes.
 
@@ -120,7 +125,7 @@ class Algorithm(LightningModule, ABC):
         return spaces
 
     def initialize(self, demonstrations: Iterable[Tensors]) -> None:
-        """Called once on a model that took no checkpoint's weights, with any demonstrations less their images."""
+        """Called as a new run starts, with any demonstrations less their images. See `is_blank`."""
 
     def configure_optimizers(self) -> Any:
         return self.adam(self)
@@ -162,11 +167,19 @@ class Algorithm(LightningModule, ABC):
         if fitting:
             self._resumed = {}
             data.connect(self.policy, self.experience(), self.gamma)
-            if self._is_blank and not self.trainer.ckpt_path:
-                self.initialize(data.feed.demonstrations())
-            self._is_blank = False
+            self._is_started = False
+
+    def start_run(self) -> None:
+        """Once in a fit, after any checkpoint has been read. Whoever needs it done first may call it."""
+        if not (self._is_started or self._resumed):
+            self.initialize(self._data.feed.demonstrations())
+        if (demonstrations := self._data.demonstrations).path:
+            seen = {*self.trained_on.get(demonstrations.name, ()), *demonstrations.split["train"]}
+            self.trained_on[demonstrations.name] = sorted(seen)
+        self._is_started, self.is_blank = True, False
 
     def on_fit_start(self) -> None:
+        self.start_run()
         if self.trainer.lr_scheduler_configs:
             raise ConfigError("A scheduler from configure_optimizers would never be stepped. Use lr_schedule.")
         optimizers, losses = self.trainer.optimizers, self.losses()
@@ -295,7 +308,7 @@ class Algorithm(LightningModule, ABC):
         persistence.save(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._resumed, self._is_blank = persistence.restore(self, checkpoint), False
+        self._resumed = persistence.restore(self, checkpoint)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -328,4 +341,4 @@ class Algorithm(LightningModule, ABC):
             self.build(Spaces.rebuild(checkpoint[KEY]["spaces"]))
         persistence.check_weights(self, checkpoint)
         self.load_state_dict(checkpoint["state_dict"])
-        self.steps, self._is_blank = checkpoint[KEY]["steps"], False
+        persistence.restore_history(self, checkpoint)

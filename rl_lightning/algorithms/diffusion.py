@@ -67,6 +67,7 @@ class DiffusionPolicy(Algorithm):
     """
 
     policy: DenoisingPolicy
+    bound_arguments = ("noise_levels", "prediction", "scaling", "action_origin", "relative_observations")
 
     def __init__(
         self,
@@ -164,10 +165,11 @@ class DiffusionPolicy(Algorithm):
         self.policy = DenoisingPolicy(spaces, self.n_action_steps, target_copy(self.network), *sampling)
 
     def initialize(self, demonstrations: Iterable[Tensors]) -> None:
-        self.network.fit_scalers(demonstrations)
-        for camera in self.network.cameras if self.pretrained else ():
+        self.network.fit_scalers(demonstrations, keep_scale=not self.is_blank)
+        for camera in self.network.cameras if self.pretrained and self.is_blank else ():
             camera.backbone.load_pretrained(self.pretrained)  # type: ignore[union-attr, operator]
-        follow(self.policy.network, self.network)
+        # An earlier run's averaged weights stay until the first update.
+        follow(self.policy.network, self.network, rate=float(self.is_blank))
 
     def experience(self) -> Imitation:
         return Imitation(self.batch_size, self.horizon, self.n_obs_steps - 1, self.max_padding)

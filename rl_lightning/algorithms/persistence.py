@@ -25,7 +25,7 @@ _FIXED_AT_THE_START = (
     "model.init_args.std_mode",
     "model.init_args.initial_std",
     "model.init_args.initial_entropy_coef",
-    "model.init_args.scaling",
+    "model.init_args.n_action_steps",
     "data.seed",
     "data.demo_prefill",
     "data.clip_rewards",
@@ -42,6 +42,7 @@ def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
         "config": config,
         "spaces": model.policy.spaces.describe(),
         "steps": model.steps,
+        "trained_on": model.trained_on,
     }
     checkpoint["hyper_parameters"] = config["model"]["init_args"]
     # The step count is all that a resumed loop needs, and Lightning's own counters can repeat or skip a batch.
@@ -74,7 +75,7 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
     if not resuming and spaces.describe() != model.policy.spaces.describe():
         model.build(spaces)
     check_weights(model, checkpoint)
-    model.steps = record["steps"]
+    restore_history(model, checkpoint)
     if (tracker := _tracker(trainer)) and "tracking" in record:
         tracker.load_state_dict(record["tracking"])
     if not resuming:
@@ -99,6 +100,10 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
         "compiled": run["compiled"],
         "random": own["random"] if trainer.global_rank < len(run["ranks"]) else None,
     }
+
+
+def restore_history(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
+    model.steps, model.trained_on, model.is_blank = checkpoint[KEY]["steps"], checkpoint[KEY]["trained_on"], False
 
 
 def _refuse_changes_that_cannot_act(saved: dict[str, Any], now: dict[str, Any]) -> None:
@@ -131,11 +136,14 @@ def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:
 
 
 def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
+    before, now = checkpoint["hyper_parameters"], model.hparams
+    for key in model.bound_arguments:
+        if key in before and key in now and before[key] != _listed(now[key]):
+            raise CheckpointError(f"The checkpoint's weights were learned with {key} {before[key]}. Keep it.")
     saved, ours = checkpoint["state_dict"], model.state_dict()
     for name in sorted(saved.keys() | ours.keys()):
         shapes = [list(getattr(state[name], "shape", ())) if name in state else "absent" for state in (saved, ours)]
         if shapes[0] != shapes[1]:
-            before, now = checkpoint["hyper_parameters"], model.hparams
             changed = [key for key, value in before.items() if key in now and _listed(now[key]) != value]
             mend = f"Keep the saved {', '.join(changed)}" if changed else "Use the model that saved it"
             raise CheckpointError(

@@ -1,5 +1,6 @@
 """What TD-MPC and TD-MPC2 share: a latent model that is unrolled along replayed windows, and the planner."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -110,17 +111,23 @@ class PlanningAlgorithm(ReplayAlgorithm):
 
     def initialize(self, demonstrations: Iterable[Tensors]) -> None:
         """Where actions have no bounds, plans keep within the demonstrations' range."""
-        actions = self.policy.spaces.action
-        if not actions.unbounded:
-            return
-        if not (shown := [batch["action"][:, 0] for batch in demonstrations]):
+        actions, scaler = self.policy.spaces.action, self.policy.action_scaler
+        shown = [batch["action"][:, 0] for batch in (demonstrations if actions.unbounded else ())]
+        if not self.is_blank:
+            if any(scaler(each).abs().max() > 1.01 for each in shown):
+                warnings.warn(
+                    "These demonstrations' actions leave the range of those that the model first learned from, which "
+                    "plans keep to. Train a new model to reach them.",
+                    stacklevel=1,
+                )
+        elif shown:
+            seen = torch.stack(tuple(torch.cat(shown).cpu().aminmax(dim=0)))
+            scaler.fit(torch.where(torch.from_numpy(actions.is_bounded), torch.tensor([[-1.0], [1.0]]), seen))
+        elif actions.unbounded:
             raise ConfigError(
                 f"{type(self).__name__} needs two finite bounds on every action, and {', '.join(actions.unbounded)} "
                 "lacks them. Bound the env's action space, or give demonstrations, whose range then serves."
             )
-        bounds = torch.tensor([[-1.0], [1.0]]).expand(-1, actions.size)
-        seen = torch.stack(tuple(torch.cat(shown).cpu().aminmax(dim=0)))
-        self.policy.action_scaler.fit(torch.where(torch.from_numpy(actions.is_bounded), bounds, seen))
 
     def unroll(self, model: LatentModel, batch: Tensors) -> tuple[Tensor, Tensor]:
         """The latents [batch, horizon + 1, latent] that the first observation and the actions lead to, and those."""

@@ -23,8 +23,8 @@ from rl_lightning.policies.planner import PlanningPolicy
 class TDMPC2(PlanningAlgorithm):
     """Learns a latent model and a maximum-entropy policy online, and plans with both.
 
-    The defaults are the paper's 5M-parameter model, for episodes of 500 steps. For episodes of T steps it takes a
-    `gamma` of 1 − 5/T within [0.95, 0.995] and `warmup_steps` of max(1000, 5T), and from 20 actions 8 `iterations`.
+    The defaults are the paper's 5M-parameter model, for episodes of 500 steps. To follow it for episodes of T steps,
+    set `gamma` to 1 − 5/T within [0.95, 0.995], `warmup_steps` to max(1000, 5T), and from 20 actions 8 `iterations`.
 
     Args:
         warmup_steps: Steps of random actions. Their updates are all made when they end.

@@ -78,8 +78,11 @@ class Collector:
     ) -> tuple[np.ndarray, Step]:
         """Decide once in every active env. Envs whose episode ended stay at its final observation."""
         observation = self._policy.as_tensors({**self.observation, "first": self._first})
-        action, self._memory = self._policy.forward(observation, self._memory, deterministic)
-        actions = (self._policy.random_action(observation) if random else action).float().cpu().numpy()
+        if random:
+            action, self._memory = self._policy.wander(observation, self._memory)
+        else:
+            action, self._memory = self._policy.forward(observation, self._memory, deterministic)
+        actions = action.float().cpu().numpy()
         step = self.envs.step(actions, active)
         self.observation, self._first = step.observation, self._restarting
         return actions, step

@@ -276,7 +276,7 @@ class EnvDataModule(LightningDataModule):
             self._is_fitting = True
         if not self.has_env:
             recorded = self.demonstrations.spaces(self.drop_observations, self.image_size)
-            self.spaces = self._prepared(recorded, masked=False)
+            self.spaces = self._prepared(recorded, recorded.masked)
             return
         if stage == "fit":
             self._start_training_envs()
@@ -343,7 +343,7 @@ class EnvDataModule(LightningDataModule):
         self._feed = self._make_feed(policy, experience, gamma, collects, continues)
         refuse_unsupported_callbacks(self.trainer, self._feed.round_steps(self.total_steps))
         self.clock.start_at(0)
-        if continues and not self.trainer.ckpt_path:
+        if continues:
             self.load_state_dict(self._finished_state)
         self._finished_state = {}
 
@@ -373,7 +373,7 @@ class EnvDataModule(LightningDataModule):
         given = self.arguments["buffer"]
         if given is None:
             return self.buffer if continues and self.buffer is not None else experience.default_buffer()
-        if given.num_timesteps and self._feed is None and not self.trainer.ckpt_path:
+        if given.num_timesteps and self._feed is None:
             raise ConfigError("The buffer already holds rows, and a new run would empty it. Pass an empty one.")
         return given
 
@@ -402,6 +402,7 @@ class EnvDataModule(LightningDataModule):
             parts.append(self._evaluation(stage, episodes))
         if held := self.demonstrations.held_out_stage(stage, is_needed=not self.has_env):
             experience = model.experience()
+            self.demonstrations.warn_if_seen(held, model.trained_on)
             table = self.demonstrations.table(held, model.policy.spaces, experience, self.clip_rewards)
             prepare = self.feed.prepare if self._is_fitting else model.policy.prepare_batch
             parts.append(HeldOut(table, experience.batch_size, prepare, self.trainer.global_rank))

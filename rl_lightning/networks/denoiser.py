@@ -1,5 +1,6 @@
 """Diffusion Policy's whole network: what it makes of observations and actions, and the U-Net."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -16,6 +17,11 @@ from rl_lightning.networks.scaler import Scaler, Scaling
 from rl_lightning.networks.unet import ConditionalUNet
 
 _CORNERS = 256
+
+
+def _is_picture(entry: Entry) -> bool:
+    """Pixels, or a grid as large as an image. A board game's few cells are flattened."""
+    return entry.kind == "pixels" or (entry.kind == "grid" and math.prod(entry.shape) >= 32 * 32)
 
 
 class Denoiser(nn.Module):
@@ -38,7 +44,7 @@ class Denoiser(nn.Module):
     ) -> None:
         super().__init__()
         self.spaces, self.frame_differences = spaces, frame_differences and spaces.frame_stack > 1
-        readers = [EntryInput(entry, 1, flat=entry.kind != "pixels") for entry in spaces.observation.entries]
+        readers = [EntryInput(entry, 1, flat=not _is_picture(entry)) for entry in spaces.observation.entries]
         self.readers = nn.ModuleList(readers)
         self._vectors = {reader.entry.name: reader for reader in readers if not reader.is_image}
         self._images = [reader for reader in readers if reader.is_image]
@@ -79,11 +85,11 @@ class Denoiser(nn.Module):
         actions = torch.from_numpy(rng.choice([-1.0, 1.0], (_CORNERS, 1, len(self.centre))))
         return {name: draw(reader.entry) for name, reader in self._vectors.items()} | {"action": actions}
 
-    def fit_scalers(self, batches: Iterable[Tensors]) -> None:
+    def fit_scalers(self, batches: Iterable[Tensors], keep_scale: bool = False) -> None:
         pairs = [(self._describe(batch), self._offsets(batch["action"], batch)) for batch in batches]
         if pairs:
             for scaler, values in zip((self.observation_scaler, self.action_scaler), zip(*pairs), strict=True):  # noqa: B905
-                scaler.fit(torch.cat(values))
+                (scaler.widen if keep_scale else scaler.fit)(torch.cat(values))
 
     def _read(self, reader: EntryInput, observation: Tensors) -> Tensor:
         """[batch, frames, ...], even for one frame."""

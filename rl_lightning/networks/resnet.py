@@ -127,8 +127,13 @@ class KeypointEncoder(nn.Module):
         self.mean, self.std = (nn.Buffer(torch.tensor(each).view(-1, 1, 1)) for each in (mean, std))
         self.backbone = ResNet(depth, channels, for_pretrained)
         self.heatmaps = nn.Conv2d(channels[-1], keypoints, 1)
-        sides = (torch.linspace(-1, 1, math.ceil(side / 2 ** (len(channels) + 1))) for side in self.crop_size)
-        self.places = nn.Buffer(torch.cartesian_prod(*sides), persistent=False)
+        sides = [math.ceil(side / 2 ** (len(channels) + 1)) for side in self.crop_size]
+        if min(sides) < 2:
+            raise ConfigError(
+                f"A ResNet of {len(channels)} stages leaves too little of a {plane[0]}×{plane[1]} image to find "
+                "keypoints in. Give fewer channels, or a larger image_size."
+            )
+        self.places = nn.Buffer(torch.cartesian_prod(*(torch.linspace(-1, 1, n) for n in sides)), persistent=False)
         self.size = 2 * keypoints
         self.head = nn.Sequential(nn.Linear(self.size, self.size), nn.ReLU())
 

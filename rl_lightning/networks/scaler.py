@@ -35,6 +35,13 @@ class Scaler(nn.Module):
         self.low.copy_(self(low))
         self.high.copy_(self(high))
 
+    def widen(self, values: Tensor) -> None:
+        """Keep the scale, which weights have been learned for, and let `clip` pass these values too."""
+        if values.numel():
+            low, high = self(values).flatten(0, -2).aminmax(dim=0)
+            self.low.copy_(self.low.minimum(low))
+            self.high.copy_(self.high.maximum(high))
+
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.centre) / self.radius
 

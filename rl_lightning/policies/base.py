@@ -129,6 +129,11 @@ class Policy(nn.Module):
         """Stored columns as a loss takes them."""
         return self.prepare(self.as_tensors(columns), for_training=True)
 
+    def wander(self, observation: Tensors, memory: Tensors) -> tuple[Tensor, Tensors]:
+        """As `forward`, but the actions are random. The memory keeps up."""
+        _, memory = self.forward(observation, memory, deterministic=False)
+        return self.random_action(observation), memory
+
     def random_action(self, observation: Tensors) -> Tensor:
         """Uniform over the legal choices and the bounded ranges: [env, size]."""
         actions, count = self.spaces.action, len(observation["first"])

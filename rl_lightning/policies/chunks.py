@@ -46,6 +46,10 @@ class ChunkPolicy(Policy):
         action = memory["chunk"].take_along_dim(place[:, None, None], 1)[:, 0]
         return action, memory | {"queued": memory["queued"] - 1}
 
+    def wander(self, observation: Tensors, memory: Tensors) -> tuple[Tensor, Tensors]:
+        _, own, frames = self._recall(observation, memory)
+        return self.random_action(observation), own | frames | {"queued": torch.zeros_like(own["queued"])}
+
     def act_chunk(self, observation: Any, deterministic: bool = True) -> Any:
         """Predict afresh, and return the whole chunk: a sequence of actions, each ready for the robot.
 

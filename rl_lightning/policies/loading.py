@@ -56,15 +56,16 @@ def make_policy(
     known = {name for each in algorithm.__mro__ if issubclass(each, Algorithm) for name in signature(each).parameters}
     for key in overrides.keys() - known:
         raise ConfigError(f"{algorithm.__name__} takes no argument {key!r}.{did_you_mean(key, known)}")
-    spaces = None if env is None else _spaces_of(EnvRecipe(env, env_kwargs or {}))
+    recipe = None if env is None else EnvRecipe(env, env_kwargs or {})
     if ckpt_path is not None:
         model = algorithm.load_from_checkpoint(ckpt_path, trust=trust, **overrides)
-        if spaces is not None and not model.policy.spaces.image_size:
-            check_spaces(model.policy.spaces, spaces, training=False)
-    elif spaces is None:
+        if recipe is not None:
+            saved = model.policy.spaces
+            check_spaces(saved, _spaces_of(replace(recipe, image_size=saved.image_size)), training=False)
+    elif recipe is None:
         raise ConfigError("A policy takes its shapes from an env or a checkpoint. Give env or ckpt_path.")
     else:
-        model = algorithm(**overrides)
+        model, spaces = algorithm(**overrides), _spaces_of(recipe)
         model.build(model.adapt_spaces(replace(spaces, normalize_observations=True)))
         model.policy.normalizer.start_from_bounds(spaces)
         model.initialize([])

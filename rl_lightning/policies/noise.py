@@ -37,6 +37,6 @@ class NoiseSource(nn.Module):
                 return torch.randn(len(position), *shape, device=self.bank.device, dtype=self.bank.dtype)
             places = position[:, None] + torch.arange(math.prod(shape), device=position.device)
             position = position + math.prod(shape)
-            return self.bank[places % _BANK_SIZE].view(-1, *shape)
+            return self.bank[places % _BANK_SIZE].view(len(position), *shape)
 
         return draw

@@ -110,6 +110,9 @@ class PlanningPolicy(ChunkPolicy):
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
         return super().memory_shapes() | {"predictions": (), "plan": (self.planner.horizon, self.spaces.action.size)}
 
+    def random_action(self, observation: Tensors) -> Tensor:
+        return self.action_scaler.restore(super().random_action(observation))
+
     def predict(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         steps, size = self.n_action_steps, self.spaces.action.size
         latent, noise = self.model.encoder(observation), self.noise.stream(memory["predictions"], deterministic)

@@ -83,8 +83,10 @@ class RunKeeper(Checkpoint):
         folder = cluster.earlier_attempt(self._job_mark, places)
         return str(folder / LAST) if folder else ckpt_path
 
-    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        # What can still fail comes before the folder is made.
         self._check_monitor_early(trainer)
+        pl_module.start_run()
         if trainer.datamodule.clock.steps == 0 and not trainer.ckpt_path:
             self._run_id, self._best = uuid.uuid4().hex, None
         if trainer.is_global_zero:

@@ -7,7 +7,7 @@ import lightning as L
 
 from rl_lightning import PrioritizedReplayBuffer, ReservoirReplayBuffer, make_trainer
 from tests.probes import Drift, Recall
-from tests.support import SMALL, small, small_data
+from tests.support import RECORDED, SMALL, small, small_data
 
 NORMALISED = {"normalize_observations": True, "normalize_rewards": True}
 
@@ -26,7 +26,15 @@ def cases():
     """By name: the algorithm, its arguments, and the data's."""
     return {
         **{name: (name, {}, NORMALISED) for name in SMALL},
-        **{f"{name}-compiled": (name, {"compile": True}, {}) for name in SMALL},
+        **{f"{name}-compiled": (name, {"compile": True}, {}) for name in ("ppo", "dqn", "sac", "diffusion")},
+        "cameras": (
+            "diffusion",
+            {},
+            {"env": None, "demonstrations": RECORDED / "lerobot-v3.0-video", "demo_shift": 2, "image_size": [16, 16]},
+        ),
+        "prefilled": ("sac", {}, {"demonstrations": RECORDED / "pendulum-v0", "demo_prefill": True}),
+        "pusht": ("tdmpc2", {"n_action_steps": 2}, {"env": "pusht", "val_every": 0}),
+        "simxarm": ("tdmpc", {}, {"env": "simxarm", "val_every": 0}),
         "lunarlander": ("ppo", {}, {"env": "LunarLander-v3"}),
         "halfcheetah": ("sac", {}, {"env": "HalfCheetah-v5", "val_every": 0}),
         "atari": (

@@ -127,10 +127,10 @@ def test_precision(name, precision, dtype):
 
     class Watch(L.Callback):
         def on_train_start(self, trainer, model):
-            layer = next(module for module in model.policy.modules() if isinstance(module, torch.nn.Linear))
-            layer.register_forward_hook(
-                lambda _, inputs, output: dtypes.add(output.dtype) if output.requires_grad else None
-            )
+            for layer in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
+                layer.register_forward_hook(
+                    lambda _, inputs, output: dtypes.add(output.dtype) if output.requires_grad else None
+                )
 
     model = small(name, **{"recurrent": True} if name == "ppo" else {})
     trainer = quiet_trainer(precision=precision, callbacks=[Watch()])

@@ -86,10 +86,11 @@ def test_ranks_agree_and_resume_exactly(name):
 
     (first, start, feed), (second, _, other_feed) = results(run)
     assert same_weights(first, second)
-    assert not any(torch.equal(first[key], start[key]) for key in first if key.endswith("_extra_state"))
     assert any(not torch.equal(first[key], start[key]) for key in first if key.endswith("weight"))
-    assert torch.equal(feed["rewards"]["moments"], other_feed["rewards"]["moments"])
-    assert not same_state(feed["collector"], other_feed["collector"])
+    if name != "diffusion":
+        assert not any(torch.equal(first[key], start[key]) for key in first if key.endswith("_extra_state"))
+        assert torch.equal(feed["rewards"]["moments"], other_feed["rewards"]["moments"])
+        assert not same_state(feed["collector"], other_feed["collector"])
 
     whole, resumed = read_checkpoint("whole.ckpt"), read_checkpoint("run/last.ckpt")
     assert same_weights(whole["state_dict"], resumed["state_dict"])

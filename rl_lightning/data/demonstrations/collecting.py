@@ -124,10 +124,10 @@ def collect(
 
 @contextmanager
 def _folder(output: Path) -> Iterator[Path]:
-    """A hidden folder that takes the name of `output` if all goes well."""
+    """A hidden folder that takes the name of `output` if all goes well. Minari fails on a relative path."""
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{output.name}.", dir=output.parent))
+        scratch = Path(tempfile.mkdtemp(prefix=f".{output.name}.", dir=output.parent)).resolve()
     except OSError as error:
         raise ConfigError(f"Cannot write to {output}: {error.strerror}. Choose another folder.") from None
     try:

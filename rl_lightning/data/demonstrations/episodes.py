@@ -64,7 +64,11 @@ class EpisodeReader:
         return tables
 
     def _read(self, episode: int) -> Columns:
-        """The episode's rows. Where no final observation was recorded, the last one stands in."""
+        """The episode's rows. Where no final observation was recorded, the last one stands in.
+
+        That would teach a model that the last action changes nothing. So for replay that action is dropped, unless
+        it terminates the episode or brings a sparse reward.
+        """
         recording, place = self.recording, f"episode {episode} of {self.recording.path}"
         length, subject = recording.lengths[episode], f"E{place[1:]}"
         if length < 1:
@@ -77,19 +81,22 @@ class EpisodeReader:
         offered |= {name: resized_shape(shape, self.spaces.image_size) for name, shape in recording.images.items()}
         sources = match_columns(self._wanted, offered, self._chosen, subject)
         self.cameras = {name: column for name, column in sources.items() if column not in recorded}
-        for column in self.cameras.values():
+        for column in (column for name, column in sources.items() if name not in ("reward", "terminated")):
             with reading(f"column {column} in {place}"):
-                for path in recording.files(episode, column):
-                    path.stat()
+                recording.check(episode, column)
 
         def checked(column: str, shape: tuple[int, ...]) -> np.ndarray:
             return _checked(recorded[column], length, f"{subject}: column {column}").reshape(-1, *shape)
 
         values = {name: checked(column, self._wanted[name]) for name, column in sources.items() if column in recorded}
-        rows = self._steps(values, recorded, length)
+        ended = values.get("terminated", recorded.get("terminated", np.zeros(length))).ravel()[length - 1] != 0
+        rewards = values.get("reward", np.zeros(length))[:length]
+        is_needed = "reward" not in values or ended or length == 1 or (rewards[-1] and not rewards[-2])
+        steps = length if recording.has_final_observations or is_needed else length - 1
+        rows = self._steps([values[name][:steps] for name in self._actions], rewards[:steps], ended)
         for entry in self.spaces.observation.entries:
             if entry.name in values:
-                rows[entry.name] = _with_final(values[entry.name] - (entry.start if entry.sizes else 0), length)
+                rows[entry.name] = _with_final(values[entry.name] - (entry.start if entry.sizes else 0), steps)
                 _check_choices(rows[entry.name], entry.sizes, f"{subject}: column {sources[entry.name]}")
                 rows[entry.name] = rows[entry.name].astype(entry.dtype)
         sizes = self.spaces.action.sizes
@@ -97,16 +104,14 @@ class EpisodeReader:
         if self.spaces.masked:
             shape = (self.spaces.action.mask_size,)
             masks = checked("action_mask", shape) if "action_mask" in recorded else np.ones((length, *shape))
-            rows["action_mask"] = _with_final(masks != 0, length)
+            rows["action_mask"] = _with_final(masks != 0, steps)
         return rows
 
-    def _steps(self, values: Columns, recorded: Columns, length: int) -> Columns:
-        actions = self.spaces.action.encode([values[name][:length] for name in self._actions])
-        ended = values.get("terminated", recorded.get("terminated", np.zeros(length))).ravel()[length - 1] != 0
-        time = np.arange(length + 1)
+    def _steps(self, actions: list[np.ndarray], rewards: np.ndarray, ended: np.bool_) -> Columns:
+        length, time = len(rewards), np.arange(len(rewards) + 1)
         return {
-            "action": np.pad(actions, ((0, 1), (0, 0))),
-            "reward": np.pad(values.get("reward", np.zeros(length))[:length], (0, 1)).astype(np.float32),
+            "action": np.pad(self.spaces.action.encode(actions), ((0, 1), (0, 0))),
+            "reward": np.pad(rewards, (0, 1)).astype(np.float32),
             "first": time == 0,
             "terminated": (time == length - 1) & ended,
             "truncated": (time == length - 1) & ~ended,

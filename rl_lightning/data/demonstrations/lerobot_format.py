@@ -65,15 +65,19 @@ class LeRobotRecording(Recording):
 
     def frames(self, episode: int, column: str, start: int, stop: int) -> np.ndarray:
         stop, fps = min(stop, self.lengths[episode]), self._info["fps"]
-        if videos := self.files(episode, column):
+        if video := self._video(episode, column):
             begins = self._episodes[episode].get(f"videos/{column}/from_timestamp", 0.0)
-            return read_video(videos[0], begins + np.arange(start, stop) / fps, tolerance=0.49 / fps)
+            return read_video(video, begins + np.arange(start, stop) / fps, tolerance=0.49 / fps)
         images = self._rows(episode, (column,))[column][start:stop].to_pylist()
         return np.stack([decode_image(image["bytes"], self.images[column]) for image in images])
 
-    def files(self, episode: int, column: str) -> list[Path]:
+    def check(self, episode: int, column: str) -> None:
+        if column in self.images and (video := self._video(episode, column)):
+            video.stat()
+
+    def _video(self, episode: int, column: str) -> Path | None:
         is_video = self._info["features"][column]["dtype"] == "video"
-        return [self._file("video_path", episode, f"videos/{column}", video_key=column)] if is_video else []
+        return self._file("video_path", episode, f"videos/{column}", video_key=column) if is_video else None
 
     def _rows(self, episode: int, columns: tuple[str, ...]) -> Any:
         path = self._file("data_path", episode, "data")

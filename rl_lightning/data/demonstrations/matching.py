@@ -1,6 +1,7 @@
 """Which recorded column supplies each entry of an env's spaces, and the spaces of a recording with no env."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -89,4 +90,5 @@ def spaces_of(recording: Recording, chosen: Mapping[str, str], drop: Sequence[st
         observation = gym.spaces.Dict({key: space(column) for key, column in observed.items()})
     is_recorded = recording.spaces and "action" not in chosen
     action = recording.spaces[1] if recording.spaces and is_recorded else space(chosen.get("action", "action"))
-    return Spaces.of(observation, action, drop)
+    spaces = Spaces.of(observation, action, drop)
+    return replace(spaces, masked=bool(spaces.action.sizes) and "action_mask" in recording.shapes)

@@ -23,6 +23,8 @@ _MASK = ("infos", "action_mask")
 class MinariRecording(Recording):
     """`path` is the dataset's `data` folder."""
 
+    has_final_observations = True
+
     def __init__(self, path: Path) -> None:
         self.path = path
         metadata = json.loads((path / "metadata.json").read_text(encoding="utf-8"))
@@ -80,7 +82,7 @@ class MinariRecording(Recording):
     @contextmanager
     def _open(self, episode: int, columns: list[str]) -> Iterator[Any]:
         if self._format == "hdf5":
-            with require("h5py").File(self.path / "main_data.hdf5", "r", locking=False) as file:
+            with require("h5py").File(self.path / "main_data.hdf5", "r") as file:
                 yield file[f"episode_{episode}"]
             return
         path = self.path / str(episode) / f"part-0.{self._format}"

@@ -33,6 +33,7 @@ class Recording(ABC):
     shapes: dict[str, tuple[int, ...]]
     images: dict[str, tuple[int, ...]]
     spaces: tuple[gym.Space, gym.Space] | None = None
+    has_final_observations = False
 
     @abstractmethod
     def read(self, episode: int) -> Columns:
@@ -42,9 +43,8 @@ class Recording(ABC):
     def frames(self, episode: int, column: str, start: int, stop: int) -> np.ndarray:
         """Frames [time, ...] as uint8, as many of those from `start` to `stop` as there are."""
 
-    def files(self, episode: int, column: str) -> list[Path]:
-        """The files that `frames` will need, so that a missing one is found before training."""
-        return []
+    def check(self, episode: int, column: str) -> None:  # noqa: B027
+        """Find a missing file now that reading would find only later, or never."""
 
 
 def require(module: str) -> Any:

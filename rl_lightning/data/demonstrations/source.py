@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -128,6 +129,19 @@ class Demonstrations:
                 stacklevel=1,
             )
         return "val" if is_needed else None
+
+    @property
+    def name(self) -> str:
+        """What they are known by in a checkpoint, wherever they are moved."""
+        return Path(self.path or "").name
+
+    def warn_if_seen(self, stage: str, trained_on: Mapping[str, list[int]]) -> None:
+        if seen := sorted(set(self.split[stage]).intersection(trained_on.get(self.name, ()))):
+            warnings.warn(
+                f"The policy was trained on {len(seen)} of the held-out episodes, such as {seen[0]}, so their loss "
+                "flatters it. Keep demo_episodes, demo_val_fraction and demo_test_fraction as they were in training.",
+                stacklevel=1,
+            )
 
     def table(self, stage: str, spaces: Spaces, experience: Imitation | Replay, clip: bool) -> DemonstrationTable:
         """The stages share the cache in proportion to their episodes. `clip` keeps only the sign of rewards."""

@@ -1,7 +1,9 @@
 """Diffusion Policy's zarr, as a folder or a zip: episodes end to end in `data/`, cut by `meta/episode_ends`."""
 
 import os
+import warnings
 import zipfile
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +31,26 @@ class ZarrRecording(Recording):
         self.images = {name: array.shape[1:] for name, array in arrays.items() if array.ndim == 4}
         self._small = {name: array[:] for name, array in arrays.items() if name not in self.images}
         self.shapes = {name: values.shape[1:] for name, values in self._small.items()}
-        for name, array in arrays.items():
-            # zarr would read a missing chunk as zeros. It leaves out those that are all zeros, which no image is.
-            if name in self.images and array.nchunks_initialized < array.nchunks:
-                raise FileNotFoundError(f"{array.nchunks - array.nchunks_initialized} chunks of {name} are missing")
+        self._files: set[str] = set()
+        if not path.is_dir():
+            with zipfile.ZipFile(path) as archive:
+                self._files = set(archive.namelist())
+
+    def check(self, episode: int, column: str) -> None:
+        """zarr reads a missing chunk as zeros. It may leave out one that is all zeros, which no image is."""
+        if (array := self._arrays().get(column)) is None:
+            return
+        rows, (start, stop) = array.chunks[0], self._starts[episode : episode + 2]
+        for number, *rest in product(range(start // rows, -(-stop // rows)), *map(range, array.cdata_shape[1:])):
+            name = f"{array.path}/{array.metadata.encode_chunk_key((number, *rest))}"
+            if name not in self._files and not (self.path / name).exists():
+                if column in self.images:
+                    raise FileNotFoundError(f"{name} is missing")
+                warnings.warn(
+                    f"{self.path} lacks {name}, so column {column} reads as zeros in episode {episode}. "
+                    "Unless it was all zeros there, restore the file.",
+                    stacklevel=1,
+                )
 
     def read(self, episode: int) -> Columns:
         return {name: values[self._starts[episode] : self._starts[episode + 1]] for name, values in self._small.items()}
