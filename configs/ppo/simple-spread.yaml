@@ -1,4 +1,4 @@
-# MAPPO on MPE's simple_spread. Needs the multiagent extra. Never run to its end.
+# MAPPO on MPE's simple_spread. Needs the multiagent extra.
 model:
   class_path: PPO
   init_args:

@@ -1,4 +1,4 @@
-# QMIX on predator-prey with a penalty for hunting alone. Needs the multiagent extra. Never run to its end.
+# QMIX on predator-prey with a penalty for hunting alone. Needs the multiagent extra.
 model:
   class_path: QMIX
   init_args:

@@ -1,4 +1,4 @@
-# QMIX on MPE's simple_spread. Needs the multiagent extra. Never run to its end.
+# QMIX on MPE's simple_spread. Needs the multiagent extra.
 model:
   class_path: QMIX
   init_args:

@@ -1,4 +1,4 @@
-# Weighted QMIX on predator-prey with a penalty for hunting alone. Needs the multiagent extra. Never run to its end.
+# Weighted QMIX on predator-prey with a penalty for hunting alone. Needs the multiagent extra.
 model:
   class_path: WQMIX
   init_args:
