@@ -13,13 +13,13 @@ from rl_lightning import checks, randomness, ranks
 from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.collector import Collector
 from rl_lightning.data.demonstrations.cameras import Augmentation
-from rl_lightning.data.demonstrations.feeds import MixedFeed, OfflineFeed
 from rl_lightning.data.demonstrations.held_out import HeldOut
 from rl_lightning.data.demonstrations.source import Demonstrations
 from rl_lightning.data.episodes import REDUCTIONS, TrainingEpisodes
 from rl_lightning.data.evaluation import Evaluation, Joined
-from rl_lightning.data.feeds import CollectingFeed, Feed, ReplayFeed, RolloutFeed
-from rl_lightning.data.layout import Experience, Imitation, Replay, Rollouts
+from rl_lightning.data.feeding import FeedFactory
+from rl_lightning.data.feeds import CollectingFeed, Feed, ReplayFeed
+from rl_lightning.data.layout import Experience
 from rl_lightning.data.rounds import Rounds
 from rl_lightning.envs.base import Envs
 from rl_lightning.envs.images import check_size
@@ -29,7 +29,6 @@ from rl_lightning.envs.tasks import TASKS
 from rl_lightning.envs.workers import WorkerPool
 from rl_lightning.errors import ConfigError
 from rl_lightning.policies.base import Policy
-from rl_lightning.policies.normalizers import RewardNormalizer
 from rl_lightning.runtime.clock import StepClock, lift_epoch_limits
 from rl_lightning.runtime.lifeline import Lifeline
 from rl_lightning.runtime.lockstep import keep_in_step
@@ -214,6 +213,7 @@ class EnvDataModule(LightningDataModule):
             kwargs={**({} if eval_env else self._recipe.kwargs), **(eval_env_kwargs or {})},
             wrappers=self._recipe.wrappers if eval_wrappers is None else eval_wrappers,
         )
+        self._feeds = FeedFactory(self.total_steps, self.demonstrations, buffer, normalize_rewards, self.clip_rewards)
         self._is_fitting = False
         self._train_envs: Envs | None = None
         self._eval_envs: Envs | None = None
@@ -331,51 +331,19 @@ class EnvDataModule(LightningDataModule):
     def connect(self, policy: Policy, experience: Experience, gamma: float) -> None:
         """Feed `policy`'s algorithm in the form that `experience` declares. The same policy again continues its run."""
         continues = self._feed is not None and self._feed.policy is policy and bool(self._finished_state)
-        name = type(self.trainer.lightning_module).__name__
-        collects = self.has_env and not isinstance(experience, Imitation)
-        self.demonstrations.check_use(name, experience, collects, self.total_steps)
-        if self.arguments["buffer"] is not None and not (collects and isinstance(experience, Replay)):
-            source = "its latest steps" if collects else "demonstrations"
-            raise ConfigError(
-                f"{name} learns only from {source}, so it cannot use a replay buffer. "
-                "Remove the buffer, or choose an off-policy algorithm such as DQN or SAC."
-            )
-        self._feed = self._make_feed(policy, experience, gamma, collects, continues)
+        self._feeds.check(type(self.trainer.lightning_module).__name__, experience, self.has_env)
+        collector = self._collector if self.has_env else None
+        feed = self._feeds.make(policy, experience, gamma, collector, self._feed, self._seed, self.trainer.global_rank)
+        self._feed, self.buffer = feed, feed.buffer if isinstance(feed, ReplayFeed) else None
+        if self._train_envs and not isinstance(feed, CollectingFeed):
+            # They have given their spaces, which is all that imitation asks of them.
+            self._train_envs.close()
+            self._train_envs = None
         refuse_unsupported_callbacks(self.trainer, self._feed.round_steps(self.total_steps))
         self.clock.start_at(0)
         if continues:
             self.load_state_dict(self._finished_state)
         self._finished_state = {}
-
-    def _make_feed(self, policy: Policy, experience: Experience, gamma: float, collects: bool, continues: bool) -> Feed:
-        demos, rank = self.demonstrations, self.trainer.global_rank
-        num_envs = self._train_envs.num_envs if self._train_envs else 1
-        scales = self.normalize_rewards and not isinstance(experience, Imitation)
-        shared = policy, RewardNormalizer(num_envs, gamma) if scales else None, self.clip_rewards
-        if isinstance(experience, Rollouts):
-            self.buffer = None
-            self._collector.attach(policy, experience.recorded)
-            return RolloutFeed(experience, self._collector, *shared)
-        loader = demos.loader(policy.spaces, experience, self.clip_rewards, self._seed, rank) if demos.path else None
-        if isinstance(experience, Imitation) or not collects:
-            assert loader is not None
-            if self._train_envs:
-                # They have given their spaces, which is all that is asked of them.
-                self._train_envs.close()
-            self.buffer = self._train_envs = None
-            return OfflineFeed(loader, experience.batch_size, *shared)
-        self._collector.attach(policy, experience.recorded)
-        self.buffer = self._choose_buffer(experience, continues)
-        replay = experience, self.buffer, randomness.derive_seed(self._seed, "buffer", rank), self._collector, *shared
-        return MixedFeed(loader, demos, *replay) if loader else ReplayFeed(*replay)
-
-    def _choose_buffer(self, experience: Replay, continues: bool) -> ReplayBuffer:
-        given = self.arguments["buffer"]
-        if given is None:
-            return self.buffer if continues and self.buffer is not None else experience.default_buffer()
-        if given.num_timesteps and self._feed is None:
-            raise ConfigError("The buffer already holds rows, and a new run would empty it. Pass an empty one.")
-        return given
 
     @property
     def feed(self) -> Feed:

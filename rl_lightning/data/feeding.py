@@ -1,0 +1,70 @@
+"""Chooses the feed that suits what an algorithm declared and what the user gave."""
+
+from dataclasses import dataclass
+
+from rl_lightning import randomness
+from rl_lightning.data.buffers import ReplayBuffer
+from rl_lightning.data.collector import Collector
+from rl_lightning.data.demonstrations.feeds import MixedFeed, OfflineFeed
+from rl_lightning.data.demonstrations.source import Demonstrations
+from rl_lightning.data.feeds import Feed, ReplayFeed, RolloutFeed
+from rl_lightning.data.layout import Experience, Imitation, Replay, Rollouts
+from rl_lightning.errors import ConfigError
+from rl_lightning.policies.base import Policy
+from rl_lightning.policies.normalizers import RewardNormalizer
+
+
+@dataclass
+class FeedFactory:
+    """`EnvDataModule` documents the arguments."""
+
+    total_steps: int
+    demonstrations: Demonstrations
+    buffer: ReplayBuffer | None
+    normalize_rewards: bool
+    clip_rewards: bool
+
+    def check(self, algorithm: str, experience: Experience, has_env: bool) -> None:
+        collects = has_env and not isinstance(experience, Imitation)
+        self.demonstrations.check_use(algorithm, experience, collects, self.total_steps)
+        if self.buffer is not None and not (collects and isinstance(experience, Replay)):
+            source = "its latest steps" if collects else "demonstrations"
+            raise ConfigError(
+                f"{algorithm} learns only from {source}, so it cannot use a replay buffer. "
+                "Remove the buffer, or choose an off-policy algorithm such as DQN or SAC."
+            )
+
+    def make(
+        self,
+        policy: Policy,
+        experience: Experience,
+        gamma: float,
+        collector: Collector | None,
+        earlier: Feed | None,
+        seed: int,
+        rank: int,
+    ) -> Feed:
+        """`collector` is None if there is no env, and `earlier` is the feed of the DataModule's last fit."""
+        demos, num_envs = self.demonstrations, collector.envs.num_envs if collector else 1
+        scales = self.normalize_rewards and not isinstance(experience, Imitation)
+        shared = policy, RewardNormalizer(num_envs, gamma) if scales else None, self.clip_rewards
+        if isinstance(experience, Rollouts):
+            assert collector is not None
+            collector.attach(policy, experience.recorded)
+            return RolloutFeed(experience, collector, *shared)
+        loader = demos.loader(policy.spaces, experience, self.clip_rewards, seed, rank) if demos.path else None
+        if isinstance(experience, Imitation) or collector is None:
+            assert loader is not None
+            return OfflineFeed(loader, experience.batch_size, *shared)
+        collector.attach(policy, experience.recorded)
+        buffer = self._choose_buffer(policy, experience, earlier)
+        replay = experience, buffer, randomness.derive_seed(seed, "buffer", rank), collector, *shared
+        return MixedFeed(loader, demos, *replay) if loader else ReplayFeed(*replay)
+
+    def _choose_buffer(self, policy: Policy, experience: Replay, earlier: Feed | None) -> ReplayBuffer:
+        if self.buffer is None:
+            continues = isinstance(earlier, ReplayFeed) and earlier.policy is policy
+            return earlier.buffer if continues else experience.default_buffer()  # type: ignore[union-attr]
+        if self.buffer.num_timesteps and earlier is None:
+            raise ConfigError("The buffer already holds rows, and a new run would empty it. Pass an empty one.")
+        return self.buffer
