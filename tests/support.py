@@ -5,7 +5,20 @@ from pathlib import Path
 import lightning as L
 import torch
 
-from rl_lightning import A2C, DQN, PPO, QMIX, SAC, TDMPC, TDMPC2, WQMIX, DiffusionPolicy, EnvDataModule, rollout
+from rl_lightning import (
+    A2C,
+    DQN,
+    PPO,
+    QMIX,
+    SAC,
+    TDMPC,
+    TDMPC2,
+    WQMIX,
+    DiffusionPolicy,
+    DreamerV3,
+    EnvDataModule,
+    rollout,
+)
 from rl_lightning.envs.making import EnvRecipe
 from rl_lightning.envs.multi_agent import TeamEnv
 
@@ -22,6 +35,20 @@ DIFFUSION = {
     "prediction": "velocity",
     "channels": [4],
     "keypoints": 2,
+}
+DREAMER = {
+    "lr": 1e-3,
+    "lr_warmup_updates": 4,
+    "warmup_steps": 16,
+    "round_steps": 4,
+    "replay_ratio": 0.25,
+    "batch_size": 4,
+    "sequence_length": 2,
+    "horizon": 1,
+    "recurrent_size": 8,
+    "latents": 2,
+    "classes": 3,
+    "channels": 1,
 }
 PLANNING = {
     "warmup_steps": 24,
@@ -57,6 +84,7 @@ SMALL = {
     "qmix": (QMIX, TEAM | {"td_lambda": 0.5}, "tests.probes:small_hunt"),
     "wqmix": (WQMIX, TEAM | {"weighting": "central", "star_size": 8}, "tests.probes:small_hunt"),
     "diffusion": (DiffusionPolicy, DIFFUSION, "Pendulum-v1"),
+    "dreamerv3": (DreamerV3, DREAMER, "CartPole-v1"),
     "tdmpc": (TDMPC, PLANNING, "Pendulum-v1"),
     "tdmpc2": (TDMPC2, PLANNING | {"bins": 11}, "Pendulum-v1"),
 }

@@ -17,10 +17,9 @@ model:
     action_origin: agent_pos
     relative_observations: [environment_state]
     frame_differences: true
-    compile: true
 data:
   env: pusht
-  total_steps: 1.4e4
+  total_steps: 8000
   num_eval_envs: 50
   val_every: 0
   val_episodes: 50

@@ -5,6 +5,7 @@ ALGORITHMS = {
     "a2c": "rl_lightning.A2C",
     "diffusion": "rl_lightning.DiffusionPolicy",
     "dqn": "rl_lightning.DQN",
+    "dreamerv3": "rl_lightning.DreamerV3",
     "ppo": "rl_lightning.PPO",
     "qmix": "rl_lightning.QMIX",
     "sac": "rl_lightning.SAC",

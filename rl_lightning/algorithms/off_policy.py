@@ -112,6 +112,11 @@ def at(batch: Tensors, time: int) -> Tensors:
     return {name: column[:, time] for name, column in batch.items() if column.ndim > 1}
 
 
+def later(batch: Tensors) -> Tensors:
+    """Every row of each window but its first."""
+    return {name: column[:, 1:] for name, column in batch.items() if column.ndim > 1}
+
+
 def weighted_mean(losses: Tensor, batch: Tensors) -> Tensor:
     """The mean of losses [batch], corrected for prioritised sampling where the buffer does that."""
     return torch.mean(losses * batch["weight"] if "weight" in batch else losses)

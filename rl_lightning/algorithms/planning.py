@@ -152,8 +152,3 @@ class PlanningAlgorithm(ReplayAlgorithm):
     def lots(self, model: LatentModel) -> Tensor:
         """Picks two Q networks at random."""
         return torch.rand(model.num_critics, device=self.policy.like.device)
-
-
-def later(batch: Tensors) -> Tensors:
-    """Every row of each window but its first."""
-    return {name: column[:, 1:] for name, column in batch.items() if column.ndim > 1}

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from rl_lightning import checks
-from rl_lightning.algorithms.planning import PlanningAlgorithm, later
+from rl_lightning.algorithms.off_policy import later
+from rl_lightning.algorithms.planning import PlanningAlgorithm
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.critics import follow, target_copy

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning import checks
-from rl_lightning.algorithms.planning import PlanningAlgorithm, later
+from rl_lightning.algorithms.off_policy import later
+from rl_lightning.algorithms.planning import PlanningAlgorithm
 from rl_lightning.algorithms.update import Loss
 from rl_lightning.data.layout import Replay
 from rl_lightning.data.rounds import Round

@@ -52,7 +52,7 @@ class FeedFactory:
             assert collector is not None
             collector.attach(policy, experience.recorded)
             return RolloutFeed(experience, collector, *shared)
-        loader = demos.loader(policy.spaces, experience, self.clip_rewards, seed, rank) if demos.path else None
+        loader = demos.loader(policy, experience, self.clip_rewards, seed, rank) if demos.path else None
         if isinstance(experience, Imitation) or collector is None:
             assert loader is not None
             return OfflineFeed(loader, experience.batch_size, *shared)

@@ -42,7 +42,7 @@ class Feed(ABC):
     def count_rounds(self, start: int, end: int) -> int:
         return math.ceil((end - start) / self.round_steps(start))
 
-    def write_back(self, batch: Tensors, priority: torch.Tensor) -> None:  # noqa: B027
+    def write_back(self, batch: Tensors, priority: torch.Tensor, columns: Tensors) -> None:  # noqa: B027
         """Take what an update learned about its samples. Only some buffers care."""
 
     def demonstrations(self) -> Iterator[Tensors]:
@@ -197,9 +197,11 @@ class ReplayFeed(CollectingFeed):
         buffer = self.buffer
         if isinstance(buffer, PrioritizedReplayBuffer):
             return buffer.sample(size, beta=buffer.beta + (1 - buffer.beta) * progress)
-        return buffer.sample(size)
+        return buffer.sample_indexed(size) if self._replay.rewrites and buffer.can_rewrite else buffer.sample(size)
 
-    def write_back(self, batch: Tensors, priority: torch.Tensor) -> None:
+    def write_back(self, batch: Tensors, priority: torch.Tensor, columns: Tensors) -> None:
+        if columns and "index" in batch:
+            self.buffer.rewrite(batch["index"], columns)
         # A loss that is not finite is reported as such at the round's end.
         if isinstance(self.buffer, PrioritizedReplayBuffer) and priority.isfinite().all():
             self.buffer.update_priorities(batch["index"].cpu().numpy(), priority.cpu().numpy())

@@ -82,6 +82,7 @@ class Replay:
         recorded: As for `Rollouts`.
         whole_episodes: Each window is an episode from its start, and so needs a buffer that stores episodes.
         catch_up: The warm-up's steps earn updates too, which are all made when it ends.
+        rewrites: The algorithm writes newer values of its recorded columns back, where the buffer allows it.
     """
 
     window: Window
@@ -93,6 +94,7 @@ class Replay:
     recorded: tuple[str, ...] = ()
     whole_episodes: bool = False
     catch_up: bool = False
+    rewrites: bool = False
 
 
 @dataclass(frozen=True)

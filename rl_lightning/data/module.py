@@ -371,7 +371,7 @@ class EnvDataModule(LightningDataModule):
         if held := self.demonstrations.held_out_stage(stage, is_needed=not self.has_env):
             experience = model.experience()
             self.demonstrations.warn_if_seen(held, model.trained_on)
-            table = self.demonstrations.table(held, model.policy.spaces, experience, self.clip_rewards)
+            table = self.demonstrations.table(held, model.policy, experience, self.clip_rewards)
             prepare = self.feed.prepare if self._is_fitting else model.policy.prepare_batch
             parts.append(HeldOut(table, experience.batch_size, prepare, self.trainer.global_rank))
         return Joined(parts)

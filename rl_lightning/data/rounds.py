@@ -31,9 +31,9 @@ class Round:
         """Whether the step count passed a multiple of `interval` in this round."""
         return self.end // interval > self.start // interval
 
-    def write_back(self, batch: Tensors, priority: Tensor) -> None:
-        """Tell the buffer how much each sample [batch] has left to teach."""
-        self._feed.write_back(batch, priority)
+    def write_back(self, batch: Tensors, priority: Tensor, **columns: Tensor) -> None:
+        """Tell the buffer how much each sample [batch] has left to teach, and its last rows' newer recorded columns."""
+        self._feed.write_back(batch, priority, columns)
 
 
 class Rounds:

@@ -1,5 +1,6 @@
 """An env's observations as columns: one array per entry of the space."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -33,6 +34,11 @@ class Entry:
     @property
     def is_image(self) -> bool:
         return self.kind in ("pixels", "grid")
+
+    @property
+    def is_picture(self) -> bool:
+        """Pixels, or a grid as large as an image. A board's few cells do as well without convolutions."""
+        return self.kind == "pixels" or (self.kind == "grid" and math.prod(self.shape) >= 32 * 32)
 
     def __str__(self) -> str:
         return f"{self.name}: {self.kind} {list(self.sizes or self.shape)}"

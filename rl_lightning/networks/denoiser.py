@@ -1,6 +1,5 @@
 """Diffusion Policy's whole network: what it makes of observations and actions, and the U-Net."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -17,11 +16,6 @@ from rl_lightning.networks.scaler import Scaler, Scaling
 from rl_lightning.networks.unet import ConditionalUNet
 
 _CORNERS = 256
-
-
-def _is_picture(entry: Entry) -> bool:
-    """Pixels, or a grid as large as an image. A board game's few cells are flattened."""
-    return entry.kind == "pixels" or (entry.kind == "grid" and math.prod(entry.shape) >= 32 * 32)
 
 
 class Denoiser(nn.Module):
@@ -44,7 +38,7 @@ class Denoiser(nn.Module):
     ) -> None:
         super().__init__()
         self.spaces, self.frame_differences = spaces, frame_differences and spaces.frame_stack > 1
-        readers = [EntryInput(entry, 1, flat=not _is_picture(entry)) for entry in spaces.observation.entries]
+        readers = [EntryInput(entry, 1, flat=not entry.is_picture) for entry in spaces.observation.entries]
         self.readers = nn.ModuleList(readers)
         self._vectors = {reader.entry.name: reader for reader in readers if not reader.is_image}
         self._images = [reader for reader in readers if reader.is_image]

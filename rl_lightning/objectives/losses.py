@@ -53,3 +53,15 @@ def percentiles(values: Tensor, *levels: float) -> Tensor:
     ordered = values.flatten().sort().values
     places = [level * (len(ordered) - 1) for level in levels]
     return torch.stack([ordered[math.floor(at)].lerp(ordered[math.ceil(at)], at % 1) for at in places])
+
+
+def balanced_kl(posterior: Tensor, prior: Tensor, free_nats: float) -> tuple[Tensor, Tensor]:
+    """KL(q ‖ p) twice, for probabilities [..., latents, classes]: to train only the prior, and only the posterior.
+
+    Each is summed over the latents, and has no gradient below `free_nats`.
+    """
+
+    def divergence(q: Tensor, p: Tensor) -> Tensor:
+        return (q * (q.log() - p.log())).sum((-2, -1)).clamp(min=free_nats)
+
+    return divergence(posterior.detach(), prior), divergence(posterior, prior.detach())

@@ -40,3 +40,14 @@ def n_step_return(reward: Tensor, terminated: Tensor, valid: Tensor, last_value:
         stepped_back = reward[:, time] + gamma * result.masked_fill(terminated[:, time], 0)
         result = torch.where(valid[:, time], stepped_back, result)
     return result
+
+
+def imagined_return(reward: Tensor, continues: Tensor, value: Tensor, td_lambda: float) -> Tensor:
+    """λ-returns [batch, time − 1] where row t holds the reward on arriving, and a chance of going on that includes γ.
+
+    R_t = r_{t+1} + c_{t+1}·((1 − λ)·v_{t+1} + λ·R_{t+1}), ending in the last row's value.
+    """
+    returns = [value[:, -1]]
+    for time in reversed(range(1, value.shape[1])):
+        returns.append(reward[:, time] + continues[:, time] * value[:, time].lerp(returns[-1], td_lambda))
+    return torch.stack(returns[:0:-1], 1)

@@ -25,22 +25,23 @@ class TwoHot(nn.Module):
 
     def __init__(self, bins: int, limit: float, averages_symlog: bool) -> None:
         super().__init__()
-        self.averages_symlog = averages_symlog
+        self.limit, self.averages_symlog = limit, averages_symlog
         half = torch.linspace(0, limit, bins // 2 + 1)[1:]
         places = torch.cat([-half.flip(0), torch.zeros(1), half])
         self.places = nn.Buffer(places if averages_symlog else symexp(places), persistent=False)
 
-    def encode(self, values: Tensor) -> Tensor:
-        """Each value's mass, split between the two bins around it in proportion to their nearness."""
-        places = self.places
-        values = (symlog(values) if self.averages_symlog else values).unsqueeze(-1)
-        # How far the value has come through each gap between two bins.
-        passed = ((values - places[:-1]) / places.diff()).clamp(0, 1)
-        return torch.cat([1 - passed[..., :1], -passed.diff(dim=-1), passed[..., -1:]], -1)
+    def encode(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The two bins [..., 2] around each value, and their shares of it, which grow with their nearness."""
+        values, last = values.detach().unsqueeze(-1), len(self.places) - 1
+        below = ((symlog(values) / self.limit + 1) * last / 2).nan_to_num().clamp(0, last - 1).long()
+        low, high = self.places[below], self.places[below + 1]
+        share = (((symlog(values) if self.averages_symlog else values) - low) / (high - low)).clamp(0, 1)
+        return torch.cat([below, below + 1], -1), torch.cat([1 - share, share], -1)
 
-    def loss(self, logits: Tensor, values: Tensor) -> Tensor:
-        """Cross-entropy, element-wise."""
-        return -(self.encode(values.detach()) * logits.log_softmax(-1)).sum(-1)
+    def loss(self, logits: Tensor, *targets: Tensor) -> Tensor:
+        """Cross-entropy, element-wise, and summed over the targets if there are several."""
+        bins, shares = (torch.cat(each, -1) for each in zip(*map(self.encode, targets), strict=True))
+        return -(logits.log_softmax(-1).gather(-1, bins.expand(*logits.shape[:-1], -1)) * shares).sum(-1)
 
     def mean(self, logits: Tensor) -> Tensor:
         # Mirrored bins are paired first, so that uniform logits give exactly 0.

@@ -7,6 +7,10 @@ from rl_lightning.objectives.losses import expectile, percentiles
 from rl_lightning.objectives.two_hot import TwoHot, symexp, symlog
 
 
+def spread(two_hot, values):
+    return torch.zeros(*values.shape, len(two_hot.places)).scatter(-1, *two_hot.encode(values))
+
+
 def test_symlog_and_its_inverse():
     values = torch.tensor([-1000, 1 - math.e, 0, 0.01, math.e**2 - 1])
     assert symlog(values)[[1, 2, 4]].tolist() == pytest.approx([-1, 0, 2])
@@ -15,17 +19,17 @@ def test_symlog_and_its_inverse():
 
 def test_a_value_is_shared_between_its_two_bins():
     in_symlog, in_values = TwoHot(5, 2, averages_symlog=True), TwoHot(5, 2, averages_symlog=False)
-    assert in_symlog.encode(torch.tensor(math.exp(1.25) - 1)).tolist() == pytest.approx([0, 0, 0, 0.75, 0.25])
-    assert in_values.encode(torch.tensor((1 - math.e) / 4)).tolist() == pytest.approx([0, 0.25, 0.75, 0, 0])
-    assert in_values.encode(torch.tensor([-1e9, 0, 1e9])).tolist() == torch.eye(5)[::2].tolist()
+    assert spread(in_symlog, torch.tensor(math.exp(1.25) - 1)).tolist() == pytest.approx([0, 0, 0, 0.75, 0.25])
+    assert spread(in_values, torch.tensor((1 - math.e) / 4)).tolist() == pytest.approx([0, 0.25, 0.75, 0, 0])
+    assert spread(in_values, torch.tensor([-1e9, 0, 1e9])).tolist() == torch.eye(5)[::2].tolist()
 
 
 @pytest.mark.parametrize(("bins", "limit", "averages_symlog"), [(101, 10, True), (255, 20, False)])
 def test_the_mean_undoes_the_encoding_and_uniform_logits_give_exactly_zero(bins, limit, averages_symlog):
     two_hot, values = TwoHot(bins, limit, averages_symlog), torch.tensor([-5000, -0.3, 0, 1e-3, 7, 20_000])
-    torch.testing.assert_close(two_hot.mean(two_hot.encode(values).log()), values, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(two_hot.mean(spread(two_hot, values).log()), values, rtol=1e-4, atol=1e-6)
     assert two_hot.mean(torch.zeros(bins)) == 0
-    assert two_hot.loss(torch.zeros(bins), values).tolist() == pytest.approx([math.log(bins)] * 6)
+    assert two_hot.loss(torch.zeros(6, bins), values).tolist() == pytest.approx([math.log(bins)] * 6)
 
 
 def test_an_expectile_weighs_the_two_sides():

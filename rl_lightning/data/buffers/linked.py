@@ -152,7 +152,7 @@ class LinkedRing(Ring):
                 self.previous[following] = MISSING
             row = following
 
-    def _follow(self, starts: np.ndarray, length: int) -> np.ndarray:
+    def follow(self, starts: np.ndarray, length: int) -> np.ndarray:
         """The slots of `length` rows from each start: [n, length]."""
         slots = np.empty((len(starts), length), np.intp)
         slots[:, 0] = starts
@@ -162,7 +162,7 @@ class LinkedRing(Ring):
 
     def _gather_windows(self, starts: np.ndarray, window: Window) -> dict[str, Any]:
         length = window.length or int(self.sizes[starts].max())
-        slots = self._follow(starts, length)
+        slots = self.follow(starts, length)
         exceptions = {}
         if window.frame_stack > 1:
             frames = [slots]
@@ -211,7 +211,7 @@ class EpisodeRing(LinkedRing):
             return self._gather_windows(starts, self.window)
         sizes = self.sizes[starts, None]
         longest = int(sizes.max())
-        return self.table.take(self._follow(starts, longest)[np.arange(longest) < sizes])
+        return self.table.take(self.follow(starts, longest)[np.arange(longest) < sizes])
 
     def _cut(self, waiting: deque[int], serial: int, first: bool, valid: bool, last: bool) -> Iterator[tuple[int, int]]:
         if not (waiting or (first and valid)):

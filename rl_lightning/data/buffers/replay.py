@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rl_lightning import checks
-from rl_lightning.data.buffers.batch import Arrays, Batch, conform, read_batch, schema_of
+from rl_lightning.data.buffers.batch import Arrays, Batch, conform, read_batch, schema_of, to_array
 from rl_lightning.data.buffers.linked import make_ring
 from rl_lightning.data.buffers.table import DeviceTable, MappedTable, Table
 from rl_lightning.data.layout import Window
@@ -39,6 +39,7 @@ class ReplayBuffer:
 
     # The name in saved states, which outlives any renaming or subclassing.
     _kind = "ReplayBuffer"
+    can_rewrite = True
 
     def __init__(
         self,
@@ -134,6 +135,25 @@ class ReplayBuffer:
         """
         n = self._check_sample(n)
         return self._gather(self._store.draw(self._rng, n))
+
+    def sample_indexed(self, n: int) -> dict[str, Any]:
+        """As `sample`, with a column `index` [n] that names the items for `rewrite`."""
+        n = self._check_sample(n)
+        slots = self._store.draw(self._rng, n)
+        return self._gather(slots) | {"index": self._store.table.place(self._store.serials(slots))}
+
+    def rewrite(self, index: Any, columns: Mapping[str, Any]) -> None:
+        """Overwrite the last rows of sampled windows with columns [n, rows, ...], if they are still held."""
+        if not self.can_rewrite or self.window is None or self.window.length is None:
+            raise ConfigError("Only windows of a fixed length can be rewritten, and not in a reservoir.")
+        serials, store = to_array("index", index), self._store
+        held = (serials >= store.added - self.capacity) & (store.sizes[serials % self.capacity] > 0)
+        slots = store.follow(serials[held] % self.capacity, self.window.length)
+        for name, column in columns.items():
+            values = to_array(name, column)[held]
+            # Windows overlap, and torch leaves it to chance which of two writes to one row wins.
+            rows, places = np.unique(slots[:, -values.shape[1] :], return_index=True)
+            store.table.write(rows, {name: values.reshape(-1, *values.shape[2:])[places]})
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and primitives. The tensors share the buffer's memory: save them before the next `add`."""

@@ -153,6 +153,7 @@ class ReservoirReplayBuffer(ReplayBuffer):
     """
 
     _kind = "ReservoirReplayBuffer"
+    can_rewrite = False
 
     def __init__(
         self,

@@ -70,8 +70,6 @@ class MixedFeed(_WithDemonstrations, ReplayFeed):
         ratio = (0 if settings.prefill else 0.5) if settings.ratio is None else settings.ratio
         size = self._replay.batch_size
         self._share = min(size - 1, max(1, round(ratio * size))) if ratio else 0
-        if self._replay.recorded:
-            raise ConfigError(f"Demonstrations lack the policy's {self._replay.recorded[0]}. Leave them out.")
         if self._prefills and (rows := len(loader.table.columns["valid"]) / ranks.world_size()) > self.buffer.capacity:
             raise ConfigError(f"The buffer cannot be prefilled with {rows:,.0f} rows. Raise its capacity.")
 
@@ -109,6 +107,7 @@ class MixedFeed(_WithDemonstrations, ReplayFeed):
             own["weight"] = F.pad(own["weight"], (0, self._share), value=1.0)
         return own
 
-    def write_back(self, batch: Tensors, priority: torch.Tensor) -> None:
+    def write_back(self, batch: Tensors, priority: torch.Tensor, columns: Tensors) -> None:
         if "index" in batch:
-            super().write_back(batch, priority[: len(batch["index"])])
+            own = len(batch["index"])
+            super().write_back(batch, priority[:own], {name: column[:own] for name, column in columns.items()})

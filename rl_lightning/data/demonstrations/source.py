@@ -23,6 +23,7 @@ from rl_lightning.envs.making import task_class
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.envs.tasks import TASKS
 from rl_lightning.errors import ConfigError, DemonstrationError
+from rl_lightning.policies.base import Policy
 from rl_lightning.randomness import derive_seed
 
 _SPAN = re.compile(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?")
@@ -143,20 +144,22 @@ class Demonstrations:
                 stacklevel=1,
             )
 
-    def table(self, stage: str, spaces: Spaces, experience: Imitation | Replay, clip: bool) -> DemonstrationTable:
+    def table(self, stage: str, policy: Policy, experience: Imitation | Replay, clip: bool) -> DemonstrationTable:
         """The stages share the cache in proportion to their episodes. `clip` keeps only the sign of rewards."""
         derive = getattr(task_class(self.task), "derive_columns", None) if self.task else None
-        reader = EpisodeReader(self.recording, spaces, self.columns, isinstance(experience, Replay), derive)
+        reader = EpisodeReader(self.recording, policy.spaces, self.columns, isinstance(experience, Replay), derive)
         share = len(self.split[stage]) / sum(map(len, self.split.values()))
-        table = DemonstrationTable(reader, self.split[stage], experience, int(self.cache_gb * 1e9 * share))
+        table = DemonstrationTable(
+            reader, self.split[stage], experience, int(self.cache_gb * 1e9 * share), policy.memory_shapes()
+        )
         if clip:
             np.sign(table.columns["reward"], out=table.columns["reward"])
         return table
 
     def loader(
-        self, spaces: Spaces, experience: Imitation | Replay, clip: bool, seed: int, rank: int
+        self, policy: Policy, experience: Imitation | Replay, clip: bool, seed: int, rank: int
     ) -> DemonstrationLoader:
-        table = self.table("train", spaces, experience, clip)
+        table = self.table("train", policy, experience, clip)
         workers = (2 if table.cameras else 0) if self.num_workers is None else self.num_workers
         return DemonstrationLoader(table, self.augmentation, workers, derive_seed(seed, "demonstrations"), rank)
 

@@ -1,6 +1,6 @@
 """Demonstrations as one table of rows, and the windows that are cut from it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -23,9 +23,15 @@ class DemonstrationTable:
     """
 
     def __init__(
-        self, reader: EpisodeReader, episodes: Sequence[int], experience: Imitation | Replay, cache_bytes: int
+        self,
+        reader: EpisodeReader,
+        episodes: Sequence[int],
+        experience: Imitation | Replay,
+        cache_bytes: int,
+        memory: Mapping[str, tuple[int, ...]],
     ) -> None:
         self.episodes, self.spaces, self._experience = list(episodes), reader.spaces, experience
+        self._recorded = {name: memory[name] for name in getattr(experience, "recorded", ())}
         tables = reader.read_all(self.episodes)
         self.columns = concatenate(tables)
         sizes = [len(table["first"]) for table in tables]
@@ -73,7 +79,11 @@ class DemonstrationTable:
         batch = {name: column[rows] for name, column in self.columns.items() if not is_observation(name)}
         if window.edge == "repeat":
             batch["action"] = self.columns["action"][np.minimum(wanted, self._final[at] - 1)]
-        return batch | self._observe(rows, images)
+        return batch | self._observe(rows, images) | self._blank_memory(rows.shape)
+
+    def _blank_memory(self, shape: tuple[int, ...]) -> Columns:
+        """No policy was there to remember anything."""
+        return {name: np.zeros((*shape, *own), np.float32) for name, own in self._recorded.items()}
 
     def _observe(self, rows: np.ndarray, images: bool) -> Columns:
         if (frames := self.spaces.frame_stack) > 1:
@@ -92,4 +102,5 @@ class DemonstrationTable:
         """An episode's rows, as a collector would have written them."""
         index = self.episodes.index(episode)
         rows = np.arange(*self._starts[index : index + 2])
-        return select(self.columns, rows) | {name: camera.take(rows) for name, camera in self.cameras.items()}
+        images = {name: camera.take(rows) for name, camera in self.cameras.items()}
+        return select(self.columns, rows) | images | self._blank_memory(rows.shape)

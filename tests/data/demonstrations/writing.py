@@ -9,7 +9,7 @@ import numpy as np
 import zarr
 from minari.data_collector import EpisodeBuffer
 
-from rl_lightning import EnvDataModule, Imitation, Replay, Window
+from rl_lightning import EnvDataModule, Imitation, Policy, Replay, Window
 
 LENGTHS = (5, 3, 6)
 
@@ -64,4 +64,4 @@ def table_of(path, experience=None, frame_stack=1, **arguments):
     data = EnvDataModule(demonstrations=path, frame_stack=frame_stack, **{"demo_val_fraction": 0} | arguments)
     recorded = data.demonstrations.spaces(data.drop_observations, data.image_size)
     spaces = data._prepared(recorded, recorded.masked)
-    return data.demonstrations.table("train", spaces, experience or Imitation(1), clip=False)
+    return data.demonstrations.table("train", Policy(spaces), experience or Imitation(1), clip=False)
