@@ -23,11 +23,11 @@ data:
   env: pusht
   env_kwargs: {stop_on_success: false}
   num_envs: 8
-  offline_steps: 8000
-  total_steps: 2e4
+  offline_steps: 4000
+  total_steps: 1e4
   normalize_observations: true
   num_eval_envs: 25
-  val_every: 1e4
+  val_every: 0
   val_episodes: 25
   test_episodes: 50
   info_metrics: {score: max, success: max}

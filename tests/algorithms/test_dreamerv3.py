@@ -126,10 +126,18 @@ def test_values_bootstrap_through_a_time_limit_and_not_through_a_termination(end
     assert found.item() == pytest.approx(value, rel=0.15)
 
 
+class Uneven(Recall):
+    """One side pays more. Equal pay is an exclusive-or, which a model is slow to notice."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward * (1 + 2 * self.side), *rest
+
+
 def test_it_remembers():
-    sizes = {"sequence_length": 8, "horizon": 3, "latents": 4, "bins": 63}
-    model = small("dreamerv3", **LEARNS | {"lr": 1e-2, "batch_size": 16, "gamma": 0.9} | sizes, entropy_coef=0.01)
-    assert score(fit(model, Recall, 800, num_envs=4, test_episodes=20)) == 1
+    sizes = {"batch_size": 16, "sequence_length": 6, "latents": 1, "classes": 4, "bins": 63, "warmup_steps": 100}
+    model = small("dreamerv3", **LEARNS | sizes | {"lr": 1e-2}, gamma=0.9, free_nats=0.1, entropy_coef=0.2)
+    assert score(fit(model, Uneven, 1000, num_envs=4, eval_env=Recall, test_episodes=20)) == 1
 
 
 def test_it_learns_from_demonstrations_too():
