@@ -1,4 +1,4 @@
-# Diffusion Policy at the paper's size on PushT's keypoints. Needs a GPU, and --data.demonstrations.
+# Diffusion Policy at the paper's size on PushT's keypoints. Needs a GPU, and --data.demonstrations. Never run to its end.
 monitor: val/score
 model:
   class_path: DiffusionPolicy

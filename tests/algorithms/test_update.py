@@ -30,11 +30,13 @@ def test_an_update_clips_and_moves_only_its_own_parameters():
 
 @pytest.mark.parametrize("name", SMALL)
 def test_compiled_and_eager_updates_agree(name):
+    # Every loss is traced as one graph. Generating code takes up to a minute for each, so only some go that far.
+    backend = None if name in ("dqn", "ppo", "sac") else "aot_eager"
     weights = []
     for compiled in (False, True):
         L.seed_everything(0)
         model = small(name, compile=compiled)
-        with torch._inductor.config.patch(fallback_random=True):
+        with torch._inductor.config.patch(fallback_random=True), torch.compiler.set_stance(force_backend=backend):
             quiet_trainer().fit(model, small_data(name))
         assert [update.compiled for update in model.updates.values()] == [compiled] * len(model.updates)
         weights.append(model.state_dict())
