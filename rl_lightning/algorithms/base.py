@@ -156,6 +156,11 @@ class Algorithm(LightningModule, ABC):
         return data
 
     def configure_model(self) -> None:
+        # Lightning makes its device the default here. On the CPU, a seed gives the same weights for any device.
+        with torch.device("cpu"):
+            self._meet_data()
+
+    def _meet_data(self) -> None:
         data, fitting = self._data, self.trainer.state.fn == "fit"
         if hasattr(self, "policy"):
             persistence.check_spaces(self.policy.spaces, self.adapt_spaces(data.spaces), training=fitting)

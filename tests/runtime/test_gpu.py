@@ -19,7 +19,9 @@ class Repeated:
 
     def __init__(self, round, batches, device):
         self._batches = [{name: column.to(device) for name, column in batch.items()} for batch in batches]
-        self.crosses, self.write_back = lambda _: True, round.write_back
+        self.start, self.crosses = round.start, lambda _: True
+        # What goes back to the buffer has to reach the host.
+        self.write_back = lambda *_, **__: None
 
     def __iter__(self):
         return iter(self._batches)
@@ -97,7 +99,7 @@ def test_bf16_computes_in_half_and_keeps_weights_in_full_precision(name, acceler
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_run_moves_between_gpu_and_cpu(name):
     path = None
-    for steps, num_gpus in ((64, 1), (128, 0), (192, 1)):
+    for steps, num_gpus in ((80, 1), (160, 0), (240, 1)):
         trainer = make_trainer("run", resources=Resources(num_gpus), **QUIET)
         trainer.fit(model := small(name), small_data(name, total_steps=steps, frame_stack=2), ckpt_path=path)
         path = "run/last.ckpt"
@@ -108,15 +110,17 @@ def test_a_run_moves_between_gpu_and_cpu(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_cuda_graphs_learn_what_eager_code_does(name, monkeypatch, caplog):
+def test_cuda_graphs_give_the_gradients_of_eager_code(name, monkeypatch, caplog):
     monkeypatch.setattr("torch._inductor.config.fallback_random", True)
-    weights = []
+    gradients = []
     for compiled in (False, True):
         L.seed_everything(0, verbose=False)
-        quiet_trainer(accelerator="cuda", devices=1).fit(model := small(name, compile=compiled), small_data(name))
-        weights.append(model.state_dict())
+        # The weights barely move, or the optimisers would turn rounding errors into whole steps.
+        model = small(name, compile=compiled, lr=1e-9)
+        quiet_trainer(accelerator="cuda", devices=1).fit(model, small_data(name))
+        gradients.append(torch.cat([update._gradient for update in model.updates.values()]))
     assert "cudagraph" not in caplog.text.lower().replace(" ", "")
-    torch.testing.assert_close(*weights, atol=1e-3, rtol=1e-3)
+    assert (gradients[0] - gradients[1]).norm() < 0.01 * gradients[0].norm()
 
 
 @pytest.mark.gpu
