@@ -1,4 +1,4 @@
-# A tiny DreamerV3 on CartPole. Never run to its end.
+# A tiny DreamerV3 on CartPole.
 model:
   class_path: DreamerV3
   init_args:

@@ -23,6 +23,7 @@ from rl_lightning.naming import call_checked, import_user_module, resolve_factor
 # The start of an id, the module that registers it, and the extra that installs that module.
 _SUITES = (
     ("ALE/", "ale_py", "atari"),
+    ("dm_control/", "shimmy.dm_control_compatibility", "dmc"),
     ("MinAtar/", "minatar.gym", "minatar"),
     ("Platform-", "gym_platform", "platform"),
     ("popgym-", "popgym", "popgym"),

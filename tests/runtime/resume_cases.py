@@ -35,6 +35,7 @@ def cases():
         "prefilled": ("sac", {}, {"demonstrations": RECORDED / "pendulum-v0", "demo_prefill": True}),
         "pusht": ("tdmpc2", {"n_action_steps": 2}, {"env": "pusht", "val_every": 0}),
         "simxarm": ("tdmpc", {}, {"env": "simxarm", "val_every": 0}),
+        "dmc": ("dreamerv3", {}, {"env": "dm_control/cartpole-balance-v0", "action_repeat": 2, "val_every": 0}),
         "lunarlander": ("ppo", {}, {"env": "LunarLander-v3"}),
         "halfcheetah": ("sac", {}, {"env": "HalfCheetah-v5", "val_every": 0}),
         "atari": (
