@@ -27,6 +27,10 @@ class EnvError(RLLightningError, RuntimeError):
     """An environment raised, died, hung or broke its own spaces."""
 
 
+class ExportError(RLLightningError, RuntimeError):
+    """A policy that cannot be exported, or whose export does not act as it does."""
+
+
 class NonFiniteError(RLLightningError, FloatingPointError):
     """NaN or infinity came from an environment or a loss."""
 

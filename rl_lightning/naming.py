@@ -34,6 +34,15 @@ def import_user_module(name: str, what: str) -> Any:
         ) from None
 
 
+def import_extra(module_name: str, extra: str, user: str, without_dependencies: str = "") -> Any:
+    """A module that an extra installs. `user` says what needs it."""
+    try:
+        return import_module(module_name)
+    except ImportError as error:
+        also = f" && pip install --no-deps {without_dependencies}" if without_dependencies else ""
+        raise ConfigError(f"{user} needs the {extra} extra ({error}): pip install '.[{extra}]'{also}") from None
+
+
 def resolve_factory(spec: Any, what: str) -> Callable[..., Any]:
     """A callable from an import path, a `{class_path, init_args}` mapping, or a callable."""
     if isinstance(spec, str):

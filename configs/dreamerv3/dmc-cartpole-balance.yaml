@@ -3,12 +3,13 @@ model:
   class_path: DreamerV3
   init_args:
     size: tiny
-    lr: 6e-4
+    lr: 1e-3
     lr_warmup_updates: 100
     gamma: 0.99
     batch_size: 16
     sequence_length: 16
-    replay_ratio: 0.05
+    bins: 63
+    replay_ratio: 0.15
     round_steps: 20
     warmup_steps: 2000
 data:

@@ -9,6 +9,7 @@ from rl_lightning import __version__, randomness, ranks
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import CheckpointError, ConfigError
 from rl_lightning.naming import import_named
+from rl_lightning.runtime.artifacts import trackers
 from rl_lightning.runtime.checkpoint import FORMAT, KEY, check_format, check_integrity, is_remote, saved_config
 from rl_lightning.runtime.config import class_path, run_config
 from rl_lightning.runtime.tracking import MLflowLogger
@@ -120,7 +121,7 @@ def _refuse_changes_that_cannot_act(saved: dict[str, Any], now: dict[str, Any]) 
 
 
 def _tracker(trainer: Any) -> MLflowLogger | None:
-    return next((logger for logger in trainer.loggers if isinstance(logger, MLflowLogger)), None)
+    return next(iter(trackers(trainer)), None)
 
 
 def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:

@@ -3,7 +3,8 @@
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 from rl_lightning import __version__
@@ -15,6 +16,9 @@ COMMANDS = {
     "fit": "Train an algorithm, resume a run, or fine-tune a checkpoint.",
     "validate": "Play the validation episodes with a checkpoint's policy.",
     "test": "Play the test episodes with a checkpoint's policy.",
+    "sweep": "Train a config over seeds, a grid or an Optuna search.",
+    "report": "Compare MLflow runs: learning curves, and interquartile means with intervals.",
+    "export": "Write a checkpoint's policy as ONNX, or log it as an MLflow model.",
     "collect": "Record a policy's episodes as a Minari dataset.",
     "presets": "List the tuned configs that --config takes by name.",
 }
@@ -35,8 +39,14 @@ usage: rl-lightning COMMAND [--config PRESET_OR_FILE] [--KEY VALUE ...]
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command line, `sys.argv[1:]` by default. A failure that the user can mend ends in SystemExit."""
-    try:
+    with reporting_errors():
         _run(*(sys.argv[1:] if argv is None else argv))
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    try:
+        yield
     except RLLightningError as error:
         if isinstance(error, EnvError) and error.__cause__:
             traceback.print_exception(error.__cause__)

@@ -60,10 +60,10 @@ class Plan:
         notes: What the user should know about how the layers merged.
     """
 
-    def __init__(self, command: str, layers: list[Value], options: type | None = None) -> None:
-        self.command = command
+    def __init__(self, command: str, layers: list[Value], options: type | None = None, needs_env: bool = True) -> None:
+        self.command, self._needs_env = command, needs_env
         self.saved: SavedRun | None = None
-        self._resolver = resolver = Resolver(self._before_import)
+        self._resolver = resolver = Resolver(self._before_import, command)
         self.notes, self.calls = resolver.notes, resolver.calls
         resolver.valid_keys += [*SECTIONS, "seed_everything", "config", "print_config", "help"]
 
@@ -106,7 +106,7 @@ class Plan:
         return {key: value for key, value in places.items() if value}
 
     def check_complete(self) -> None:
-        if self.command != "fit" and not self.start.ckpt_path:
+        if self.command not in ("fit", "sweep") and not self.start.ckpt_path:
             raise ConfigError(f"{self.command} needs a trained policy. Add --ckpt_path RUN/best.ckpt.")
         if missing := ([] if self.model else ["model"]) + ["data.env"] * self._lacks_env() + self._resolver.missing:
             flags = " and ".join(f"--{key} ({_EXAMPLES[key]})" if key in _EXAMPLES else f"--{key}" for key in missing)
@@ -118,14 +118,15 @@ class Plan:
         """Demonstrations need none, unless the checkpoint's run had one that it could not record."""
         data = self.data.arguments
         was_lost = self.saved is not None and "env" not in self.saved.config["data"]
-        return data.get("env") is None and (was_lost or data.get("demonstrations") is None)
+        return self._needs_env and data.get("env") is None and (was_lost or data.get("demonstrations") is None)
 
     def _before_import(self, value: Value, key: str, path: str) -> None:
         if self.saved:
             self.saved.check_import(value, key, path)
 
     def _check_against(self, saved: SavedRun) -> None:
-        saved.check_code(self.config())
+        config = self.config()
+        saved.check_code(config if self._needs_env else {"model": config["model"]})
         if self.start.ckpt_path and self.model:
             saved.check_algorithm(self.model.function, resuming=self.command == "fit")
         if self.start.ckpt_path and self.command == "fit":

@@ -35,10 +35,11 @@ class Resolver:
 
     Args:
         before_import: Called with a value, its key and the import path that it names. It may refuse.
+        command: The one whose help lists the keys.
     """
 
-    def __init__(self, before_import: Callable[[Value, str, str], None]) -> None:
-        self.before_import = before_import
+    def __init__(self, before_import: Callable[[Value, str, str], None], command: str = "fit") -> None:
+        self.before_import, self.command = before_import, command
         self.valid_keys: list[str] = []
         self.unknown: list[tuple[str, Value]] = []
         self.missing: list[str] = []
@@ -54,8 +55,8 @@ class Resolver:
             likely = [leaf for leaf in siblings if leaf.startswith(f"{name}_")]
             likely += ["".join(place) for place in places if place[2] == name]
             hint = f" Did you mean {likely[0]!r}?" if likely else did_you_mean(name, siblings)
-            model = " --model NAME" if section == "model" else ""
-            mend = hint or f" `rl-lightning fit{model} --help` lists them all."
+            command = "fit --model NAME" if section == "model" else "fit" if section else self.command
+            mend = hint or f" `rl-lightning {command} --help` lists them all."
             raise value.error(f"Unknown {f'key {key!r}' if value.origin else f'flag --{key}'}.{mend}")
 
     def call(

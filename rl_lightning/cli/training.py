@@ -51,13 +51,18 @@ def without_banners() -> Iterator[None]:
             logger.removeFilter(is_news)
 
 
+def print_options(command: str, options: type, from_checkpoint: bool = False) -> None:
+    parser = ArgumentParser(prog=f"rl-lightning {command}", usage=_USAGE, description=COMMANDS[command])
+    parser.add_class_arguments(options)
+    if from_checkpoint:
+        parser.add_class_arguments(Start, skip={"init_from"})
+    parser.print_help()
+
+
 def describe_command(plan: Plan, arguments: Arguments) -> bool:
     """For a command with options of its own: answer --help or --print_config, and say whether one was asked."""
     if arguments.help is not None:
-        parser = ArgumentParser(prog=f"rl-lightning {plan.command}", usage=_USAGE, description=COMMANDS[plan.command])
-        parser.add_class_arguments(type(plan.options))
-        parser.add_class_arguments(Start, skip={"init_from"})
-        parser.print_help()
+        print_options(plan.command, type(plan.options), from_checkpoint=plan.command != "sweep")
     elif arguments.print_config:
         print(write_yaml(vars(plan.options) | plan.places() | plan.config()), end="")
     return arguments.help is not None or arguments.print_config

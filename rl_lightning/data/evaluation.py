@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -61,7 +61,12 @@ class Evaluation:
                 )
             yield episodes
 
-    def _play(self, start: int) -> list[Episode]:
+    def watch(self, look: Callable[[], None]) -> None:
+        """Play the first episode, and call `look` at each of its observations."""
+        self._unreported = set()
+        self._play(0, look)
+
+    def _play(self, start: int, look: Callable[[], None] = lambda: None) -> list[Episode]:
         numbers = range(start, start + self.envs.num_envs)
         seeds = [randomness.episode_seed(self.seed, self.stage, number) for number in numbers]
         if self.envs.takes_one_seed:
@@ -70,11 +75,13 @@ class Evaluation:
         collector = Collector(self.envs, lambda index, _: seeds[index])
         collector.attach(self.policy)
         collector.reset()
+        look()
         active = np.array(numbers) < self.episodes
         figures = [EpisodeFigures(self.info_metrics) for _ in range(active.sum())]
         with collector.acting():
             for _ in range(self.max_steps):
                 _, step = collector.step(self.deterministic, active=active)
+                look()
                 for index in active.nonzero()[0].tolist():
                     figures[index].add(float(step.reward[index]), step.infos[index])
                 active &= ~(step.terminated | step.truncated)

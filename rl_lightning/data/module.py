@@ -207,7 +207,7 @@ class EnvDataModule(LightningDataModule):
             drop=self.drop_observations,
             image_size=self.image_size,
         )
-        self._eval_recipe = replace(
+        self.eval_recipe = replace(
             self._recipe,
             env=eval_env or self._recipe.env,
             kwargs={**({} if eval_env else self._recipe.kwargs), **(eval_env_kwargs or {})},
@@ -286,7 +286,7 @@ class EnvDataModule(LightningDataModule):
     def _start_evaluation_envs(self, stage: str) -> None:
         episodes = self.test_episodes if stage == "test" else self.val_episodes
         count = self.num_eval_envs or min(self._wanted_envs, math.ceil(episodes / self.trainer.world_size))
-        self._eval_envs = self._start(self._eval_recipe, count, min(self.num_env_workers, count), replay=False)
+        self._eval_envs = self._start(self.eval_recipe, count, min(self.num_env_workers, count), replay=False)
         if stage != "fit":
             self.spaces = self._prepared(self._eval_envs.spaces, masked=False)
         elif difference := self.spaces.difference(self._eval_envs.spaces):
@@ -367,7 +367,8 @@ class EnvDataModule(LightningDataModule):
         """Episodes in the env, and then held-out demonstrations."""
         model, parts = self.trainer.lightning_module, []
         if self.has_env:
-            parts.append(self._evaluation(stage, episodes))
+            assert self._eval_envs is not None, "setup() comes first"
+            parts.append(self.evaluation(stage, episodes, self._eval_envs))
         if held := self.demonstrations.held_out_stage(stage, is_needed=not self.has_env):
             experience = model.experience()
             self.demonstrations.warn_if_seen(held, model.trained_on)
@@ -376,10 +377,9 @@ class EnvDataModule(LightningDataModule):
             parts.append(HeldOut(table, experience.batch_size, prepare, self.trainer.global_rank))
         return Joined(parts)
 
-    def _evaluation(self, stage: str, episodes: int) -> Any:
-        assert self._eval_envs is not None, "setup() comes first"
+    def evaluation(self, stage: str, episodes: int, envs: Envs) -> Any:
         return Evaluation(
-            envs=self._eval_envs,
+            envs=envs,
             policy=self.trainer.lightning_module.policy,
             stage=stage,
             episodes=episodes,

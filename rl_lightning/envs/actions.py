@@ -59,6 +59,7 @@ class ActionCodec:
     Attributes:
         sizes: How many choices each categorical variable has.
         num_continuous: How many continuous values follow them.
+        parts: For each leaf of the space, its `place` in the vector and how it is decoded.
         unbounded: The names of the continuous dimensions that lack a bound.
         centre, radius: A continuous value v means `centre + radius * v` to the env. Both are [num_continuous], as
             `is_bounded` is.
@@ -77,17 +78,17 @@ class ActionCodec:
             int(size) for _, leaf in leaves if not isinstance(leaf, spaces.Box) for size in trees.choices(leaf)[0]
         )
         self.unbounded: list[str] = []
-        self._parts: list[_Choices | _Continuous] = []
+        self.parts: list[_Choices | _Continuous] = []
         next_choice, next_value = 0, len(self.sizes)
         for path, leaf in leaves:
             if isinstance(leaf, spaces.Box):
-                self._parts.append(box := _Continuous(leaf, next_value))
+                self.parts.append(box := _Continuous(leaf, next_value))
                 self.unbounded += [f"{trees.dotted('action', path)}[{i}]" for i in np.flatnonzero(~box.bounded)]
                 next_value = box.place.stop
             else:
-                self._parts.append(_Choices(leaf, next_choice))
-                next_choice = self._parts[-1].place.stop
-        boxes = [part for part in self._parts if isinstance(part, _Continuous)]
+                self.parts.append(_Choices(leaf, next_choice))
+                next_choice = self.parts[-1].place.stop
+        boxes = [part for part in self.parts if isinstance(part, _Continuous)]
         self.centre = np.concatenate([[], *(box.centre for box in boxes)])
         self.radius = np.concatenate([[], *(box.radius for box in boxes)])
         self.is_bounded = np.concatenate([[], *(box.bounded for box in boxes)]).astype(bool)
@@ -102,21 +103,21 @@ class ActionCodec:
     def encode(self, leaves: Sequence[np.ndarray]) -> np.ndarray:
         """The values [batch, ...] of each leaf of the space, to [batch, size]."""
         actions = np.zeros((len(leaves[0]), self.size), np.float32)
-        for part, values in zip(self._parts, leaves, strict=True):
+        for part, values in zip(self.parts, leaves, strict=True):
             actions[:, part.place] = part.encode(values.reshape(len(values), -1))
         return actions
 
     def clip(self, actions: np.ndarray) -> np.ndarray:
         """Action vectors [batch, size], moved inside the space's bounds."""
-        return self.encode([part.decode(actions) for part in self._parts])
+        return self.encode([part.decode(actions) for part in self.parts])
 
     def decode_batch(self, actions: np.ndarray) -> Any:
         """[batch, size] to a vector env's batched action."""
-        return trees.assemble(self.space, (part.decode(actions) for part in self._parts))
+        return trees.assemble(self.space, (part.decode(actions) for part in self.parts))
 
     def decode(self, actions: np.ndarray) -> Any:
         """[batch, size] to a sequence of actions, each with the space's exact nesting, shape and dtype."""
-        parts = [self._split(part, part.decode(actions)) for part in self._parts]
+        parts = [self._split(part, part.decode(actions)) for part in self.parts]
         if not self._is_nested:
             return parts[0]
         return [trees.assemble(self.space, iter(values)) for values in zip(*parts, strict=True)]

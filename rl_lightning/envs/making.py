@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Any
 
 import gymnasium as gym
@@ -18,7 +17,7 @@ from rl_lightning.envs.quirks import mend
 from rl_lightning.envs.tasks import TASKS
 from rl_lightning.envs.wrappers import ActionRepeat
 from rl_lightning.errors import ConfigError, RLLightningError, did_you_mean
-from rl_lightning.naming import call_checked, import_user_module, resolve_factory
+from rl_lightning.naming import call_checked, import_extra, import_user_module, resolve_factory
 
 # The start of an id, the module that registers it, and the extra that installs that module.
 _SUITES = (
@@ -78,7 +77,7 @@ class EnvRecipe:
         return ResizeImages(env, self.image_size) if self.image_size else env
 
     def _make_bare(self, num_envs: int) -> Any:
-        target = _locate(self.env) if isinstance(self.env, str) else self.env
+        target = locate(self.env) if isinstance(self.env, str) else self.env
         if callable(target):
             if self.native_vector:
                 raise ConfigError("native_vector needs a Gymnasium id. A callable can return a vector env itself.")
@@ -99,7 +98,7 @@ def _cause(error: Exception) -> str:
     return str(error).split(" was raised from the environment creator")[0]
 
 
-def _locate(name: str) -> str | Callable[..., Any]:
+def locate(name: str) -> str | Callable[..., Any]:
     """A callable, or an id that is now registered."""
     if name in TASKS:
         return task_class(name)
@@ -120,21 +119,13 @@ def _locate(name: str) -> str | Callable[..., Any]:
 def task_class(name: str) -> Any:
     task = TASKS[name]
     module_name, _, class_name = task.path.partition(":")
-    return getattr(_import_extra(module_name, task.extra, name, task.without_dependencies), class_name)
-
-
-def _import_extra(module_name: str, extra: str, env_name: str, without_dependencies: str = "") -> Any:
-    try:
-        return import_module(module_name)
-    except ImportError as error:
-        also = f" && pip install --no-deps {without_dependencies}" if without_dependencies else ""
-        raise ConfigError(f"{env_name} needs the {extra} extra ({error}): pip install '.[{extra}]'{also}") from None
+    return getattr(import_extra(module_name, task.extra, name, task.without_dependencies), class_name)
 
 
 def _register_suite(name: str) -> None:
     for prefix, module_name, extra in _SUITES:
         if name.startswith(prefix) or (extra == "atari" and "NoFrameskip-" in name):
-            module = _import_extra(module_name, extra, name)
+            module = import_extra(module_name, extra, name)
             if hasattr(module, "register_envs"):
                 with warnings.catch_warnings(action="ignore"):
                     module.register_envs()

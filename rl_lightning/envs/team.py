@@ -31,7 +31,9 @@ class Team:
         as_tuples: The env takes and gives tuples, where PettingZoo has dicts.
 
     Attributes:
-        own: Reads one agent's observation.
+        observed, actions: Each agent's own codecs, by slot.
+        is_alike: All the agents observe the same space.
+        own: Reads one slot's observation.
         sizes: The choices of each of an agent's categorical variables.
         legal: [agents, sum(sizes)]: the choices that each agent has at all.
     """
@@ -46,23 +48,23 @@ class Team:
         self.agents = list(observation_spaces)
         self.slots = {agent: slot for slot, agent in enumerate(self.agents)}
         self.state_size, self.as_tuples = state_size, as_tuples
-        self._observed = [ObservationCodec(observation_spaces[agent]) for agent in self.agents]
-        self._is_alike = all(_layout(codec) == _layout(self._observed[0]) for codec in self._observed)
-        widest = max(spaces.flatdim(codec.space) for codec in self._observed)
-        self.own = self._observed[0] if self._is_alike else ObservationCodec(spaces.Box(-np.inf, np.inf, (widest,)))
+        self.observed = [ObservationCodec(observation_spaces[agent]) for agent in self.agents]
+        self.is_alike = all(_layout(codec) == _layout(self.observed[0]) for codec in self.observed)
+        widest = max(spaces.flatdim(codec.space) for codec in self.observed)
+        self.own = self.observed[0] if self.is_alike else ObservationCodec(spaces.Box(-np.inf, np.inf, (widest,)))
 
-        self._actions = [ActionCodec(action_spaces[agent]) for agent in self.agents]
-        counts = np.zeros((len(self.agents), max(len(codec.sizes) for codec in self._actions)), np.int64)
-        for row, codec in zip(counts, self._actions, strict=True):
+        self.actions = [ActionCodec(action_spaces[agent]) for agent in self.agents]
+        counts = np.zeros((len(self.agents), max(len(codec.sizes) for codec in self.actions)), np.int64)
+        for row, codec in zip(counts, self.actions, strict=True):
             row[: len(codec.sizes)] = codec.sizes
         self.sizes = tuple(counts.max(0).tolist())
-        self.num_continuous = max(codec.num_continuous for codec in self._actions)
+        self.num_continuous = max(codec.num_continuous for codec in self.actions)
         variable = np.repeat(np.arange(len(self.sizes)), self.sizes)
         choice = np.arange(len(variable)) - np.searchsorted(variable, variable)
         offered = choice < counts[:, variable]
         self.legal = offered | (choice == 0)
         self._offered = [slice(None) if row.all() else row for row in offered]
-        self._acts_alike = all(codec.space == self._actions[0].space for codec in self._actions)
+        self._acts_alike = all(codec.space == self.actions[0].space for codec in self.actions)
 
     def __len__(self) -> int:
         return len(self.agents)
@@ -102,14 +104,14 @@ class Team:
             if (slot := self.slots.get(agent)) is None:
                 raise EnvError(f"the agent {agent!r} is none of {self.agents}. List it in possible_agents")
             alive[slot] = True
-            if self._is_alike:
+            if self.is_alike:
                 self.own.write(columns, slot, observation)
             else:
-                flat = spaces.flatten(self._observed[slot].space, observation)
+                flat = spaces.flatten(self.observed[slot].space, observation)
                 columns["observation"][slot, : len(flat)] = flat
-            if (mask := masks.get(agent)) is not None and self._actions[slot].sizes:
+            if (mask := masks.get(agent)) is not None and self.actions[slot].sizes:
                 joint_mask = self.legal.copy() if joint_mask is None else joint_mask
-                joint_mask[slot][self._offered[slot]] = self._actions[slot].flatten_mask(mask)
+                joint_mask[slot][self._offered[slot]] = self.actions[slot].flatten_mask(mask)
         joint = {self.key(entry): columns[entry.name] for entry in self.own.entries} | {"alive": alive}
         if self.state_size:
             joint["global_state"] = np.zeros(self.state_size) if state is None else np.ravel(state)
@@ -119,10 +121,10 @@ class Team:
         """A joint action as the env takes it, for the given agents."""
         parts = [part.reshape(len(self), -1) for part in action]
         if self._acts_alike:
-            decoded = self._actions[0].decode(np.concatenate(parts, 1))
+            decoded = self.actions[0].decode(np.concatenate(parts, 1))
         else:
             decoded = []
-            for slot, codec in enumerate(self._actions):
+            for slot, codec in enumerate(self.actions):
                 vector = [*parts[0][slot, : len(codec.sizes)], *parts[-1][slot, : codec.num_continuous]]
                 decoded.append(codec.decode(np.array([vector]))[0])
         return tuple(decoded) if self.as_tuples else {agent: decoded[self.slots[agent]] for agent in agents}
@@ -130,8 +132,8 @@ class Team:
     def describe(self) -> dict[str, Any]:
         return {
             "agents": [agent if isinstance(agent, str) else int(agent) for agent in self.agents],
-            "observations": [trees.describe(codec.space) for codec in self._observed],
-            "actions": [trees.describe(codec.space) for codec in self._actions],
+            "observations": [trees.describe(codec.space) for codec in self.observed],
+            "actions": [trees.describe(codec.space) for codec in self.actions],
             "state_size": self.state_size,
             "as_tuples": self.as_tuples,
         }

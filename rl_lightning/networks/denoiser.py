@@ -98,7 +98,7 @@ class Denoiser(nn.Module):
         """Everything but the images, unscaled: [batch, size]."""
         values = {name: self._read(reader, observation) for name, reader in self._vectors.items()}
         if not values:
-            return self.centre.new_zeros(len(next(iter(observation.values()))), 0)
+            return self.centre.new_zeros(next(iter(observation.values())).shape[0], 0)
         parts = list(values.values())
         for name in self.relative:
             points = values[name].unflatten(-1, (-1, len(self.centre)))

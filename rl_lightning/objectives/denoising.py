@@ -53,7 +53,7 @@ class NoiseSchedule(nn.Module):
         values = noise()
         for level, following in pairwise([*levels, -1]):
             now, then = self._kept[level], 1.0 if following < 0 else self._kept[following]
-            output = network(values, torch.full((len(values),), level, device=values.device))
+            output = network(values, torch.full(values.shape[:1], level, device=values.device))
             clean = clip(self._clean(values, output, now))
             # DDPM is DDIM with the posterior's variance added back as fresh noise.
             variance = (1 - now / then) * (1 - then) / (1 - now) if sampler == "ddpm" else 0.0

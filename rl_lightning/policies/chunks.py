@@ -35,16 +35,29 @@ class ChunkPolicy(Policy):
         return {"chunk": (self.n_action_steps, self.spaces.action.size), "queued": ()}
 
     def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
-        if len(empty := (memory["queued"] == 0).nonzero()[:, 0]):
-            own = {name: value[empty] for name, value in memory.items() if name not in _QUEUE}
-            chunk, own = self.predict({name: value[empty] for name, value in observation.items()}, own, deterministic)
-            if chunk.shape != (wanted := (len(empty), *memory["chunk"].shape[1:])):
-                raise ConfigError(f"{type(self).__name__}.predict must return {list(wanted)}, not {list(chunk.shape)}.")
-            new = own | {"chunk": chunk, "queued": chunk.new_full((len(empty),), self.n_action_steps)}
-            memory = memory | {name: memory[name].index_copy(0, empty, new[name].to(self.like)) for name in new}
+        is_empty = memory["queued"] == 0
+        if torch.compiler.is_exporting():
+            # An exported graph has one path: it predicts for every env, and keeps what the empty ones need.
+            new = self._refill(observation, memory, deterministic)
+            memory = memory | {
+                name: torch.where(is_empty.view(-1, *[1] * (value.ndim - 1)), value, memory[name])
+                for name, value in new.items()
+            }
+        elif len(empty := is_empty.nonzero()[:, 0]):
+            seen, own = ({name: value[empty] for name, value in each.items()} for each in (observation, memory))
+            new = self._refill(seen, own, deterministic)
+            memory = memory | {name: memory[name].index_copy(0, empty, value) for name, value in new.items()}
         place = (self.n_action_steps - memory["queued"]).long()
         action = memory["chunk"].take_along_dim(place[:, None, None], 1)[:, 0]
         return action, memory | {"queued": memory["queued"] - 1}
+
+    def _refill(self, observation: Tensors, memory: Tensors, deterministic: bool) -> Tensors:
+        own = {name: value for name, value in memory.items() if name not in _QUEUE}
+        chunk, own = self.predict(observation, own, deterministic)
+        if chunk.shape != (wanted := memory["chunk"].shape):
+            raise ConfigError(f"{type(self).__name__}.predict must return {list(wanted)}, not {list(chunk.shape)}.")
+        new = own | {"chunk": chunk, "queued": torch.full_like(memory["queued"], self.n_action_steps)}
+        return {name: value.to(self.like) for name, value in new.items()}
 
     def wander(self, observation: Tensors, memory: Tensors) -> tuple[Tensor, Tensors]:
         _, own, frames = self._recall(observation, memory)

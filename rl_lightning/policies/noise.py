@@ -34,9 +34,9 @@ class NoiseSource(nn.Module):
         def draw(*shape: int) -> Tensor:
             nonlocal position
             if not deterministic:
-                return torch.randn(len(position), *shape, device=self.bank.device, dtype=self.bank.dtype)
+                return torch.randn(position.shape[0], *shape, device=self.bank.device, dtype=self.bank.dtype)
             places = position[:, None] + torch.arange(math.prod(shape), device=position.device)
             position = position + math.prod(shape)
-            return self.bank[places % _BANK_SIZE].view(len(position), *shape)
+            return self.bank[places % _BANK_SIZE].view(position.shape[0], *shape)
 
         return draw

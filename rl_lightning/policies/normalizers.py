@@ -88,6 +88,9 @@ class ObservationNormalizer(nn.Module):
     def is_new(self) -> bool:
         return any(standardizer.moments.count == 0 for standardizer in self._standardizers)
 
+    def moments_of(self, name: str) -> RunningMoments | None:
+        return next((each.moments for each in self._standardizers if each.name == name), None)
+
     def start_from_bounds(self, spaces: Spaces) -> None:
         """Until there are statistics, map each value that has two bounds to [-1, 1]."""
         leaves = {trees.dotted("observation", path): leaf for path, leaf in trees.leaves(spaces.observation.space)}

@@ -10,11 +10,17 @@ from rl_lightning import checks
 from rl_lightning.errors import ResourceError
 
 # Ten tenths must fit on one device.
-_ROUNDING = 1e-9
+ROUNDING = 1e-9
 
 
 def count() -> int:
     return torch.cuda.device_count()
+
+
+def names() -> list[str]:
+    """What CUDA_VISIBLE_DEVICES calls each GPU that this process sees."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in visible.split(",")][: count()] if visible else list(map(str, range(count())))
 
 
 def choose(devices: Any, asked: str) -> list[int]:
@@ -34,19 +40,18 @@ def choose(devices: Any, asked: str) -> list[int]:
 def share_out(learner: dict[int, float], workers: int, each: float) -> list[str]:
     """Each worker's CUDA_VISIBLE_DEVICES: the first devices with room, beside the learner's share of each index."""
     free = [1 - learner.get(index, 0) for index in range(count())]
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [name.strip() for name in visible.split(",")] if visible else [str(index) for index in range(count())]
+    known = names()
     part, places = min(each, 1), []
     for _ in range(workers):
-        place = [index for index, room in enumerate(free) if room + _ROUNDING >= part][: math.ceil(each)]
+        place = [index for index, room in enumerate(free) if room + ROUNDING >= part][: math.ceil(each)]
         if len(place) < math.ceil(each):
             own = sum(learner.values())
             total = own + workers * each
-            split = ", and a share cannot span two devices" if total <= count() + _ROUNDING else ""
+            split = ", and a share cannot span two devices" if total <= count() + ROUNDING else ""
             raise _too_few(f"{total:g}: {own:g} for the learner and {each:g} for each of {workers} workers{split}")
         for index in place:
             free[index] -= part
-        places.append(",".join(names[index] for index in place))
+        places.append(",".join(known[index] for index in place))
     return places
 
 

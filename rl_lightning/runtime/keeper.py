@@ -17,11 +17,18 @@ from lightning.pytorch.callbacks import Checkpoint
 from rl_lightning import ranks
 from rl_lightning.errors import CheckpointError, ConfigError, did_you_mean
 from rl_lightning.runtime import cluster
+from rl_lightning.runtime.artifacts import trackers
 from rl_lightning.runtime.config import describe_data, describe_model, run_config
 from rl_lightning.runtime.folder import BEST, CONFIG, LAST, RunFolder, home_of, numbered
 from rl_lightning.runtime.signals import StopSignals
-from rl_lightning.runtime.tracking import MLflowLogger
+from rl_lightning.runtime.tracking.store import TESTED_TAG
 from rl_lightning.runtime.trust import foreign_code
+
+
+def choose_monitor(monitor: str | None, mode: str | None, has_env: bool) -> tuple[str, str]:
+    """The metric that says how good a policy is, and whether its `max` or its `min` is best."""
+    monitor = monitor or ("val/return" if has_env else "val/loss")
+    return monitor, mode or ("min" if "loss" in monitor.split("/") else "max")
 
 
 class RunKeeper(Checkpoint):
@@ -45,18 +52,13 @@ class RunKeeper(Checkpoint):
     ) -> None:
         self.run_dir, self.config_sections = run_dir, config_sections
         self._name, self._asked_for = name, (monitor, monitor_mode)
-        self._choose_monitor(has_env=True)
+        self._monitor, self._mode = choose_monitor(monitor, monitor_mode, has_env=True)
         self._every_steps, self._every_seconds = every_steps, 60 * every_minutes
         self._run_id = uuid.uuid4().hex
         self._best: dict[str, float] | None = None
         self._folder: RunFolder | None = None
         self._signals = StopSignals()
         self._job_mark: str | None = None
-
-    def _choose_monitor(self, has_env: bool) -> None:
-        monitor, mode = self._asked_for
-        self._monitor = monitor or ("val/return" if has_env else "val/loss")
-        self._mode = mode or ("min" if "loss" in self._monitor.split("/") else "max")
 
     @property
     def best_model_path(self) -> str:
@@ -96,7 +98,7 @@ class RunKeeper(Checkpoint):
         assert self.run_dir is not None
         if not (self.run_dir / BEST).exists():
             self._best = None
-        for tracker in _trackers(trainer):
+        for tracker in trackers(trainer):
             tracker.run_name = tracker.run_name or self.run_dir.resolve().name
             tracker.spool_dir = self.run_dir
 
@@ -167,7 +169,7 @@ class RunKeeper(Checkpoint):
 
     def _stop(self, trainer: Any, reason: signal.Signals) -> None:
         self._log_artifact(trainer, BEST)
-        for tracker in _trackers(trainer):
+        for tracker in trackers(trainer):
             # Before the job is requeued or another rank exits, either of which may end this process.
             tracker.finalize("killed")
         requeues = reason == self._signals.requeue and trainer.is_global_zero
@@ -197,7 +199,7 @@ class RunKeeper(Checkpoint):
             f"Finished at step {trainer.global_step:,}. Results are in {self.run_dir}",
             f"  {BEST}: {chosen}",
         ]
-        for tracker in _trackers(trainer):
+        for tracker in trackers(trainer):
             store = tracker.store
             here = store.database is not None and store.database == Path("mlflow.db").resolve()
             command = "mlflow ui" if here else f"mlflow ui --backend-store-uri {shlex.quote(str(store))}"
@@ -220,14 +222,15 @@ class RunKeeper(Checkpoint):
                 writer.writerows(pl_module.episodes)
         except OSError as error:
             raise CheckpointError(f"Cannot write {path}: {error.strerror}. Give a run_dir to write to.") from None
-        for tracker in _trackers(trainer):
+        for tracker in trackers(trainer):
             tracker.log_artifact(path)
+            tracker.set_tag(TESTED_TAG, Path(trainer.ckpt_path).name if trainer.ckpt_path else "final weights")
         trainer.print(f"A row for each episode is in {path}", flush=True)
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
-        self._choose_monitor(getattr(trainer.datamodule, "has_env", True))
+        self._monitor, self._mode = choose_monitor(*self._asked_for, getattr(trainer.datamodule, "has_env", True))
         if stage != "fit" and trainer.ckpt_path:
-            for tracker in _trackers(trainer):
+            for tracker in trackers(trainer):
                 tracker.spool_dir = self.run_dir or Path(trainer.ckpt_path).parent
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
@@ -237,7 +240,7 @@ class RunKeeper(Checkpoint):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._signals.received and isinstance(exception, SystemExit):
-            for tracker in _trackers(trainer):
+            for tracker in trackers(trainer):
                 tracker.finalize("killed")
         self.teardown()
 
@@ -247,7 +250,7 @@ class RunKeeper(Checkpoint):
 
     def _log_artifact(self, trainer: Trainer, name: str) -> None:
         if trainer.is_global_zero and self._path(name).exists():
-            for tracker in _trackers(trainer):
+            for tracker in trackers(trainer):
                 tracker.log_artifact(self._path(name))
 
     def _check_monitor_early(self, trainer: Any) -> None:
@@ -266,7 +269,3 @@ class RunKeeper(Checkpoint):
             f"monitor is {self._monitor!r}, but validation reports {', '.join(known)}."
             f"{did_you_mean(self._monitor, known) or ' Add figures from the env with info_metrics.'}"
         )
-
-
-def _trackers(trainer: Trainer) -> list[MLflowLogger]:
-    return [logger for logger in trainer.loggers if isinstance(logger, MLflowLogger)]

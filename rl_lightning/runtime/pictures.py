@@ -1,7 +1,6 @@
 """Pictures of what a model predicts, for the run's folder and its tracker."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 from rl_lightning.envs.observations import Entry, has_channels_last
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.encoders import Tensors
-from rl_lightning.runtime.tracking import MLflowLogger
+from rl_lightning.runtime.artifacts import run_folder, trackers
 
 _COLUMNS = 4
 _MAX_CURVES = 12
@@ -21,17 +20,13 @@ _PALETTE = np.array([[0.2, 0.6, 1], [1, 1, 1], [0.4, 0.4, 0.4], [1, 0.4, 0.2], [
 
 def log_picture(trainer: Any, name: str, draw: Callable[[], Any]) -> None:
     """Save a figure as NAME/STEP.png in the run's folder, or else the logger's. With neither, it is not drawn."""
-    folders = [getattr(callback, "run_dir", None) for callback in trainer.callbacks]
-    # `trainer.log_dir` would wait for the other ranks.
-    folders += [logger.log_dir or logger.save_dir for logger in trainer.loggers]
-    if (folder := next(filter(None, folders), None)) is None:
+    if (folder := run_folder(trainer)) is None:
         return
-    path = Path(folder, name, f"{trainer.global_step:09}.png")
+    path = folder / name / f"{trainer.global_step:09}.png"
     path.parent.mkdir(parents=True, exist_ok=True)
     draw().savefig(path, dpi=100)
-    for logger in trainer.loggers:
-        if isinstance(logger, MLflowLogger):
-            logger.log_artifact(path, name)
+    for tracker in trackers(trainer):
+        tracker.log_artifact(path, name)
 
 
 def comparison(spaces: Spaces, real: Tensors, imagined: Tensors, context: int) -> Any:

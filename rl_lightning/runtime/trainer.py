@@ -16,6 +16,7 @@ from rl_lightning.runtime.keeper import RunKeeper
 from rl_lightning.runtime.progress import StepProgressBar
 from rl_lightning.runtime.resources import Resources
 from rl_lightning.runtime.tracking import MLflowLogger
+from rl_lightning.runtime.video import VideoRecorder
 
 _DEFAULT_EXPERIMENT = "rl-lightning"
 _SAVED = ("accelerator", "devices", "num_nodes", "precision")
@@ -31,6 +32,7 @@ def make_trainer(
     monitor_mode: Literal["max", "min"] | None = None,
     checkpoint_every: int | None = None,
     checkpoint_minutes: float = 10.0,
+    video: bool = False,
     resources: Resources | None = None,
     config: dict[str, Any] | None = None,
     **trainer_kwargs: Any,
@@ -46,6 +48,7 @@ def make_trainer(
         monitor_mode: Whether its highest or its lowest value is the best. By default the lowest only for a loss.
         checkpoint_every: Steps between writes of `last.ckpt`.
         checkpoint_minutes: The longest time between writes of `last.ckpt`. It is also written at the end.
+        video: Write an MP4 of the first episode of each validation and test into `videos/`, and log it.
         resources: The devices to ask for. By default one, or one for each rank that torchrun or srun started.
         config: More sections for `config.yaml`, beside the model's and the data's.
         trainer_kwargs: Passed to the Trainer. A `logger` replaces MLflow's, and `callbacks` are added.
@@ -58,6 +61,7 @@ def make_trainer(
         "monitor_mode": monitor_mode and checks.one_of("monitor_mode", monitor_mode, ("max", "min")),
         "checkpoint_every": None if checkpoint_every is None else checks.count("checkpoint_every", checkpoint_every),
         "checkpoint_minutes": checks.positive("checkpoint_minutes", checkpoint_minutes),
+        "video": video,
     }
     # So that the command line resumes the run on the same devices.
     settings |= {"resources": asdict(resources)} if resources else {}
@@ -65,6 +69,7 @@ def make_trainer(
         settings["trainer"] = placement
     given = trainer_kwargs.pop("callbacks", None) or []
     callbacks = [given] if isinstance(given, Callback) else list(given)
+    callbacks += [VideoRecorder()] if video else []
     barebones = trainer_kwargs.get("barebones", False)
     if trainer_kwargs.get("logger") in (None, True) and not barebones:
         trainer_kwargs["logger"] = MLflowLogger(name, experiment, tags)

@@ -2,7 +2,6 @@
 
 import io
 from abc import ABC, abstractmethod
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from rl_lightning.envs.observations import Columns
-from rl_lightning.errors import ConfigError
+from rl_lightning.naming import import_extra
 
 
 class Recording(ABC):
@@ -48,10 +47,7 @@ class Recording(ABC):
 
 
 def require(module: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise ConfigError(f"This needs the demonstrations extra ({error}): pip install '.[demonstrations]'") from None
+    return import_extra(module, "demonstrations", "This")
 
 
 def decode_image(encoded: bytes, shape: tuple[int, ...]) -> np.ndarray:

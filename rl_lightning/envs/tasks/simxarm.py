@@ -3,20 +3,19 @@
 import contextlib
 import copy
 import io
-import os
 from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
 
 from rl_lightning import checks
+from rl_lightning.envs.rendering import render_without_display
 
 # gym-xarm would set this too, but only after MuJoCo has read it.
-if not os.environ.get("DISPLAY") and os.uname().sysname == "Linux":
-    os.environ.setdefault("MUJOCO_GL", "egl")
+render_without_display()
 
-import mujoco
-from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer
+import mujoco  # noqa: E402
+from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer  # noqa: E402
 
 # gymnasium-robotics prints a notice about other envs.
 with contextlib.redirect_stderr(io.StringIO()):

@@ -134,6 +134,11 @@ class MLflowLogger(Logger):
                 outbox.put("statuses", ("RUNNING", now, True))
 
     @rank_zero_only
+    def set_tag(self, name: str, value: Any) -> None:
+        for item in flatten({name: value}).items():
+            self._open().put("tags", item)
+
+    @rank_zero_only
     def log_artifact(self, path: str | os.PathLike[str], artifact_path: str | None = None) -> None:
         """Queue a file or folder for the run's artifacts. It is read when it is sent, in its newest form."""
         if not os.path.exists(path):

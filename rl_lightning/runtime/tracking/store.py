@@ -7,6 +7,7 @@ import threading
 import warnings
 from contextlib import closing
 from importlib.metadata import entry_points, version
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 KEY_TAG = "rl_lightning.key"
+TESTED_TAG = "rl_lightning.tested"
+PARENT_TAG = "mlflow.parentRunId"
+# Tells the UI that the experiment holds training runs, not the traces of language models.
+EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 SCHEMES = {"http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks", "databricks-uc"}
 PROBE_SECONDS = 5
 
@@ -117,6 +122,26 @@ class Store:
         elif self.uri.startswith("http"):
             _probe(self.uri)
         return MlflowClient(self.uri)
+
+    def experiment_id(self, client: "MlflowClient", wanted: str) -> str:
+        """A deleted experiment keeps its name, so its successors are `name-2`, `name-3` and so on."""
+        from mlflow import MlflowException
+
+        root = self.artifact_root
+        numbers = count(2)
+        name = wanted
+        while True:
+            experiment = client.get_experiment_by_name(name)
+            if experiment is None:
+                try:
+                    return client.create_experiment(name, root.as_uri() if root else None, EXPERIMENT_TAGS)
+                except MlflowException:
+                    # Another run may have been quicker.
+                    if (experiment := client.get_experiment_by_name(name)) is None:
+                        raise
+            if experiment.lifecycle_stage == "active":
+                return experiment.experiment_id
+            name = f"{wanted}-{next(numbers)}"
 
 
 def holds_run(database: Path, key: str) -> bool:

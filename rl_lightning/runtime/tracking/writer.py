@@ -4,7 +4,6 @@ import getpass
 import logging
 import threading
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +17,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Tells the UI that the experiment holds training runs, not the traces of language models.
-EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 FILES_PER_ROUND = 100
 ITEMS_PER_REQUEST = {"params": 100, "tags": 100, "metrics": 1000}
 
@@ -76,7 +73,7 @@ class RunWriter:
         """Look the run up afresh each time, since it can be deleted in the UI at any moment."""
         stored = self._by_id(self.run_id or run.run_id, run.key)
         if stored is None:
-            experiment_id = self._experiment_id(run.experiment)
+            experiment_id = self.store.experiment_id(self.client, run.experiment)
             found = self.client.search_runs([experiment_id], f"tags.`{KEY_TAG}` = '{run.key}'", max_results=1)
             stored = found[0] if found else self._create(experiment_id, run)
         self.run_id = stored.info.run_id
@@ -103,26 +100,6 @@ class RunWriter:
         self._awaits_first_ending = True
         # Always named: MLflow would draw a name from the global `random`.
         return self.client.create_run(experiment_id, run.start_time, tags, run.name or run.key)
-
-    def _experiment_id(self, wanted: str) -> str:
-        """A deleted experiment keeps its name, so its successors are `name-2`, `name-3` and so on."""
-        from mlflow import MlflowException
-
-        root = self.store.artifact_root
-        numbers = count(2)
-        name = wanted
-        while True:
-            experiment = self.client.get_experiment_by_name(name)
-            if experiment is None:
-                try:
-                    return self.client.create_experiment(name, root.as_uri() if root else None, EXPERIMENT_TAGS)
-                except MlflowException:
-                    # Another run may have been quicker.
-                    if (experiment := self.client.get_experiment_by_name(name)) is None:
-                        raise
-            if experiment.lifecycle_stage == "active":
-                return experiment.experiment_id
-            name = f"{wanted}-{next(numbers)}"
 
     def _write(self, stored: "StoredRun", batch: Batch) -> None:
         from mlflow.entities import Metric, Param, RunTag

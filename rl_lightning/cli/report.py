@@ -1,0 +1,59 @@
+"""`report`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from rl_lightning.cli.arguments import Arguments
+from rl_lightning.cli.resolver import Resolver, entries
+from rl_lightning.cli.training import print_options
+from rl_lightning.errors import ConfigError
+from rl_lightning.runtime.tracking.store import Store
+from rl_lightning.studies.report import Report
+from rl_lightning.studies.runs import group_runs, read_runs
+from rl_lightning.yaml_text import write_yaml
+
+
+@dataclass
+class Comparison:
+    """Which runs to compare, and by what. They come from `mlflow.db` here, or from MLFLOW_TRACKING_URI.
+
+    Args:
+        experiment: One or several MLflow experiments. By default, all.
+        sweep: Only the runs of the sweeps with these names.
+        filter: Only the runs that match this MLflow search, such as "tags.group = 'critic'".
+        metric: A figure of validation and test, such as return, success or loss.
+        score: Score each run's latest test, or its last validation. `auto` takes the test if all runs have one.
+        ranges: By task, the scores that count as 0 and 1 across tasks. By default its worst and best seed.
+        output: The folder for report.md, scores.csv, curves.csv and curves.png, which replace earlier ones.
+    """
+
+    experiment: list[str] | None = None
+    sweep: list[str] | None = None
+    filter: str = ""
+    metric: str = "return"
+    score: Literal["auto", "test", "last"] = "auto"
+    ranges: dict[str, list[float]] | None = None
+    output: str = "report"
+
+
+def run(arguments: Arguments) -> None:
+    if arguments.help is not None:
+        print_options("report", Comparison)
+        return
+    resolver = Resolver(lambda *_: None, "report")
+    call = resolver.call(Comparison, entries(arguments.layers, ""), "")
+    resolver.check_unknown()
+    options: Comparison = call.make()
+    if arguments.print_config:
+        print(write_yaml(vars(options)), end="")
+        return
+    store, metric = Store(), options.metric.removeprefix("val/").removeprefix("test/")
+    if not (runs := read_runs(store, options.experiment or (), options.filter, options.sweep or (), metric)):
+        raise ConfigError(f"No training run in {store} matches. Check --experiment, --sweep and --filter.")
+    report, folder = Report(group_runs(runs), metric, options.score, options.ranges or {}), Path(options.output)
+    try:
+        report.write(folder.expanduser())
+    except OSError as error:
+        raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Choose another --output.") from None
+    print(f"{report.markdown()}\nThis, the curves and CSV files are in {folder / 'report.md'} and beside it.")

@@ -1,0 +1,168 @@
+"""`sweep`."""
+
+import shlex
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+
+from rl_lightning import checks
+from rl_lightning.cli.arguments import Arguments
+from rl_lightning.cli.plan import MAX_SEED, Plan
+from rl_lightning.cli.recipes import build
+from rl_lightning.cli.resolver import entries
+from rl_lightning.cli.training import describe_command
+from rl_lightning.cli.values import Value
+from rl_lightning.errors import ConfigError, RLLightningError
+from rl_lightning.naming import import_extra
+from rl_lightning.runtime.folder import numbered
+from rl_lightning.runtime.keeper import choose_monitor
+from rl_lightning.runtime.resources import Resources
+from rl_lightning.runtime.tracking.records import flatten
+from rl_lightning.studies.ledger import Ledger
+from rl_lightning.studies.nesting import Nesting
+from rl_lightning.studies.settings import essentials
+from rl_lightning.studies.slots import plan_slots
+from rl_lightning.studies.space import Settings, Space
+from rl_lightning.studies.sweep import BEST_CONFIG, TABLE, Sweep, describe
+
+_SEARCH_TRIALS = 20
+
+
+@dataclass
+class Tuning:
+    """What to vary. Every flag of fit applies too: --run_dir and --name are the sweep's, and --resources each run's.
+
+    Args:
+        seeds: Each trial trains on all of these. By default 0, 1 and 2.
+        grid: Lists whose every combination is a trial, as in --grid.model.lr '[1e-3, 3e-4]'.
+        search: Lists and ranges for Optuna, as in --search.model.lr '{low: 1e-5, high: 1e-2, log: true}'.
+        trials: How many a search makes, over all machines. By default 20. Raise it to extend a sweep.
+        score: A seed scores its last validation, or the mean of them all. A trial scores its seeds' mean.
+        prune: Stop trials that lag behind. By default, only in a search.
+        test: Test each seed's best.ckpt, for `report`. No trial is chosen by it.
+        jobs: Runs at once. By default, as many as the cores and GPUs have room for.
+        storage: An Optuna database URL or a journal file, which the sweeps of one --name on several machines share.
+    """
+
+    seeds: list[int] | None = None
+    grid: dict[str, Any] | None = None
+    search: dict[str, Any] | None = None
+    trials: int | None = None
+    score: Literal["last", "mean"] = "last"
+    prune: bool | None = None
+    test: bool = True
+    jobs: int | None = None
+    storage: str | None = None
+
+
+def run(arguments: Arguments) -> None:
+    plan = Plan("sweep", arguments.layers, Tuning)
+    if describe_command(plan, arguments):
+        return
+    options: Tuning = plan.options
+    space = Space(options.grid or {}, options.search or {})
+    seeds = _check(plan, arguments.layers, space)
+
+    def plan_of(settings: Settings) -> Plan:
+        layers = [Value.of(value).under(key) for key, value in settings.items()]
+        (trial := Plan("sweep", [*arguments.layers, *layers], Tuning)).check_complete()
+        return trial
+
+    samples = [plan_of(settings) for settings in space.samples()]
+    config, given = samples[0].config(), plan.run.arguments
+    monitor, mode = choose_monitor(config["monitor"], config["monitor_mode"], config["data"]["env"] is not None)
+    workers = max(sample.data.arguments["num_env_workers"] for sample in samples)
+    slots = plan_slots(build(given["resources"]) or Resources(), config["trainer"], workers, options.jobs)
+    asked = {"seeds": seeds, "space": space.axes, "score": f"{options.score} {monitor} {mode}"}
+    definition = essentials(flatten(config)) | {key: str(value) for key, value in asked.items()}
+    with _claim(given["run_dir"]) as folder, _stop_signal() as received:
+        name = given["name"] or folder.resolve().name
+        ledger = Ledger(name if options.storage else "sweep", folder, options.storage, mode, definition)
+        sweep = Sweep(
+            name=name,
+            folder=folder,
+            ledger=ledger,
+            nesting=Nesting(config["experiment"] if config["trainer"].get("logger") in (None, True) else None),
+            space=space,
+            configure=lambda settings: plan_of(settings).config() | {"name": None},
+            limit=space.size or options.trials or _SEARCH_TRIALS,
+            seeds=seeds,
+            score=options.score,
+            prunes=space.is_search if options.prune is None else options.prune,
+            slots=slots,
+            flags={"monitor": monitor, "test": options.test, "init_from": plan.start.init_from},
+        )
+        again = f"Run the same command with --run_dir {shlex.quote(str(folder))} to go on after a stop."
+        print(f"Trials: {sweep.limit}. Seeds of each: {len(seeds)}. Runs at once: {len(slots)}. {again}", flush=True)
+        if not sweep.run(should_stop=lambda: bool(received())):
+            print(f"Stopped and saved. {again}")
+            raise SystemExit(128 + received())
+    if (best := ledger.best()) is None:
+        raise RLLightningError(f"No trial finished. Mend the cause, and sweep into another --run_dir than {folder}.")
+    print(
+        f"Trial {best.number} is the best, with {monitor} {best.value:.5g}. {describe(best.user_attrs['settings'])}\n"
+        f"  Every trial: {folder / TABLE}\n"
+        f"  Train it:    {shlex.join(['rl-lightning', 'fit', '--config', str(folder / BEST_CONFIG)])}\n"
+        f"  Compare:     {shlex.join(['rl-lightning', 'report', '--sweep', name])}"
+    )
+
+
+def _check(plan: Plan, layers: list[Value], space: Space) -> list[int]:
+    """Returns the seeds."""
+    options, given = plan.options, entries(layers, "")
+    import_extra("optuna", "sweep", "sweep")
+    if plan.start.ckpt_path:
+        raise ConfigError("A sweep starts new runs. Resume one with its --run_dir, or fine-tune with --init_from.")
+    if any(not value.origin for value in given.get("seed_everything", ())) or plan.data.arguments["seed"] is not None:
+        raise ConfigError("A sweep sets each run's seed. Use --seeds '[0, 1, 2]'.")
+    if plan.trainer.arguments.get("enable_checkpointing") is False:
+        raise ConfigError("A sweep needs its runs' checkpoints. Remove enable_checkpointing.")
+    if options.trials is not None and not space.is_search:
+        raise ConfigError("trials is the length of a --search. A grid runs each of its points, so remove it.")
+    if options.storage and not plan.run.arguments["name"]:
+        raise ConfigError("A shared storage finds a sweep by its name. Add the same --name on every machine.")
+    for name in ("trials", "jobs"):
+        if getattr(options, name) is not None:
+            checks.count(name, getattr(options, name))
+    seeds = [0, 1, 2] if options.seeds is None else options.seeds
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise ConfigError(f"seeds must list different seeds, such as '[0, 1, 2]', not {seeds}.")
+    return [checks.count("Each of seeds", seed, 0, MAX_SEED) for seed in seeds]
+
+
+@contextmanager
+def _claim(run_dir: str | None) -> Iterator[Path]:
+    fresh = numbered(Path("runs", f"sweep-{time.strftime('%Y%m%d-%H%M%S')}"))
+    folder = Path(run_dir).expanduser() if run_dir else next(path for path in fresh if not path.exists())
+    lock = FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ConfigError(f"Another process is running in {folder}. Give each machine its own run_dir.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Choose another run_dir.") from None
+    try:
+        yield folder
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _stop_signal() -> Iterator[Callable[[], int]]:
+    """Gives the number of the signal that has asked for a stop, or 0."""
+    received = [0]
+    before = {
+        each: signal.signal(each, lambda number, _: received.append(number)) for each in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield lambda: received[-1]
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

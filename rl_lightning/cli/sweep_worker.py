@@ -1,0 +1,72 @@
+"""The process that trains, or resumes, and tests one seed of a sweep: `python -m … FOLDER FLAGS_AS_JSON`."""
+
+import json
+import os
+import signal
+import sys
+import threading
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from lightning import Callback, Trainer
+
+from rl_lightning.cli import reporting_errors
+from rl_lightning.cli.arguments import Arguments, read_arguments
+from rl_lightning.cli.training import TrainingCLI, without_banners
+from rl_lightning.cli.values import Value
+from rl_lightning.runtime.folder import BEST, CONFIG, LAST
+from rl_lightning.studies.seed_run import SeedRun
+
+
+class Scorekeeper(Callback):
+    def __init__(self, run: SeedRun, monitor: str) -> None:
+        self._run, self._monitor = run, monitor
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.is_global_zero and not trainer.sanity_checking and self._monitor in trainer.callback_metrics:
+            self._run.add_validation(pl_module.steps, float(trainer.callback_metrics[self._monitor]))
+
+
+def _stop_with_the_sweep() -> None:
+    # Not through `sys.stdin`, whose lock a daemon thread must not hold at exit.
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _train(run: SeedRun, flags: dict[str, Any], is_first: bool) -> None:
+    monitor, tests, last = flags.pop("monitor"), flags.pop("test"), run.folder / LAST
+    if last.exists():
+        flags["ckpt_path"] = str(last)
+    elif is_first:
+        # What a kill before the first checkpoint left.
+        (run.folder / CONFIG).unlink(missing_ok=True)
+    start = {key: value for key, value in flags.items() if key != "init_from" or not last.exists()}
+    layers = read_arguments(["--config", str(run.folder.parent / CONFIG)]).layers
+    cli = TrainingCLI("fit", Arguments([*layers, Value.of(start | {"run_dir": str(run.folder)})]))
+    trainer: Any = cli.trainer
+    trainer.callbacks.insert(0, Scorekeeper(run, monitor))
+    cli.run()
+    if not cli.datamodule.clock.validates:
+        trainer.validate(cli.model, cli.datamodule)
+    if tests and (cli.datamodule.has_env or cli.datamodule.demonstrations.test_fraction):
+        trainer.test(cli.model, cli.datamodule, ckpt_path=run.folder / BEST)
+    if is_first:
+        run.mark_done()
+
+
+def main(folder: str, flags: str) -> None:
+    # A data-parallel run's other ranks start here too.
+    run, is_first = SeedRun(Path(folder)), os.environ.get("LOCAL_RANK", "0") == "0"
+    if is_first:
+        threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
+    # The process that a killed sweep left behind may still be saving.
+    with FileLock(run.folder / ".worker") if is_first else nullcontext(), reporting_errors(), without_banners():
+        if not run.is_done:
+            _train(run, json.loads(flags), is_first)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Policies for use elsewhere: as ONNX graphs, and as MLflow models."""

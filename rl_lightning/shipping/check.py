@@ -1,0 +1,88 @@
+"""Comparing an exported policy with `Policy.act`, over short episodes of made-up observations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.envs import trees
+from rl_lightning.envs.observations import Columns
+from rl_lightning.errors import ExportError
+from rl_lightning.policies.planner import PlanningPolicy
+from rl_lightning.shipping.flat import MEMORY, NEXT_MEMORY, Actor, FlatPolicy
+
+EPISODES = 8
+_STEPS = 4
+# As a share of each value, plus as much of half the action's range.
+_TOLERANCE = 1e-3
+
+
+def check_against_policy(flat: FlatPolicy, run: Callable[[Columns], Columns]) -> None:
+    """Raise unless `run`, fed its own memory, takes the policy's actions."""
+    rng, policy = np.random.default_rng(0), flat.policy
+    steps = [_sample_inputs(flat, rng) for _ in range(_STEPS + getattr(policy, "n_action_steps", 0))]
+    memory = {name: value for name, value in steps[0].items() if name.startswith(MEMORY)}
+    outputs = []
+    for inputs in steps:
+        outputs.append(run(inputs | memory))
+        memory = {name: outputs[-1][NEXT_MEMORY + name.removeprefix(MEMORY)] for name in memory}
+    alone = run({name: value[:1] for name, value in steps[0].items()})
+    rows = [*enumerate([outputs] * EPISODES), (0, [alone])]
+    failures = [failure for row, given in rows if (failure := _first_difference(flat, steps, given, row))]
+    # A planner ranks hundreds of plans, and rounding can swap two that are nearly tied.
+    if len(failures) > (2 if isinstance(policy, PlanningPolicy) else 0):
+        raise ExportError(f"The exported policy does not act as the checkpoint's does: {failures[0]}.")
+
+
+def _first_difference(flat: FlatPolicy, steps: list[Columns], outputs: list[Columns], row: int) -> str | None:
+    flat.policy.reset()
+    try:
+        for step, (inputs, given) in enumerate(zip(steps, outputs, strict=False)):
+            for actor, action in _act(flat, {name: value[row] for name, value in inputs.items()}):
+                leaves = zip(actor.action_names(), trees.leaves(actor.action.space), strict=True)
+                for name, (path, leaf) in leaves:
+                    wanted, (low, high) = np.asarray(trees.at(action, path)), trees.bounds(leaf)
+                    slack = _TOLERANCE * ((high - low) / 2 + np.abs(wanted)) if wanted.dtype.kind == "f" else 0
+                    if not (np.abs(given[name][row].astype(np.float64) - wanted) <= slack).all():
+                        return f"at step {step}, {name} is {given[name][row]} and should be {wanted}"
+    finally:
+        flat.policy.reset()
+    return None
+
+
+def _act(flat: FlatPolicy, row: Columns) -> list[tuple[Actor, Any]]:
+    """Each playing actor's action, for one row of the inputs."""
+    seen = [
+        trees.assemble(each.observation.space, (row[each.observation_name(e)] for e in each.observation.entries))
+        for each in flat.actors
+    ]
+    masks = [row.get(f"action_mask{actor.suffix}") for actor in flat.actors]
+    if (team := flat.spaces.team) is None:
+        return [(flat.actors[0], flat.policy.act(seen[0], masks[0]))]
+    playing = {team.agents[slot]: slot for slot in np.flatnonzero(row["alive"])}
+    observations, masks = ({agent: each[slot] for agent, slot in playing.items()} for each in (seen, masks))  # type: ignore[assignment]
+    actions = team.by_agent(flat.policy.act(observations, masks))
+    return [(flat.actors[slot], actions[agent]) for agent, slot in playing.items()]
+
+
+def _sample_inputs(flat: FlatPolicy, rng: np.random.Generator) -> Columns:
+    inputs = flat.blank_inputs(EPISODES)
+    for actor in flat.actors:
+        for entry, (_, leaf) in zip(actor.observation.entries, trees.leaves(actor.observation.space), strict=True):
+            column = inputs[actor.observation_name(entry)]
+            if entry.sizes:
+                column[:] = rng.integers(np.reshape(entry.sizes, entry.shape), size=column.shape) + entry.start
+            elif (moments := flat.policy.normalizer.moments_of(entry.name)) and column.dtype.kind == "f":
+                # Far from its statistics every value would be clipped, and a wrong scale would go unseen.
+                column[:] = rng.normal(moments.mean, moments.std, column.shape)
+            else:
+                values = rng.uniform(*trees.bounds(leaf), column.shape)
+                column[:] = values if column.dtype.kind == "f" else np.abs(values).round()
+        if (mask := inputs.get(f"action_mask{actor.suffix}")) is not None:
+            mask[:] = rng.random(mask.shape) < 0.5
+            mask |= actor.action.is_stuck(mask).repeat(actor.action.sizes, axis=1)
+    if (alive := inputs.get("alive")) is not None:
+        alive[:] = rng.random(alive.shape) < 0.8
+        # `act` insists on a mask, so one agent that has choices always plays.
+        alive[:, np.argmax([actor.action.mask_size for actor in flat.actors])] = True
+    return inputs

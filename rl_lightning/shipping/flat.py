@@ -1,0 +1,174 @@
+"""A policy as a pure function between named tensors, which is the form that other runtimes take."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rl_lightning.envs import trees
+from rl_lightning.envs.actions import ActionCodec
+from rl_lightning.envs.observations import Columns, Entry, ObservationCodec
+from rl_lightning.networks.encoders import Tensors
+from rl_lightning.policies.base import Policy
+
+MEMORY, NEXT_MEMORY = "memory.", "next_memory."
+_STARTED = "started"
+
+
+class Actor(NamedTuple):
+    """One agent of a team, or the only one. `suffix` follows `observation`, `action` or `action_mask` in its names."""
+
+    suffix: str
+    observation: ObservationCodec
+    action: ActionCodec
+
+    def observation_name(self, entry: Entry) -> str:
+        return trees.dotted(f"observation{self.suffix}", entry.path)
+
+    def action_names(self) -> list[str]:
+        return [trees.dotted(f"action{self.suffix}", path) for path, _ in trees.leaves(self.action.space)]
+
+
+class FlatPolicy(nn.Module):
+    """What `Policy.act` does with its best actions, for a batch. docs/shipping.md lists the inputs and outputs."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.policy, self.spaces = policy, policy.spaces
+        if team := self.spaces.team:
+            self.actors = [*map(Actor, [f".{agent}" for agent in team.agents], team.observed, team.actions)]
+        else:
+            self.actors = [Actor("", self.spaces.observation, self.spaces.action)]
+
+    def blank_inputs(self, count: int) -> Columns:
+        """Every input in order, with its shape and dtype. The memory is that of an episode's start."""
+        inputs = {}
+        for actor in self.actors:
+            for entry in actor.observation.entries:
+                lowest = entry.start if entry.sizes else 0
+                inputs[actor.observation_name(entry)] = np.full((count, *entry.shape), lowest, _narrowed(entry.dtype))
+        for actor in self.actors:
+            if self.spaces.masked and actor.action.sizes:
+                inputs[f"action_mask{actor.suffix}"] = np.ones((count, actor.action.mask_size), bool)
+        if self.spaces.team:
+            inputs["alive"] = np.ones((count, len(self.actors)), bool)
+        memory = {name: value.cpu().numpy() for name, value in self.policy.initial_memory(count).items()}
+        memory |= {_STARTED: np.zeros(count, bool)} if memory else {}
+        return inputs | {MEMORY + name: value.astype(_narrowed(value.dtype)) for name, value in memory.items()}
+
+    def forward(self, inputs: Tensors) -> Tensors:
+        inputs = self.policy.as_tensors(inputs)
+        memory = {name.removeprefix(MEMORY): value for name, value in inputs.items() if name.startswith(MEMORY)}
+        columns = self._join(inputs) if self.spaces.team else self._read(self.actors[0], inputs)
+        like = next(iter(columns.values()))
+        columns["first"] = ~memory.pop(_STARTED, like.new_zeros(like.shape[0], dtype=torch.bool))
+        action, kept = self.policy(columns, memory, deterministic=True)
+        outputs = {}
+        for actor, vector in zip(self.actors, self._split(action), strict=True):
+            outputs |= dict(zip(actor.action_names(), _decode(actor.action, vector), strict=True))
+        outputs |= {NEXT_MEMORY + name: kept[name] for name in memory}
+        return outputs | ({NEXT_MEMORY + _STARTED: torch.ones_like(columns["first"])} if memory else {})
+
+    @staticmethod
+    def _read(actor: Actor, inputs: Tensors) -> Tensors:
+        columns = {}
+        for entry in actor.observation.entries:
+            value = inputs[actor.observation_name(entry)]
+            columns[entry.name] = value if entry.start is None else value - _constant(entry.start, value)
+        mask = inputs.get(f"action_mask{actor.suffix}")
+        return columns if mask is None else columns | {"action_mask": mask}
+
+    def _join(self, inputs: Tensors) -> Tensors:
+        """As `Team.join` does."""
+        team, alive = self.spaces.team, inputs["alive"]
+        assert team is not None
+        seen, masks = [], []
+        for slot, actor in enumerate(self.actors):
+            columns = self._read(actor, inputs)
+            # Whatever is given for an agent that is not playing, it must not be taken for an index.
+            columns |= {
+                entry.name: _unless_absent(columns[entry.name], alive[:, slot]) for entry in actor.observation.entries
+            }
+            masks.append(_widened(columns.pop("action_mask", None), team.legal[slot], actor, alive[:, slot]))
+            if not team.is_alike:
+                parts = [part for entry in actor.observation.entries for part in _flattened(columns[entry.name], entry)]
+                flat = torch.cat([part.to(self.policy.like) for part in parts], 1)
+                columns = {"observation": F.pad(flat, (0, team.own.entries[0].shape[0] - flat.shape[1]))}
+            seen.append(columns)
+        joint = {"observation.alive": alive}
+        for entry in team.own.entries:
+            stacked = torch.stack([columns[entry.name] for columns in seen], 1)
+            joint[f"observation.{team.key(entry)}"] = _unless_absent(stacked, alive)
+        if team.state_size:
+            joint["observation.global_state"] = self.policy.like.new_zeros(alive.shape[0], team.state_size)
+        return joint | ({"action_mask": torch.cat(masks, 1)} if self.spaces.masked else {})
+
+    def _split(self, action: Tensor) -> list[Tensor]:
+        """Each actor's own action vectors [batch, size]."""
+        if (team := self.spaces.team) is None:
+            return [action]
+        choices, vectors = len(team.sizes), []
+        for slot, actor in enumerate(self.actors):
+            start, values = slot * choices, len(team) * choices + slot * team.num_continuous
+            own = action[:, start : start + len(actor.action.sizes)]
+            vectors.append(torch.cat([own, action[:, values : values + actor.action.num_continuous]], 1))
+        return vectors
+
+
+def _narrowed(dtype: Any) -> np.dtype:
+    return np.dtype(np.float32 if np.dtype(dtype).kind == "f" else dtype)
+
+
+def _constant(values: np.ndarray, like: Tensor) -> Tensor:
+    return torch.tensor(values.tolist(), dtype=like.dtype, device=like.device)
+
+
+def _unless_absent(value: Tensor, alive: Tensor) -> Tensor:
+    return value.masked_fill(~alive.view(*alive.shape, *[1] * (value.ndim - alive.ndim)), 0)
+
+
+def _flattened(value: Tensor, entry: Entry) -> Iterator[Tensor]:
+    value = value.reshape(value.shape[0], -1)
+    if entry.sizes:
+        yield from (F.one_hot(value[:, index], size) for index, size in enumerate(entry.sizes))
+    else:
+        yield value
+
+
+def _widened(mask: Tensor | None, legal: np.ndarray, actor: Actor, alive: Tensor) -> Tensor:
+    """An agent's own mask [batch, its choices] in the team's layout."""
+    everything = _constant(legal, alive).expand(alive.shape[0], -1)
+    if mask is None:
+        return everything
+    # An agent's own choices are the first legal ones. What follows pads the variables that it lacks.
+    rank = np.maximum(legal.cumsum() - 1, 0)
+    is_own = legal & (rank < actor.action.mask_size)
+    own = mask[:, np.where(is_own, rank, 0).tolist()]
+    return everything & (own | ~(_constant(is_own, alive) & alive[:, None]))
+
+
+def _decode(codec: ActionCodec, vectors: Tensor) -> Iterator[Tensor]:
+    """As `ActionCodec.decode` does, for each leaf: [batch, *its shape]."""
+    for part in codec.parts:
+        values, space, dtype = vectors[:, part.place].float(), part.space, _narrowed(part.space.dtype)
+        if isinstance(space, spaces.Box):
+            low, high = (_constant(bound, values) for bound in _float32_within(part.low, part.high))  # type: ignore[union-attr]
+            values = _constant(part.centre, values) + _constant(part.radius, values) * values  # type: ignore[union-attr]
+            values = values.maximum(low).minimum(high)
+        else:
+            values = values + _constant(part.start, values)  # type: ignore[union-attr]
+        values = values if dtype.kind == "f" else values.round().to(getattr(torch, dtype.name))
+        yield values.reshape(values.shape[0], *space.shape)
+
+
+def _float32_within(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Bounds rounded inwards, so that a clipped action is still in a float64 space."""
+    with np.errstate(over="ignore"):
+        lower, upper = low.astype(np.float32), high.astype(np.float32)
+    return np.where(lower < low, np.nextafter(lower, upper), lower), np.where(
+        upper > high, np.nextafter(upper, lower), upper
+    )

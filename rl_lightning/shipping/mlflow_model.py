@@ -1,0 +1,136 @@
+"""A policy as an MLflow model. Logged models import this module by name, so it must stay where it is."""
+
+import json
+import tempfile
+import warnings
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rl_lightning import __version__
+from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.envs import trees
+from rl_lightning.envs.observations import Columns
+from rl_lightning.errors import ConfigError, ExportError
+from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
+from rl_lightning.runtime.tracking import MLflowLogger
+from rl_lightning.runtime.tracking.store import KEY_TAG, without_secrets
+from rl_lightning.shipping.check import check_against_policy
+from rl_lightning.shipping.flat import FlatPolicy
+
+_CHECKPOINT, _SETTINGS = "policy.ckpt", "settings.json"
+
+
+class ServedPolicy:
+    """What `mlflow.pyfunc.load_model` wraps. With one input, `predict` takes and gives arrays, and otherwise dicts."""
+
+    def __init__(self, folder: Path) -> None:
+        settings = json.loads((folder / _SETTINGS).read_text(encoding="utf-8"))
+        model = Algorithm.load_from_checkpoint(folder / _CHECKPOINT, trust=settings["trust"], **settings["overrides"])
+        self.flat = FlatPolicy(model.policy).eval()
+        self._inputs = self.flat.blank_inputs(1)
+
+    def run(self, inputs: Columns) -> Columns:
+        with torch.inference_mode():
+            outputs = self.flat({name: np.array(inputs[name], like.dtype) for name, like in self._inputs.items()})
+        return {name: value.numpy() for name, value in outputs.items()}
+
+    def predict(self, data: Any, params: Any = None) -> Any:
+        return _unnamed_if_alone(self.run(data if len(self._inputs) > 1 else dict.fromkeys(self._inputs, data)))
+
+    def as_served(self, inputs: Columns) -> Any:
+        """MLflow refuses any dtype but the signature's, so observations keep the env's own."""
+        dtypes = {
+            actor.observation_name(entry): leaf.dtype
+            for actor in self.flat.actors
+            for entry, (_, leaf) in zip(actor.observation.entries, trees.leaves(actor.observation.space), strict=True)
+        }
+        return _unnamed_if_alone({name: value.astype(dtypes.get(name, value.dtype)) for name, value in inputs.items()})
+
+
+def _unnamed_if_alone(columns: Columns) -> Any:
+    return columns if len(columns) > 1 else next(iter(columns.values()))
+
+
+def _load_pyfunc(data_path: str) -> ServedPolicy:
+    return ServedPolicy(Path(data_path))
+
+
+def log_policy(
+    ckpt_path: str | PathLike[str], register: str | None = None, trust: bool = False, **overrides: Any
+) -> str:
+    """Log a checkpoint's policy as a model of its MLflow run. Returns the URI for `mlflow.pyfunc.load_model`.
+
+    Args:
+        ckpt_path: Any checkpoint of a run.
+        register: Also make it a new version of this name in the model registry.
+        trust: Import and run the code that the checkpoint names, here and wherever the model is loaded.
+        overrides: The algorithm's arguments, such as `sampling_steps`. They replace the checkpoint's.
+    """
+    checkpoint, tracker = read_checkpoint(ckpt_path), MLflowLogger()
+    if "tracking" in checkpoint[KEY]:
+        tracker.load_state_dict(checkpoint[KEY]["tracking"])
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = _save(checkpoint, Path(scratch), trust, overrides)
+        try:
+            return _upload(folder, tracker, register, checkpoint[KEY]["steps"])
+        except Exception as error:
+            reason = without_secrets(str(error)).partition("\n")[0].rstrip(".")
+            raise ExportError(f"MLflow at {tracker.store} did not take the model: {reason}.") from error
+
+
+def _save(checkpoint: dict[str, Any], scratch: Path, trust: bool, overrides: dict[str, Any]) -> Path:
+    import mlflow.pyfunc
+    from mlflow.models import infer_signature
+
+    data, folder = scratch / "policy", scratch / "model"
+    data.mkdir()
+    record = {name: value for name, value in checkpoint[KEY].items() if name not in ("run", "tracking")}
+    kept = {name: checkpoint[name] for name in ("state_dict", "hyper_parameters")}
+    torch.save(kept | {KEY: record}, data / _CHECKPOINT)
+    try:
+        (data / _SETTINGS).write_text(json.dumps({"trust": trust, "overrides": overrides}), encoding="utf-8")
+    except TypeError as error:
+        raise ConfigError(f"An override cannot be saved with the model ({error}). Give plain values.") from None
+    served = ServedPolicy(data)
+    check_against_policy(served.flat, served.run)
+    example = served.as_served(served.flat.blank_inputs(1))
+    warnings.filterwarnings("ignore", ".*An input example was not provided")
+    mlflow.pyfunc.save_model(
+        folder,
+        loader_module=__name__,
+        data_path=str(data),
+        signature=infer_signature(example, served.predict(example)),
+        pip_requirements=[f"rl-lightning=={__version__}", f"torch=={version('torch').partition('+')[0]}"],
+    )
+    return folder
+
+
+def _upload(folder: Path, tracker: MLflowLogger, register: str | None, steps: int) -> str:
+    """Through a client, since `mlflow.pyfunc.log_model` works on the process's active run and store."""
+    from mlflow import MlflowException
+
+    client = tracker.store.connect()
+    experiment = tracker.store.experiment_id(client, tracker.experiment_name)
+    runs = client.search_runs([experiment], f"tags.`{KEY_TAG}` = '{tracker.state_dict()['key']}'", max_results=1)
+    run_id = runs[0].info.run_id if runs else None
+    model = client.create_logged_model(experiment, "policy", run_id, params={"step": str(steps)})
+    client.log_model_artifacts(model.model_id, str(folder))
+    client.finalize_logged_model(model.model_id, "READY")
+    if run_id:
+        from mlflow.entities import LoggedModelOutput
+
+        client.log_outputs(run_id, [LoggedModelOutput(model.model_id, steps)])
+    if register is None:
+        return model.model_uri
+    try:
+        client.create_registered_model(register)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
+            raise
+    registered = client.create_model_version(register, model.artifact_location, run_id, model_id=model.model_id)
+    return f"models:/{register}/{registered.version}"

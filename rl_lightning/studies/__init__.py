@@ -1,0 +1,1 @@
+"""Many runs: sweeping over them, and comparing them."""

@@ -1,0 +1,95 @@
+"""A sweep's record in Optuna's storage, which several machines may share."""
+
+import socket
+import warnings
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy.exc import SQLAlchemyError
+
+from rl_lightning.errors import ConfigError
+from rl_lightning.naming import import_extra
+from rl_lightning.runtime.tracking.store import sqlite_uri, without_secrets
+
+# Trials that run to their end before any is pruned, and validations that every trial gets.
+_TRIALS_BEFORE_PRUNING = 4
+_VALIDATIONS_BEFORE_PRUNING = 2
+
+
+class Ledger:
+    """The study, and which of its trials belong to this folder on this machine.
+
+    Args:
+        name: The study's.
+        folder: The sweep's own, which holds the storage unless that is named.
+        storage: A database URL, or the path of a journal file on a shared file system.
+        mode: Whether the `max` or the `min` score is best.
+        definition: What was asked. A study is continued only with the same.
+    """
+
+    def __init__(self, name: str, folder: Path, storage: str | None, mode: str, definition: Mapping[str, str]) -> None:
+        self._optuna = optuna = import_extra("optuna", "sweep", "sweep")
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        warnings.filterwarnings("ignore", "The reported value is ignored")
+        self._owner = f"{socket.gethostname()}:{folder.resolve()}" if storage else "local"
+        pruner = optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, _VALIDATIONS_BEFORE_PRUNING)
+        direction = "maximize" if mode == "max" else "minimize"
+        try:
+            self._storage = self._open(storage or sqlite_uri(folder.resolve() / "study.db"))
+            self.study = optuna.create_study(
+                storage=self._storage, study_name=name, direction=direction, pruner=pruner, load_if_exists=True
+            )
+        except (ImportError, OSError, SQLAlchemyError) as error:
+            reason = without_secrets(str(error.__cause__ or error)).partition("\n")[0]
+            raise ConfigError(f"Cannot open the storage {without_secrets(storage or '')}: {reason}") from None
+        before = self.study.user_attrs.get("definition", definition)
+        for key in sorted(before.keys() | definition.keys()):
+            if before.get(key) != definition.get(key):
+                raise ConfigError(
+                    f"The sweep {name!r} began with {key} {before.get(key)}, and its trials would not compare with "
+                    f"those of {definition.get(key)}. Keep it, or choose another --run_dir and --name."
+                )
+        self.study.set_user_attr("definition", definition)
+
+    def _open(self, storage: str) -> Any:
+        storages = self._optuna.storages
+        if "://" in storage:
+            return storages.RDBStorage(storage)
+        path = str(Path(storage).expanduser())
+        # The default lock is a symbolic link, which needs rights on Windows.
+        lock = storages.journal.JournalFileOpenLock(path)
+        return storages.JournalStorage(storages.journal.JournalFileBackend(path, lock))
+
+    def trials(self, *states: str) -> list[Any]:
+        return [each for each in self.study.get_trials(deepcopy=False) if not states or each.state.name in states]
+
+    def interrupted(self) -> list[Any]:
+        """Our trials that a stop or a kill left open."""
+        study = self._storage.get_study_id_from_name(self.study.study_name)
+        numbers = [
+            each.number for each in self.trials("RUNNING") if each.user_attrs.get("owner", "local") == self._owner
+        ]
+        ids = [self._storage.get_trial_id_from_study_id_trial_number(study, number) for number in numbers]
+        return [self._optuna.Trial(self.study, each) for each in ids]
+
+    def ask(self, limit: int) -> Any:
+        """A new trial, or None if there are enough."""
+        if (count := len(self.trials())) >= limit:
+            return None
+        # Seeded afresh, so that neither a resumed sweep nor another machine repeats earlier draws.
+        self.study.sampler = self._optuna.samplers.TPESampler(seed=zlib.crc32(f"{self._owner} {count}".encode()))
+        trial = self.study.ask()
+        if trial.number >= limit:
+            # Another machine took the last one at the same moment.
+            self.tell(trial, "PRUNED")
+            return None
+        trial.set_user_attr("owner", self._owner)
+        return trial
+
+    def tell(self, trial: Any, state: str, score: float | None = None) -> None:
+        self.study.tell(trial, score, self._optuna.trial.TrialState[state])
+
+    def best(self) -> Any:
+        return self.study.best_trial if self.trials("COMPLETE") else None
