@@ -1,19 +1,17 @@
 """Steps a policy through envs, and writes down what happened as rows."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from rl_lightning.data.episodes import TrainingEpisodes
 from rl_lightning.envs.base import Envs, Step
 from rl_lightning.envs.observations import Columns
-from rl_lightning.networks.encoders import Tensors
 from rl_lightning.plain import pack, unpack
-from rl_lightning.policies.base import Policy, acting
+from rl_lightning.policies.actor import Actor
+from rl_lightning.policies.base import Policy
 
 
 def concatenate(tables: Sequence[Columns]) -> Columns:
@@ -27,7 +25,7 @@ def select(table: Columns, rows: np.ndarray) -> Columns:
 
 
 class Collector:
-    """Holds each env's current observation and the policy's memory of it.
+    """Holds each env's current observation, and the `actor` that answers it.
 
     Args:
         envs: What to step.
@@ -46,14 +44,11 @@ class Collector:
         self._first = np.ones(envs.num_envs, bool)
         # Envs that spend their next step on restarting, which makes no row.
         self._restarting = np.zeros(envs.num_envs, bool)
-        self._memory: Tensors = {}
         self._recorded: Sequence[str] = ()
 
     def attach(self, policy: Policy, recorded: Sequence[str] = ()) -> None:
         """Act with `policy`, and write the `recorded` parts of its memory into every row."""
-        self._policy, self._recorded = policy, recorded
-        self._modules = list(policy.modules())
-        self._memory = policy.initial_memory(self.envs.num_envs)
+        self.actor, self._recorded = Actor(policy, self.envs.num_envs), recorded
 
     def reset(self) -> None:
         """Start a new episode in every env."""
@@ -66,23 +61,11 @@ class Collector:
             self._started[index] += 1
         return [self._seed_of(index, self._started[index] - 1) for index in indices]
 
-    @contextmanager
-    def acting(self) -> Iterator[None]:
-        """What `step` must be called within."""
-        self._memory = self._policy.as_tensors(self._memory)
-        with torch.inference_mode(), acting(self._modules):
-            yield
-
     def step(
         self, deterministic: bool = False, random: bool = False, active: np.ndarray | None = None
     ) -> tuple[np.ndarray, Step]:
-        """Decide once in every active env. Envs whose episode ended stay at its final observation."""
-        observation = self._policy.as_tensors({**self.observation, "first": self._first})
-        if random:
-            action, self._memory = self._policy.wander(observation, self._memory)
-        else:
-            action, self._memory = self._policy.forward(observation, self._memory, deterministic)
-        actions = action.float().cpu().numpy()
+        """Decide once in every active env, within `with collector.actor`. Ended episodes stay where they ended."""
+        actions = self.actor.decide({**self.observation, "first": self._first}, deterministic, random)
         step = self.envs.step(actions, active)
         self.observation, self._first = step.observation, self._restarting
         return actions, step
@@ -90,7 +73,7 @@ class Collector:
     def collect(self, steps: int, random: bool = False, deterministic: bool = False) -> Columns:
         """Take `steps` steps in every env, restarting episodes as they end. Returns the rows in time order."""
         tables = []
-        with self.acting():
+        with self.actor:
             for begun in range(1, steps + 1):
                 self.steps_begun = begun
                 row, valid = self._situation(), ~self._restarting
@@ -115,7 +98,7 @@ class Collector:
         self._first = over
 
     def _situation(self) -> Columns:
-        recorded = {name: self._memory[name].cpu().numpy() for name in self._recorded}
+        recorded = {name: self.actor.memory[name].cpu().numpy() for name in self._recorded}
         return {**self.observation, **recorded, "first": self._first, "env": self._indices}
 
     def current_rows(self) -> Columns:
@@ -135,7 +118,7 @@ class Collector:
             "situation": self._situation(),
             "restarting": self._restarting,
             "started": self._started,
-            "memory": self._memory,
+            "memory": self.actor.memory,
             "episodes": self.episodes.state_dict(),
         }
         return {"own": pack(own), "envs": self.envs.state_dict()}
@@ -151,7 +134,7 @@ class Collector:
         observation, replayed = self.envs.restore([journals[i % len(journals)] for i in range(count)])
         if same_envs and replayed.all() and all(_agree(observation[n], situation[n]) for n in observation):
             self.observation = {name: situation[name] for name in observation}
-            self._first, self._restarting, self._memory = situation["first"], own["restarting"], own["memory"]
+            self._first, self._restarting, self.actor.memory = situation["first"], own["restarting"], own["memory"]
             return None
         if not same_envs:
             cause = "num_envs changed"

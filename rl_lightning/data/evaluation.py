@@ -78,7 +78,7 @@ class Evaluation:
         look()
         active = np.array(numbers) < self.episodes
         figures = [EpisodeFigures(self.info_metrics) for _ in range(active.sum())]
-        with collector.acting():
+        with collector.actor:
             for _ in range(self.max_steps):
                 _, step = collector.step(self.deterministic, active=active)
                 look()

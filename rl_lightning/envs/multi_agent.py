@@ -105,7 +105,8 @@ class TeamEnv(gym.Env):
         # The agents that ran out of time still have a future to bootstrap from.
         stopped = [] if present else [agent for agent, flag in cut.items() if flag and not ended.get(agent)]
         terminated, truncated, present = not present and not stopped, bool(stopped), present or stopped
-        reward = float(np.sum(rewards)) / (max(1, np.size(rewards)) if self._averages else 1)
+        rewards = np.asarray(rewards)
+        reward = float(rewards.sum()) / (max(1, rewards.size) if self._averages else 1)
         observation, info = self._joint(observations, infos, present)
         return observation, reward, terminated, truncated, info
 

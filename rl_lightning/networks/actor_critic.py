@@ -13,7 +13,8 @@ from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.distributions import ActionDistribution, full_precision
 from rl_lightning.networks.encoders import EncoderSpec, ObservationEncoder, Tensors
 from rl_lightning.networks.heads import ActionHead, StdMode
-from rl_lightning.networks.layers import MLP, Recurrence, orthogonal
+from rl_lightning.networks.layers import MLP, orthogonal
+from rl_lightning.networks.recurrence import Recurrence
 
 
 class ActorOutput(NamedTuple):

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.distributions import full_precision, masked
 from rl_lightning.networks.encoders import ObservationEncoder, Tensors
-from rl_lightning.networks.layers import MLP, Recurrence
+from rl_lightning.networks.layers import MLP
 from rl_lightning.networks.mixers import MixerStar, MonotonicMixer
+from rl_lightning.networks.recurrence import Recurrence
 
 
 class AgentNetwork(nn.Module):

@@ -79,45 +79,6 @@ class EnsembleMLP(nn.Module):
         return self.layers(inputs.expand(self.members, -1, -1))
 
 
-class Recurrence(nn.Module):
-    """A GRU whose state is cleared where an episode starts. It unrolls a cell, since `nn.GRU` cannot compile."""
-
-    def __init__(self, inputs: int, size: int) -> None:
-        super().__init__()
-        self.cell = nn.GRUCell(inputs, size)
-
-    def forward(self, inputs: Tensor, state: Tensor, first: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return the outputs and the state after them.
-
-        With inputs [batch, time, inputs] and a state [batch, size], this runs through time. With a state for
-        every input, it takes one step from each. `first` has the inputs' leading shape.
-        """
-        if inputs.ndim == state.ndim:
-            state = state if first is None else state.masked_fill(first.unsqueeze(-1), 0)
-            state = self.cell(inputs.flatten(0, -2), state.flatten(0, -2)).view(state.shape).to(state.dtype)
-            return state, state
-        if self._can_run_in_one_call(inputs, first):
-            return self._run_in_one_call(inputs, state, first)
-        outputs = []
-        for time, step in enumerate(inputs.unbind(1)):
-            state, _ = self.forward(step, state, None if first is None else first[:, time])
-            outputs.append(state)
-        return torch.stack(outputs, 1), state
-
-    @staticmethod
-    def _can_run_in_one_call(inputs: Tensor, first: Tensor | None) -> bool:
-        is_plain = inputs.is_cpu and not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
-        return is_plain and (first is None or not first[:, 1:].any())
-
-    def _run_in_one_call(self, inputs: Tensor, state: Tensor, first: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The kernel behind `nn.GRU`, on the cell's weights. It takes half the time."""
-        state = state if first is None else state.masked_fill(first[:, 0].unsqueeze(-1), 0)
-        steps, start = inputs.transpose(0, 1).flatten(1, -2), state.flatten(0, -2).unsqueeze(0)
-        outputs, _ = torch.gru(steps, start, list(self.cell.parameters()), True, 1, 0.0, False, False, False)
-        outputs = outputs.unflatten(1, state.shape[:-1]).transpose(0, 1)
-        return outputs, outputs[:, -1]
-
-
 def orthogonal(module: M, gain: float = math.sqrt(2)) -> M:
     """Start every linear and convolutional layer orthogonal, with no bias."""
     for layer in module.modules():

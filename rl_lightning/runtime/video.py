@@ -48,8 +48,8 @@ class VideoRecorder(Callback):
     def _record(self, trainer: Any, stage: str) -> None:
         if not trainer.is_global_zero:
             return
-        beside = Path(trainer.ckpt_path).parent if trainer.ckpt_path else Path(trainer.default_root_dir)
-        stem = (run_folder(trainer) or beside) / "videos" / f"{stage}-{trainer.lightning_module.steps:09}"
+        folder = run_folder(trainer) or Path(trainer.default_root_dir)
+        stem = folder / "videos" / f"{stage}-{trainer.lightning_module.steps:09}"
         path = next(path for path in numbered(stem, ".mp4") if not path.exists())
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Columns
 from rl_lightning.errors import ExportError
 from rl_lightning.policies.planner import PlanningPolicy
-from rl_lightning.shipping.flat import MEMORY, NEXT_MEMORY, Actor, FlatPolicy
+from rl_lightning.shipping.flat import MEMORY, NEXT_MEMORY, Agent, FlatPolicy
 
 EPISODES = 8
 _STEPS = 4
@@ -38,8 +38,8 @@ def _first_difference(flat: FlatPolicy, steps: list[Columns], outputs: list[Colu
     flat.policy.reset()
     try:
         for step, (inputs, given) in enumerate(zip(steps, outputs, strict=False)):
-            for actor, action in _act(flat, {name: value[row] for name, value in inputs.items()}):
-                leaves = zip(actor.action_names(), trees.leaves(actor.action.space), strict=True)
+            for agent, action in _act(flat, {name: value[row] for name, value in inputs.items()}):
+                leaves = zip(agent.action_names(), trees.leaves(agent.action.space), strict=True)
                 for name, (path, leaf) in leaves:
                     wanted, (low, high) = np.asarray(trees.at(action, path)), trees.bounds(leaf)
                     slack = _TOLERANCE * ((high - low) / 2 + np.abs(wanted)) if wanted.dtype.kind == "f" else 0
@@ -50,26 +50,26 @@ def _first_difference(flat: FlatPolicy, steps: list[Columns], outputs: list[Colu
     return None
 
 
-def _act(flat: FlatPolicy, row: Columns) -> list[tuple[Actor, Any]]:
-    """Each playing actor's action, for one row of the inputs."""
+def _act(flat: FlatPolicy, row: Columns) -> list[tuple[Agent, Any]]:
+    """Each playing agent's action, for one row of the inputs."""
     seen = [
         trees.assemble(each.observation.space, (row[each.observation_name(e)] for e in each.observation.entries))
-        for each in flat.actors
+        for each in flat.agents
     ]
-    masks = [row.get(f"action_mask{actor.suffix}") for actor in flat.actors]
+    masks = [row.get(f"action_mask{agent.suffix}") for agent in flat.agents]
     if (team := flat.spaces.team) is None:
-        return [(flat.actors[0], flat.policy.act(seen[0], masks[0]))]
+        return [(flat.agents[0], flat.policy.act(seen[0], masks[0]))]
     playing = {team.agents[slot]: slot for slot in np.flatnonzero(row["alive"])}
     observations, masks = ({agent: each[slot] for agent, slot in playing.items()} for each in (seen, masks))  # type: ignore[assignment]
     actions = team.by_agent(flat.policy.act(observations, masks))
-    return [(flat.actors[slot], actions[agent]) for agent, slot in playing.items()]
+    return [(flat.agents[slot], actions[agent]) for agent, slot in playing.items()]
 
 
 def _sample_inputs(flat: FlatPolicy, rng: np.random.Generator) -> Columns:
     inputs = flat.blank_inputs(EPISODES)
-    for actor in flat.actors:
-        for entry, (_, leaf) in zip(actor.observation.entries, trees.leaves(actor.observation.space), strict=True):
-            column = inputs[actor.observation_name(entry)]
+    for agent in flat.agents:
+        for entry, (_, leaf) in zip(agent.observation.entries, trees.leaves(agent.observation.space), strict=True):
+            column = inputs[agent.observation_name(entry)]
             if entry.sizes:
                 column[:] = rng.integers(np.reshape(entry.sizes, entry.shape), size=column.shape) + entry.start
             elif (moments := flat.policy.normalizer.moments_of(entry.name)) and column.dtype.kind == "f":
@@ -78,11 +78,11 @@ def _sample_inputs(flat: FlatPolicy, rng: np.random.Generator) -> Columns:
             else:
                 values = rng.uniform(*trees.bounds(leaf), column.shape)
                 column[:] = values if column.dtype.kind == "f" else np.abs(values).round()
-        if (mask := inputs.get(f"action_mask{actor.suffix}")) is not None:
+        if (mask := inputs.get(f"action_mask{agent.suffix}")) is not None:
             mask[:] = rng.random(mask.shape) < 0.5
-            mask |= actor.action.is_stuck(mask).repeat(actor.action.sizes, axis=1)
+            mask |= agent.action.is_stuck(mask).repeat(agent.action.sizes, axis=1)
     if (alive := inputs.get("alive")) is not None:
         alive[:] = rng.random(alive.shape) < 0.8
         # `act` insists on a mask, so one agent that has choices always plays.
-        alive[:, np.argmax([actor.action.mask_size for actor in flat.actors])] = True
+        alive[:, np.argmax([agent.action.mask_size for agent in flat.agents])] = True
     return inputs

@@ -19,7 +19,7 @@ MEMORY, NEXT_MEMORY = "memory.", "next_memory."
 _STARTED = "started"
 
 
-class Actor(NamedTuple):
+class Agent(NamedTuple):
     """One agent of a team, or the only one. `suffix` follows `observation`, `action` or `action_mask` in its names."""
 
     suffix: str
@@ -40,22 +40,22 @@ class FlatPolicy(nn.Module):
         super().__init__()
         self.policy, self.spaces = policy, policy.spaces
         if team := self.spaces.team:
-            self.actors = [*map(Actor, [f".{agent}" for agent in team.agents], team.observed, team.actions)]
+            self.agents = [*map(Agent, [f".{name}" for name in team.agents], team.observed, team.actions)]
         else:
-            self.actors = [Actor("", self.spaces.observation, self.spaces.action)]
+            self.agents = [Agent("", self.spaces.observation, self.spaces.action)]
 
     def blank_inputs(self, count: int) -> Columns:
         """Every input in order, with its shape and dtype. The memory is that of an episode's start."""
         inputs = {}
-        for actor in self.actors:
-            for entry in actor.observation.entries:
+        for agent in self.agents:
+            for entry in agent.observation.entries:
                 lowest = entry.start if entry.sizes else 0
-                inputs[actor.observation_name(entry)] = np.full((count, *entry.shape), lowest, _narrowed(entry.dtype))
-        for actor in self.actors:
-            if self.spaces.masked and actor.action.sizes:
-                inputs[f"action_mask{actor.suffix}"] = np.ones((count, actor.action.mask_size), bool)
+                inputs[agent.observation_name(entry)] = np.full((count, *entry.shape), lowest, _narrowed(entry.dtype))
+        for agent in self.agents:
+            if self.spaces.masked and agent.action.sizes:
+                inputs[f"action_mask{agent.suffix}"] = np.ones((count, agent.action.mask_size), bool)
         if self.spaces.team:
-            inputs["alive"] = np.ones((count, len(self.actors)), bool)
+            inputs["alive"] = np.ones((count, len(self.agents)), bool)
         memory = {name: value.cpu().numpy() for name, value in self.policy.initial_memory(count).items()}
         memory |= {_STARTED: np.zeros(count, bool)} if memory else {}
         return inputs | {MEMORY + name: value.astype(_narrowed(value.dtype)) for name, value in memory.items()}
@@ -63,23 +63,23 @@ class FlatPolicy(nn.Module):
     def forward(self, inputs: Tensors) -> Tensors:
         inputs = self.policy.as_tensors(inputs)
         memory = {name.removeprefix(MEMORY): value for name, value in inputs.items() if name.startswith(MEMORY)}
-        columns = self._join(inputs) if self.spaces.team else self._read(self.actors[0], inputs)
+        columns = self._join(inputs) if self.spaces.team else self._read(self.agents[0], inputs)
         like = next(iter(columns.values()))
         columns["first"] = ~memory.pop(_STARTED, like.new_zeros(like.shape[0], dtype=torch.bool))
         action, kept = self.policy(columns, memory, deterministic=True)
         outputs = {}
-        for actor, vector in zip(self.actors, self._split(action), strict=True):
-            outputs |= dict(zip(actor.action_names(), _decode(actor.action, vector), strict=True))
+        for agent, vector in zip(self.agents, self._split(action), strict=True):
+            outputs |= dict(zip(agent.action_names(), _decode(agent.action, vector), strict=True))
         outputs |= {NEXT_MEMORY + name: kept[name] for name in memory}
         return outputs | ({NEXT_MEMORY + _STARTED: torch.ones_like(columns["first"])} if memory else {})
 
     @staticmethod
-    def _read(actor: Actor, inputs: Tensors) -> Tensors:
+    def _read(agent: Agent, inputs: Tensors) -> Tensors:
         columns = {}
-        for entry in actor.observation.entries:
-            value = inputs[actor.observation_name(entry)]
+        for entry in agent.observation.entries:
+            value = inputs[agent.observation_name(entry)]
             columns[entry.name] = value if entry.start is None else value - _constant(entry.start, value)
-        mask = inputs.get(f"action_mask{actor.suffix}")
+        mask = inputs.get(f"action_mask{agent.suffix}")
         return columns if mask is None else columns | {"action_mask": mask}
 
     def _join(self, inputs: Tensors) -> Tensors:
@@ -87,15 +87,15 @@ class FlatPolicy(nn.Module):
         team, alive = self.spaces.team, inputs["alive"]
         assert team is not None
         seen, masks = [], []
-        for slot, actor in enumerate(self.actors):
-            columns = self._read(actor, inputs)
+        for slot, agent in enumerate(self.agents):
+            columns = self._read(agent, inputs)
             # Whatever is given for an agent that is not playing, it must not be taken for an index.
             columns |= {
-                entry.name: _unless_absent(columns[entry.name], alive[:, slot]) for entry in actor.observation.entries
+                entry.name: _unless_absent(columns[entry.name], alive[:, slot]) for entry in agent.observation.entries
             }
-            masks.append(_widened(columns.pop("action_mask", None), team.legal[slot], actor, alive[:, slot]))
+            masks.append(_widened(columns.pop("action_mask", None), team.legal[slot], agent, alive[:, slot]))
             if not team.is_alike:
-                parts = [part for entry in actor.observation.entries for part in _flattened(columns[entry.name], entry)]
+                parts = [part for entry in agent.observation.entries for part in _flattened(columns[entry.name], entry)]
                 flat = torch.cat([part.to(self.policy.like) for part in parts], 1)
                 columns = {"observation": F.pad(flat, (0, team.own.entries[0].shape[0] - flat.shape[1]))}
             seen.append(columns)
@@ -108,14 +108,14 @@ class FlatPolicy(nn.Module):
         return joint | ({"action_mask": torch.cat(masks, 1)} if self.spaces.masked else {})
 
     def _split(self, action: Tensor) -> list[Tensor]:
-        """Each actor's own action vectors [batch, size]."""
+        """Each agent's own action vectors [batch, size]."""
         if (team := self.spaces.team) is None:
             return [action]
         choices, vectors = len(team.sizes), []
-        for slot, actor in enumerate(self.actors):
+        for slot, agent in enumerate(self.agents):
             start, values = slot * choices, len(team) * choices + slot * team.num_continuous
-            own = action[:, start : start + len(actor.action.sizes)]
-            vectors.append(torch.cat([own, action[:, values : values + actor.action.num_continuous]], 1))
+            own = action[:, start : start + len(agent.action.sizes)]
+            vectors.append(torch.cat([own, action[:, values : values + agent.action.num_continuous]], 1))
         return vectors
 
 
@@ -139,14 +139,14 @@ def _flattened(value: Tensor, entry: Entry) -> Iterator[Tensor]:
         yield value
 
 
-def _widened(mask: Tensor | None, legal: np.ndarray, actor: Actor, alive: Tensor) -> Tensor:
+def _widened(mask: Tensor | None, legal: np.ndarray, agent: Agent, alive: Tensor) -> Tensor:
     """An agent's own mask [batch, its choices] in the team's layout."""
     everything = _constant(legal, alive).expand(alive.shape[0], -1)
     if mask is None:
         return everything
     # An agent's own choices are the first legal ones. What follows pads the variables that it lacks.
     rank = np.maximum(legal.cumsum() - 1, 0)
-    is_own = legal & (rank < actor.action.mask_size)
+    is_own = legal & (rank < agent.action.mask_size)
     own = mask[:, np.where(is_own, rank, 0).tolist()]
     return everything & (own | ~(_constant(is_own, alive) & alive[:, None]))
 

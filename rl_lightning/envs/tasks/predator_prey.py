@@ -79,6 +79,10 @@ class PredatorPrey(ParallelEnv):
     def state(self) -> np.ndarray:
         return self._grid[:-1].ravel()
 
+    def render(self) -> np.ndarray:
+        """A pixel for each cell: predators are red, and prey green."""
+        return 255 * self._grid[:-1].reshape(self.size, self.size, _CHANNELS).astype(np.uint8)
+
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
         if seed is not None:
             self._rng = np.random.default_rng(seed)

@@ -1,3 +1,5 @@
+"""Fixtures that run command lines."""
+
 import shlex
 import sys
 from pathlib import Path

@@ -1,0 +1,82 @@
+"""One library on one work, in a process of its own: `python runners.py LIBRARY WORK SEED DEVICE RESULT_FILE`."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from works import BUFFER_CAPACITY, DQN_TARGET_UPDATE_STEPS, WARMUP_STEPS, WORKS, Work, make_env
+
+MakeEnv = Callable[[], gym.Env]
+
+
+def ours(work: Work, env: MakeEnv, seed: int, device: str, compile: bool) -> None:
+    import lightning as L
+
+    import rl_lightning as rl
+
+    L.seed_everything(seed)
+    common: dict[str, Any] = {"lr": work.lr, "compile": compile, "hidden_sizes": [work.width] * 2}
+    replay = common | {"batch_size": work.batch_size, "warmup_steps": WARMUP_STEPS, "round_steps": work.round_steps}
+    replay["replay_ratio"] = work.updates / work.round_steps
+    model = {
+        "a2c": partial(rl.A2C, rollout_steps=work.round_steps, **common),
+        "ppo": partial(rl.PPO, rollout_steps=work.round_steps, batch_size=work.batch_size, epochs=work.updates, **common),
+        "dqn": partial(rl.DQN, target_update_every=DQN_TARGET_UPDATE_STEPS, **replay),
+        "sac": partial(rl.SAC, **replay),
+    }[work.algorithm]()
+    data = rl.EnvDataModule(
+        env,
+        num_envs=work.num_envs,
+        num_env_workers=work.cores if work.is_atari else 0,
+        total_steps=work.total_steps,
+        frame_stack=4 if work.is_atari else 1,
+        buffer=rl.ReplayBuffer(BUFFER_CAPACITY) if work.algorithm in ("dqn", "sac") else None,
+        val_every=0,
+    )
+    rl.make_trainer(accelerator=device, devices=1).fit(model, data)
+
+
+def stable_baselines(work: Work, env: MakeEnv, seed: int, device: str, package: str) -> None:
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
+
+    arguments: dict[str, Any] = {"learning_rate": work.lr, "seed": seed, "device": device}
+    if work.is_atari:
+        # Forking only shortens the start. Its image policies want an axis for channels.
+        frames = [lambda: gym.wrappers.ReshapeObservation(env(), (84, 84, 1))] * work.num_envs
+        envs: Any = VecFrameStack(SubprocVecEnv(frames, start_method="fork"), 4)
+    else:
+        envs = DummyVecEnv([env] * work.num_envs)
+        arguments["policy_kwargs"] = {"net_arch": [work.width] * 2}
+    replay = {"batch_size": work.batch_size, "train_freq": work.round_steps, "gradient_steps": work.updates}
+    replay |= {"learning_starts": WARMUP_STEPS, "buffer_size": BUFFER_CAPACITY}
+    arguments |= {
+        "a2c": {"n_steps": work.round_steps},
+        "ppo": {"n_steps": work.round_steps, "batch_size": work.batch_size, "n_epochs": work.updates},
+        "dqn": replay | {"target_update_interval": DQN_TARGET_UPDATE_STEPS},
+        "sac": replay,
+    }[work.algorithm]
+    algorithm = getattr(__import__(package), work.algorithm.upper())
+    algorithm("CnnPolicy" if work.is_atari else "MlpPolicy", envs, **arguments).learn(work.total_steps)
+    envs.close()
+
+
+def torchrl(work: Work, env: MakeEnv, seed: int, device: str) -> None:
+    from with_torchrl import train
+
+    train(work, env, seed, device)
+
+
+RUNNERS: dict[str, Callable[..., None]] = {
+    "ours": partial(ours, compile=True),
+    "ours-eager": partial(ours, compile=False),
+    "sb3": partial(stable_baselines, package="stable_baselines3"),
+    "sbx": partial(stable_baselines, package="sbx"),
+    "torchrl": torchrl,
+}
+
+if __name__ == "__main__":
+    library, name, seed, device, path = sys.argv[1:]
+    RUNNERS[library](WORKS[name], partial(make_env, WORKS[name], Path(path)), int(seed), device)

@@ -1,0 +1,102 @@
+"""What every library is asked to do, and the stopwatch that times them all alike. It needs only Gymnasium."""
+
+import json
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import gymnasium as gym
+
+RECENT_EPISODES = 10
+
+
+@dataclass(frozen=True)
+class Work:
+    """Whatever it does not name is Stable-Baselines3's default, which is ours too.
+
+    Attributes:
+        round_steps: Steps per env between updates.
+        rounds: The run's length.
+        warm_rounds: Those before the clock starts, which take in the warm-up and any compiling.
+        updates: Epochs for PPO, and otherwise updates in a round.
+        target: How many times Stable-Baselines3's speed to reach.
+    """
+
+    title: str
+    algorithm: str
+    env: str
+    num_envs: int
+    round_steps: int
+    rounds: int
+    warm_rounds: int
+    batch_size: int
+    updates: int
+    lr: float
+    width: int = 64
+    cores: int = 1
+    target: float = 1.0
+
+    @property
+    def total_steps(self) -> int:
+        return self.num_envs * self.round_steps * self.rounds
+
+    @property
+    def is_atari(self) -> bool:
+        return self.env.startswith("ALE/")
+
+
+WORKS = {
+    "a2c": Work("A2C CartPole, 8 × 5", "a2c", "CartPole-v1", 8, 5, 2500, 500, 40, 1, 7e-4, target=2.5),
+    "ppo": Work("PPO CartPole, 8 × 32", "ppo", "CartPole-v1", 8, 32, 200, 40, 256, 20, 1e-3, target=3),
+    "ppo-long": Work("PPO CartPole, 1 × 2048", "ppo", "CartPole-v1", 1, 2048, 14, 3, 64, 10, 3e-4, target=4),
+    "dqn": Work("DQN CartPole", "dqn", "CartPole-v1", 1, 4, 8000, 2000, 64, 1, 1e-3, target=2),
+    "sac": Work("SAC Pendulum", "sac", "Pendulum-v1", 1, 1, 1400, 400, 256, 1, 3e-4, width=256, target=1.7),
+    "halfcheetah": Work("PPO HalfCheetah, 8 × 256", "ppo", "HalfCheetah-v5", 8, 256, 16, 4, 64, 10, 3e-4, cores=2),
+    "pong": Work("PPO Pong, 8 × 128", "ppo", "ALE/Pong-v5", 8, 128, 6, 2, 256, 4, 2.5e-4, cores=2),
+}
+WARMUP_STEPS = 100
+DQN_TARGET_UPDATE_STEPS = 500
+BUFFER_CAPACITY = 100_000
+
+
+class Stopwatch(gym.Wrapper):
+    """Notes when its env begins the first, the first warm and the last round, and its latest returns.
+
+    Each env appends a line to a file, so this works in the worker processes of any library.
+    """
+
+    def __init__(self, env: gym.Env, work: Work, path: Path) -> None:
+        super().__init__(env)
+        self._marks = [rounds * work.round_steps for rounds in (0, work.warm_rounds, work.rounds - 1)]
+        self._path, self._steps = path, 0
+        self._times: list[float] = []
+        self._returns = [0.0]
+
+    def step(self, action: Any) -> Any:
+        if self._steps in self._marks:
+            self._note()
+        self._steps += 1
+        result = self.env.step(action)
+        self._returns[-1] += result[1]
+        if result[2] or result[3]:
+            self._returns.append(0.0)
+        return result
+
+    def _note(self) -> None:
+        self._times.append(time.time())
+        if len(self._times) == len(self._marks):
+            returns = self._returns[-RECENT_EPISODES - 1 : -1]
+            with self._path.open("a") as file:
+                print(json.dumps({"times": self._times, "return": fmean(returns) if returns else None}), file=file)
+
+
+def make_env(work: Work, path: Path) -> gym.Env:
+    if not work.is_atari:
+        return Stopwatch(gym.make(work.env, disable_env_checker=True), work, path)
+    import ale_py
+
+    gym.register_envs(ale_py)
+    env = gym.make(work.env, frameskip=1, disable_env_checker=True)
+    return Stopwatch(gym.wrappers.AtariPreprocessing(env), work, path)
