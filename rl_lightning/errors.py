@@ -48,3 +48,8 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     spellings = {candidate.lower(): candidate for candidate in known}
     nearest = get_close_matches(name.lower(), spellings, n=1)
     return f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's error says, as a clause for one of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 
 from rl_lightning import checks, randomness, ranks
 from rl_lightning.algorithms import persistence
+from rl_lightning.algorithms.compiling import has_compiler
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape, remaining
-from rl_lightning.algorithms.update import Loss, Update, has_compiler
+from rl_lightning.algorithms.update import Loss, Update
 from rl_lightning.data.demonstrations.held_out import HeldOutEpisode
 from rl_lightning.data.evaluation import Episode, summarize
 from rl_lightning.data.layout import Experience
@@ -29,7 +30,7 @@ from rl_lightning.runtime.checkpoint import KEY, AtomicCheckpointIO, read_checkp
 from rl_lightning.runtime.clock import show_steps
 from rl_lightning.runtime.config import describe_hparams, outermost_argument_names, run_config
 from rl_lightning.runtime.strategies import limit_threads
-from rl_lightning.runtime.support import step_hooks
+from rl_lightning.runtime.support import step_hooks, watches_rounds
 
 # Compiling takes up to a minute, and saves about a millisecond an update.
 MIN_UPDATES_TO_COMPILE = 20_000
@@ -54,7 +55,7 @@ class Algorithm(LightningModule, ABC):
         lr_warmup_steps: Steps over which it first rises from zero.
         gamma: Discount per step.
         max_grad_norm: Scale gradients down to this norm.
-        compile: Compile the update. `auto` does for long runs, if there is a C++ compiler.
+        compile: Compile the update. `auto` replays a small one in NumPy, and compiles others for long runs.
 
     Attributes:
         policy: What acts. It exists once the model has met an env or a checkpoint.
@@ -194,13 +195,9 @@ class Algorithm(LightningModule, ABC):
             # The model is being fitted a second time, and goes on from where it stopped.
             for optimizer, update in zip(optimizers, self.updates.values(), strict=True):
                 optimizer.load_state_dict(optimizer.state_dict() | {"state": update.optimizer.state_dict()["state"]})
-        compiled, auto, hooks = (
-            self._should_compile(),
-            self.compile_update == "auto",
-            step_hooks(self.trainer),
-        )
+        compiled, auto, hooks = self._should_compile(), self.compile_update == "auto", step_hooks(self.trainer)
         self.updates = {
-            name: Update(name, loss, optimizer, self.max_grad_norm, compiled, auto, hooks)
+            name: Update(name, loss, optimizer, self.max_grad_norm, compiled, auto, hooks, self if auto else None)
             for (name, loss), optimizer in zip(losses.items(), optimizers, strict=True)
         }
         self._threads = torch.get_num_threads()
@@ -225,7 +222,8 @@ class Algorithm(LightningModule, ABC):
             group.update(settings)
         self._schedules = [module for module in self.modules() if isinstance(module, Schedule)]
         self.steps = self._data.clock.steps
-        self._follow_schedules()
+        self._follow_schedules(self._data.clock.progress)
+        self._is_watched = watches_rounds(self.trainer) or type(self).training_step is not Algorithm.training_step
         config = run_config(self)
         parameters = {f"model.{name}": value for name, value in describe_hparams(self).items()}
         parameters["model"] = type(self).__name__
@@ -241,16 +239,17 @@ class Algorithm(LightningModule, ABC):
     # Training.
 
     def training_step(self, round: Round) -> None:
-        self.steps = round.end
-        self.learn(round)
-        for update in self.updates.values():
-            update.check_finite(self.steps)
-        if self._data.clock.log_due:
-            self._log_training_curves()
-        self._follow_schedules()
+        clock, rounds = self._data.clock, self.trainer.train_dataloader
+        for each in [round] if self._is_watched else rounds.starting_with(round):
+            self.steps = each.end
+            self.learn(each)
+            for update in self.updates.values():
+                update.check_finite(self.steps)
+            if clock.log_due:
+                self._log_training_curves()
+            self._follow_schedules(clock.progress)
 
-    def _follow_schedules(self) -> None:
-        progress = self._data.clock.progress
+    def _follow_schedules(self, progress: float) -> None:
         share = remaining(self.lr_schedule, progress) * min(1, (self.steps + 1) / (self.lr_warmup_steps + 1))
         for group, settings in zip(self._groups, self._optimizer_settings, strict=True):
             group["lr"] = settings["lr"] * share

@@ -18,6 +18,9 @@ from rl_lightning.objectives.losses import explained_variance, masked_mean
 from rl_lightning.objectives.returns import gae
 from rl_lightning.policies.base import acting
 from rl_lightning.policies.model_free import ActorCriticPolicy
+from rl_lightning.tracing import Traced
+
+_MAX_REPLAYED_STEPS = 32
 
 
 class OnPolicyAlgorithm(Algorithm):
@@ -74,6 +77,7 @@ class OnPolicyAlgorithm(Algorithm):
         self.value_coef = checks.number("value_coef", value_coef, 0)
         self.recurrent, self._share_encoder = recurrent, share_encoder
         self.central_critic = central_critic
+        self._estimate: Traced | None = None
         self._network_arguments: dict[str, Any] = {
             "encoder": encoder,
             "hidden_sizes": hidden_sizes,
@@ -103,9 +107,18 @@ class OnPolicyAlgorithm(Algorithm):
     def experience(self) -> Rollouts:
         return Rollouts(self.rollout_steps, recorded=("state",) if self.recurrent else ())
 
-    @torch.no_grad()
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        # A recording has a line for each step, and a rollout's length varies with the episodes that end in it.
+        is_short = self.rollout_steps <= _MAX_REPLAYED_STEPS
+        self._estimate = Traced(self._estimate_advantages, self) if is_short else None
+
     def with_advantages(self, rollout: Tensors) -> Tensors:
         """The rollout's decisions [env, rollout_steps], with `value`, `log_probs`, `advantage` and `target`."""
+        return (self._estimate or self._estimate_advantages)(rollout)
+
+    @torch.no_grad()
+    def _estimate_advantages(self, rollout: Tensors) -> Tensors:
         if self.policy.spaces.team:
             rollout = self._by_agent(rollout)
         with acting(self.policy.modules()):

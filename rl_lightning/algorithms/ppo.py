@@ -81,6 +81,10 @@ class PPO(OnPolicyAlgorithm):
         """Every epoch's shuffled sequences [batch_size / sequence_length, sequence_length]."""
         length, size = self.sequence_length, self.batch_size // self.sequence_length
         sequences = {name: column.reshape(-1, length, *column.shape[2:]) for name, column in decisions.items()}
+        if size >= len(sequences["valid"]):
+            # One minibatch holds everything, so its order is of no account.
+            yield from [sequences] * self.epochs
+            return
         for _ in range(self.epochs):
             order = torch.randperm(len(sequences["valid"]), device=self.device)
             shuffled = [column.index_select(0, order).split(size) for column in sequences.values()]

@@ -2,28 +2,25 @@
 
 import logging
 import math
-import os
-import shutil
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rl_lightning import ranks
-from rl_lightning.errors import ConfigError, NonFiniteError
+from rl_lightning.algorithms.compiling import Graph, compile_graph
+from rl_lightning.algorithms.stepping import Stepper
+from rl_lightning.errors import ConfigError, NonFiniteError, first_line
 from rl_lightning.networks.encoders import Tensors
+from rl_lightning.tracing import Traced
 
 log = logging.getLogger(__name__)
 
 # A batch to the loss and its named metrics. The scalar ones become curves.
 Loss = Callable[[Tensors], tuple[Tensor, Tensors]]
-
-
-def has_compiler() -> bool:
-    return any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++", "cl"))
+_SCALARS = "(scalars)"
 
 
 class Update:
@@ -37,6 +34,7 @@ class Update:
         compiled: Compile the loss, its gradient and the clipping as one graph. On a GPU it is a CUDA graph.
         may_fall_back: Go on eagerly if compiling fails.
         before_step: Called once the gradients are in place.
+        replayable: The module that the loss reads. Given one, a small update is replayed in NumPy instead.
     """
 
     def __init__(
@@ -48,6 +46,7 @@ class Update:
         compiled: bool = False,
         may_fall_back: bool = False,
         before_step: Callable[[Optimizer], None] | None = None,
+        replayable: nn.Module | None = None,
     ) -> None:
         self.name, self.optimizer, self.compiled = name, optimizer, compiled
         self._loss, self._max_grad_norm = loss, max_grad_norm
@@ -56,13 +55,9 @@ class Update:
         # One buffer behind every `.grad`, so that clipping and the mean over ranks are one operation each.
         self._gradient = self._parameters[0].new_zeros(sum(p.numel() for p in self._parameters))
         self._world_size = ranks.world_size()
-        self._graph: Callable[[Tensors], tuple[Tensors, Tensor]] = self._differentiate
-        if compiled:
-            self._graph = _compile(self._differentiate)
-        if compiled and self._gradient.is_cuda:
-            # A CUDA graph may write only to inputs that never move.
-            torch._dynamo.mark_static_address(self._gradient)
-            self._graph = Replayed(_compile(self._differentiate, mode="reduce-overhead"), self._graph)
+        self._step = Stepper(optimizer)
+        self._compiled_graph: Graph | None = None
+        self._graph: Graph = Traced(self._differentiate, replayable, self._in_torch) if replayable else self._in_torch
         self._names: list[str] = []
         self._sums: Tensor | None = None
         self._count = self._checked = 0
@@ -75,11 +70,8 @@ class Update:
 
     def compute_gradients(self, batch: Tensors) -> Tensors:
         """Scalar metrics come back averaged over ranks, so every rank makes the same decision from them."""
-        try:
-            metrics, scalars = self._graph(batch)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            self._stop_compiling(error)
-            metrics, scalars = self._graph(batch)
+        metrics = self._graph(batch)
+        scalars = metrics.pop(_SCALARS)
         if not self._names:
             norm = "train/grad_norm" if self.name == "total" else f"train/{self.name}_grad_norm"
             self._names = [
@@ -105,11 +97,20 @@ class Update:
                 parameter.grad = view.view(parameter.shape)
         if self._before_step:
             self._before_step(self.optimizer)
-        self.optimizer.step()
+        self._step()
         torch.clear_autocast_cache()
 
-    def _differentiate(self, batch: Tensors) -> tuple[Tensors, Tensor]:
-        """Fill the gradient buffer. Returns the metrics, and a vector of gradient norm, loss and scalar metrics."""
+    def _in_torch(self, batch: Tensors) -> Tensors:
+        if self.compiled:
+            self._compiled_graph = self._compiled_graph or compile_graph(self._differentiate, self._gradient)
+            try:
+                return self._compiled_graph(batch)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self._stop_compiling(error)
+        return self._differentiate(batch)
+
+    def _differentiate(self, batch: Tensors) -> Tensors:
+        """Fill the gradient buffer. Returns the metrics, with a vector of gradient norm, loss and scalar metrics."""
         loss, metrics = self._loss(batch)
         gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
         parts = [torch.zeros_like(p) if g is None else g for p, g in zip(self._parameters, gradients, strict=True)]
@@ -122,7 +123,7 @@ class Update:
             norm = gradient.new_zeros(())
         metrics = {name: value.detach() for name, value in metrics.items()}
         scalars = [norm, loss.detach(), *(value for value in metrics.values() if not value.ndim)]
-        return metrics, torch.stack(scalars).to(norm.dtype)
+        return metrics | {_SCALARS: torch.stack(scalars).to(norm.dtype)}
 
     def _store_clipped(self, gradient: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(gradient)
@@ -132,11 +133,11 @@ class Update:
         return norm
 
     def _stop_compiling(self, error: Exception) -> None:
-        cause = _first_line(error)
+        cause = first_line(error)
         if not self._may_fall_back:
             raise ConfigError(f"The {self.name} loss does not compile: {cause}. Set compile to false.") from error
         log.warning(f"The {self.name} loss does not compile, so it runs eagerly: {cause}")
-        self._graph, self.compiled = self._differentiate, False
+        self.compiled = False
 
     def check_finite(self, step: int) -> None:
         """Once a round, rather than once an update, because it waits for the device."""
@@ -155,42 +156,3 @@ class Update:
         means = [] if self._sums is None else (self._sums / self._count).tolist()
         self._sums, self._count, self._checked = None, 0, 0
         return dict(zip(self._names, means, strict=False))
-
-
-class Replayed:
-    """Calls a function that is recorded as a CUDA graph, or its plain twin if recording fails."""
-
-    # torch warms a graph up, records it, and then replays it.
-    _TRIALS = 3
-
-    def __init__(self, recorded: Callable[..., Any], plain: Callable[..., Any]) -> None:
-        self._function, self._plain, self._calls = recorded, plain, 0
-
-    def __call__(self, batch: Tensors) -> tuple[Tensors, Tensor]:
-        self._calls += 1
-        torch.compiler.cudagraph_mark_step_begin()
-        try:
-            metrics, scalars = self._function(batch)
-        except RuntimeError as error:
-            if self._calls > self._TRIALS or isinstance(error, torch._dynamo.exc.TorchDynamoException):
-                raise
-            log.warning(f"The update runs without a CUDA graph: {_first_line(error)}")
-            self._function, self._calls = self._plain, self._TRIALS
-            metrics, scalars = self._function(batch)
-        # The next replay of any graph overwrites these.
-        return {name: value.clone() for name, value in metrics.items()}, scalars.clone()
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
-def _compile(function: Callable[..., Any], mode: str | None = None) -> Callable[..., Any]:
-    # Set for the whole process: a graph may be traced again at any call, and patching at each costs too much.
-    config = torch._dynamo.config
-    config.trace_autograd_ops = True
-    # Splitting the graph for DDP's buckets breaks `autograd.grad` in wide networks.
-    config.optimize_ddp = False
-    # Every update of every model in the process is one more version of the same function.
-    config.recompile_limit = max(config.recompile_limit, 256)
-    return torch.compile(function, fullgraph=True, dynamic=False, mode=mode)

@@ -85,7 +85,7 @@ class Collector:
                 self.episodes.add(step, valid, over)
                 if self.envs.restarts_on_step:
                     self._restarting = over
-                if over.any():
+                if np.count_nonzero(over):
                     tables.append(select(self.current_rows(), over))
                     if not self.envs.restarts_on_step:
                         self._restart(over)

@@ -1,5 +1,6 @@
 """The training loader. One batch of Lightning's is one round: some steps, then the updates that they earn."""
 
+import time
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -9,6 +10,9 @@ from rl_lightning.data.feeds import CollectingFeed, Feed
 from rl_lightning.errors import EnvError, NonFiniteError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.runtime.clock import StepClock
+
+# A batch costs the Trainer as much as a small round takes.
+_SHARED_SECONDS = 0.02
 
 
 class Round:
@@ -49,16 +53,26 @@ class Rounds:
         return self._length + 1
 
     def __iter__(self) -> Iterator[Round]:
+        while self._clock.steps_left:
+            yield self._collect()
+        self._clock.stop()
+
+    def starting_with(self, round: Round) -> Iterator[Round]:
+        """That round, and as many more as fit in a moment, for as long as the Trainer has nothing to do between."""
+        clock, deadline = self._clock, time.perf_counter() + _SHARED_SECONDS
+        yield round
+        while clock.steps_left and not (clock.log_due or clock.validation_due) and time.perf_counter() < deadline:
+            yield self._collect()
+
+    def _collect(self) -> Round:
         clock = self._clock
-        while clock.steps_left:
-            try:
-                round = Round(self._feed, clock.steps, clock.progress)
-            except (EnvError, NonFiniteError) as error:
-                assert isinstance(self._feed, CollectingFeed)
-                collector = self._feed.collector
-                step = clock.steps + collector.steps_begun * collector.envs.num_envs * ranks.world_size()
-                error.args = (f"{error} (at step {step:,}).",)
-                raise
-            clock.advance(round.end)
-            yield round
-        clock.stop()
+        try:
+            round = Round(self._feed, clock.steps, clock.progress)
+        except (EnvError, NonFiniteError) as error:
+            assert isinstance(self._feed, CollectingFeed)
+            collector = self._feed.collector
+            step = clock.steps + collector.steps_begun * collector.envs.num_envs * ranks.world_size()
+            error.args = (f"{error} (at step {step:,}).",)
+            raise
+        clock.advance(round.end)
+        return round

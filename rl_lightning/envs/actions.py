@@ -16,11 +16,12 @@ class _Choices:
     def __init__(self, space: Any, offset: int) -> None:
         self.space = space
         self.sizes, self.start = trees.choices(space)
+        self._has_start = bool(self.start.any())
         self.place = slice(offset, offset + len(self.sizes))
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
-        values = (actions[:, self.place] + self.start).astype(self.space.dtype)
-        return values.reshape(len(actions), *self.space.shape)
+        values = actions[:, self.place] + self.start if self._has_start else actions[:, self.place]
+        return values.astype(self.space.dtype).reshape(len(actions), *self.space.shape)
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         return values - self.start

@@ -72,11 +72,9 @@ class EnvGroup(Envs):
             try:
                 self._journals[index].record(actions[index])
                 observation, earned, ended, cut, infos[index] = self.envs[index].step(decoded[index])
-                reward[index], terminated[index], truncated[index] = (
-                    _scalar(earned),
-                    _scalar(ended),
-                    _scalar(cut),
-                )
+                if not (type(earned) is float and type(ended) is type(cut) is bool):
+                    earned, ended, cut = _scalar(earned), _scalar(ended), _scalar(cut)
+                reward[index], terminated[index], truncated[index] = earned, ended, cut
                 self._write(columns, index, observation, infos[index], over=ended or cut)
             except Exception as error:
                 raise blame(f"Env {self._first_index + index}", error)  # noqa: B904

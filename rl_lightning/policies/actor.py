@@ -5,11 +5,13 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rl_lightning.envs.observations import Columns
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Policy, acting
-from rl_lightning.tracing import Fingerprint, Replay, trace
+from rl_lightning.tracing import Traced
+from rl_lightning.tracing.recorder import Replay
 
 _MEMORY = "memory."
 
@@ -19,17 +21,12 @@ class Actor:
 
     def __init__(self, policy: Policy, num_envs: int) -> None:
         self._policy, self.memory = policy, policy.initial_memory(num_envs)
+        self._traced: dict[bool, Traced] = {}
+        self._replays: dict[bool, Replay | None] = {}
         self._in_torch: ExitStack | None = None
-        self._forget_traces()
-
-    def _forget_traces(self) -> None:
-        self._modules = list(self._policy.modules())
-        self._fingerprint = Fingerprint(self._modules)
-        self._traces: dict[tuple[object, ...], Replay | None] = {}
 
     def __enter__(self) -> None:
-        if self._fingerprint.has_changed():
-            self._forget_traces()
+        self._replays = {}
         if self.memory:
             self.memory = self._policy.as_tensors(self.memory)
 
@@ -40,20 +37,20 @@ class Actor:
 
     def decide(self, observation: Columns, deterministic: bool, random: bool) -> np.ndarray:
         """Action vectors [env, size] for raw columns [env, ...] that include `first`."""
-        if (key := (deterministic, random, len(observation))) not in self._traces:
-            self._traces[key] = self._trace(observation, deterministic, random)
-        if replay := self._traces[key]:
-            outputs = replay(self._with_memory(observation))
+        if not random and deterministic not in self._replays:
+            self._replays[deterministic] = self._find_replay(observation, deterministic)
+        if not random and (replay := self._replays[deterministic]):
+            outputs = replay.function(self._with_memory(observation))
             self.memory = {name: torch.from_numpy(outputs[_MEMORY + name]) for name in self.memory}
             return outputs["action"]
         if self._in_torch is None:
             self._in_torch = ExitStack()
             self._in_torch.enter_context(torch.inference_mode())
-            self._in_torch.enter_context(acting(self._modules))
+            self._in_torch.enter_context(acting(self._policy.modules()))
         action, self.memory = self._run(self._policy.as_tensors(observation), self.memory, deterministic, random)
         return action.cpu().numpy()
 
-    def _run(self, seen: Tensors, memory: Tensors, deterministic: bool, random: bool) -> tuple[torch.Tensor, Tensors]:
+    def _run(self, seen: Tensors, memory: Tensors, deterministic: bool, random: bool) -> tuple[Tensor, Tensors]:
         policy = self._policy
         action, memory = policy.wander(seen, memory) if random else policy.forward(seen, memory, deterministic)
         return action.float(), memory
@@ -61,14 +58,17 @@ class Actor:
     def _with_memory(self, observation: Columns) -> Columns:
         return observation | {_MEMORY + name: value.numpy() for name, value in self.memory.items()}
 
-    def _trace(self, observation: Columns, deterministic: bool, random: bool) -> Replay | None:
-        if random or not (self._fingerprint.is_traceable and self._policy.like.is_cpu):
+    def _find_replay(self, observation: Columns, deterministic: bool) -> Replay | None:
+        if not self._policy.like.is_cpu:
             return None
-        with acting(self._modules):
-            return trace(partial(self._run_flat, deterministic), self._with_memory(observation))
+        if deterministic not in self._traced:
+            self._traced[deterministic] = Traced(partial(self._run_flat, deterministic), self._policy)
+        (traced := self._traced[deterministic]).refresh()
+        return traced.replay(self._with_memory(observation))
 
     def _run_flat(self, deterministic: bool, inputs: Tensors) -> Tensors:
-        inputs = self._policy.as_tensors(inputs)
-        memory = {name: inputs.pop(_MEMORY + name) for name in self.memory}
-        action, memory = self._run(inputs, memory, deterministic, random=False)
+        with torch.no_grad(), acting(self._policy.modules()):
+            inputs = self._policy.as_tensors(inputs)
+            memory = {name: inputs.pop(_MEMORY + name) for name in self.memory}
+            action, memory = self._run(inputs, memory, deterministic, random=False)
         return {"action": action} | {_MEMORY + name: value for name, value in memory.items()}

@@ -147,15 +147,14 @@ class Policy(nn.Module):
 
     def as_tensors(self, columns: Columns | Tensors) -> Tensors:
         """Columns on the policy's device, with floats in its precision."""
-        like = self.like
-        tensors = {
-            name: torch.from_numpy(column) if isinstance(column, np.ndarray) else column
-            for name, column in columns.items()
-        }
-        return {
-            name: tensor.to(like) if tensor.is_floating_point() else tensor.to(like.device)
-            for name, tensor in tensors.items()
-        }
+        like, tensors = self.like, {}
+        for name, column in columns.items():
+            tensor = torch.from_numpy(column) if isinstance(column, np.ndarray) else column
+            dtype = like.dtype if tensor.dtype.is_floating_point else tensor.dtype
+            # Even a `to` that changes nothing costs more than these comparisons.
+            is_ready = tensor.dtype is dtype and tensor.is_cpu and like.is_cpu
+            tensors[name] = tensor if is_ready else tensor.to(like.device, dtype)
+        return tensors
 
 
 @contextmanager

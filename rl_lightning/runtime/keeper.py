@@ -54,6 +54,7 @@ class RunKeeper(Checkpoint):
         self._name, self._asked_for = name, (monitor, monitor_mode)
         self._monitor, self._mode = choose_monitor(monitor, monitor_mode, has_env=True)
         self._every_steps, self._every_seconds = every_steps, 60 * every_minutes
+        self.needs_every_round = bool(every_steps)
         self._run_id = uuid.uuid4().hex
         self._best: dict[str, float] | None = None
         self._folder: RunFolder | None = None

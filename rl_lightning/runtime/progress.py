@@ -27,6 +27,7 @@ class StepProgressBar(ProgressBar):
     def __init__(self, interval: float | None = None) -> None:
         super().__init__()
         self.interval = None if interval is None else checks.number("interval", interval, minimum=0)
+        self.needs_every_round = self.interval == 0
         self._enabled = True
         self._bar: tqdm | None = None
         self._period = LINE_SECONDS

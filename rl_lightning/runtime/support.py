@@ -98,6 +98,17 @@ def _listeners(trainer: Trainer, hook: str) -> list[Callback | LightningModule]:
     return [each for each in everyone if is_overridden(hook, each, Callback if isinstance(each, Callback) else None)]
 
 
+def watches_rounds(trainer: Any) -> bool:
+    """Whether anything could tell that one batch of the Trainer's held several rounds.
+
+    A callback that only looks at the time says so with `needs_every_round = False`.
+    """
+    hooks = "on_train_batch_start", "on_train_batch_end"
+    is_heard = any(getattr(each, "needs_every_round", True) for hook in hooks for each in _listeners(trainer, hook))
+    counts = isinstance(trainer.limit_train_batches, int) or trainer.limit_train_batches != 1
+    return is_heard or counts or trainer.world_size > 1 or trainer.precision != "32-true"
+
+
 def step_hooks(trainer: Trainer) -> Callable[[Optimizer], None]:
     """Calls the hooks before an optimiser's step, but only those that someone implements: it runs very often."""
 

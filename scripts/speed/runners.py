@@ -23,7 +23,9 @@ def ours(work: Work, env: MakeEnv, seed: int, device: str, compile: bool) -> Non
     replay["replay_ratio"] = work.updates / work.round_steps
     model = {
         "a2c": partial(rl.A2C, rollout_steps=work.round_steps, **common),
-        "ppo": partial(rl.PPO, rollout_steps=work.round_steps, batch_size=work.batch_size, epochs=work.updates, **common),
+        "ppo": partial(
+            rl.PPO, rollout_steps=work.round_steps, batch_size=work.batch_size, epochs=work.updates, **common
+        ),
         "dqn": partial(rl.DQN, target_update_every=DQN_TARGET_UPDATE_STEPS, **replay),
         "sac": partial(rl.SAC, **replay),
     }[work.algorithm]()

@@ -25,7 +25,8 @@ from rl_lightning import (
     ranks,
 )
 from rl_lightning.algorithms import ALGORITHMS
-from rl_lightning.algorithms.update import Update, has_compiler
+from rl_lightning.algorithms.compiling import has_compiler
+from rl_lightning.algorithms.update import Update
 from rl_lightning.runtime import lifeline
 from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from tests.probes import Constant, Counter, Faulty

@@ -7,7 +7,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from rl_lightning import Resources, load_policy, make_trainer
 from rl_lightning.algorithms import ALGORITHMS
-from rl_lightning.algorithms.update import Replayed, Update
+from rl_lightning.algorithms.compiling import CudaGraph
+from rl_lightning.algorithms.update import Update
 from rl_lightning.runtime.checkpoint import read_checkpoint
 from tests.support import quiet_trainer, same_weights, small, small_data
 
@@ -54,10 +55,10 @@ def test_a_kl_limit_is_the_exception():
 
 def test_a_replayed_graphs_outputs_outlive_the_next_replay():
     memory = torch.zeros(2)
-    graph = Replayed(lambda batch: ({"error": memory.copy_(batch["x"])}, memory), plain=None)
-    metrics, scalars = graph({"x": torch.ones(2)})
+    graph = CudaGraph(lambda batch: {"error": memory.copy_(batch["x"])}, plain=None)
+    metrics = graph({"x": torch.ones(2)})
     graph({"x": torch.zeros(2)})
-    assert metrics["error"].tolist() == scalars.tolist() == [1, 1]
+    assert metrics["error"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("good_calls", [1, 10])
@@ -68,12 +69,12 @@ def test_only_a_graph_that_fails_to_record_is_given_up(good_calls, caplog):
         calls.append(batch)
         if len(calls) > good_calls:
             raise RuntimeError("operation not permitted when stream is capturing")
-        return {}, torch.tensor(0)
+        return {"is_plain": torch.tensor(0)}
 
-    graph = Replayed(recorded, lambda batch: ({}, torch.tensor(1)))
-    assert not any(graph({})[1] for _ in range(good_calls))
+    graph = CudaGraph(recorded, lambda batch: {"is_plain": torch.tensor(1)})
+    assert not any(graph({})["is_plain"] for _ in range(good_calls))
     if good_calls == 1:
-        assert all(graph({})[1] for _ in range(5))
+        assert all(graph({})["is_plain"] for _ in range(5))
         assert caplog.text.count("without a CUDA graph") == 1
     else:
         with pytest.raises(RuntimeError, match="capturing"):

@@ -1,0 +1,57 @@
+"""An optimiser's step, less the Python that torch wraps around its kernel."""
+
+from typing import Any
+
+import torch
+from torch.optim import Adam, AdamW, Optimizer, RMSprop
+
+# So many steps that Adam's bias correction is 1.
+_LATE = 1e12
+_UNUSUAL = ("amsgrad", "maximize", "capturable", "differentiable", "centered", "momentum")
+
+
+class Stepper:
+    """Calls the fused Adam kernel directly for Adam and RMSprop on the CPU, and `step` for any other optimiser.
+
+    For a small network, `step` takes three times as long. RMSprop is that kernel with no momentum and no correction.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._state: dict[str, Any] | None = None
+
+    def __call__(self) -> None:
+        optimizer = self._optimizer
+        group = optimizer.param_groups[0]
+        # The first step makes the state, and loading a checkpoint replaces it.
+        if (state := optimizer.state.get(group["params"][0])) is not self._state:
+            self._state, self._lists = state, self._bind(group) if state else None
+        has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        if not state or self._lists is None or has_hooks or len(optimizer.param_groups) > 1:
+            optimizer.step()
+            return
+        self._counts += 1
+        first, second = group.get("betas") or (0.0, group["alpha"])
+        kernel = torch._fused_adamw_ if group.get("decoupled_weight_decay") else torch._fused_adam_
+        settings = {name: group[name] for name in ("lr", "eps", "weight_decay")}
+        settings |= {"beta1": first, "beta2": second, "amsgrad": False, "maximize": False}
+        with torch.no_grad():
+            kernel(group["params"], [weight.grad for weight in group["params"]], *self._lists, **settings)
+
+    def _bind(self, group: dict[str, Any]) -> list[Any] | None:
+        """The kernel's arguments after the gradients, if it can stand in."""
+        kind, weights = type(self._optimizer), group["params"]
+        is_plain = all(each.is_cpu and each.requires_grad and each.is_contiguous() for each in weights)
+        is_known = kind is RMSprop or (kind in (Adam, AdamW) and group["fused"])
+        if not is_plain or not is_known or any(map(group.get, _UNUSUAL)):
+            return None
+        states = [self._optimizer.state[each] for each in weights]
+        # One vector behind every count, so that one addition moves them all.
+        self._counts = torch.stack([state["step"] for state in states]).numpy()
+        for state, count in zip(states, torch.from_numpy(self._counts), strict=True):
+            state["step"] = count
+        if kind is RMSprop:
+            unused, late = [torch.zeros_like(each) for each in weights], [torch.tensor(_LATE)] * len(weights)
+            return [unused, [state["square_avg"] for state in states], [], late]
+        momenta, squares, counts = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
+        return [momenta, squares, [], counts]

@@ -1,0 +1,151 @@
+"""Runs a function once, and writes a line of NumPy for each of its operations."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rl_lightning.tracing.operations import CONSTANTS, IDENTITIES, NOISE, OPERATIONS, VIEWS, Noise, specialize
+
+log = logging.getLogger(__name__)
+
+Arrays = dict[str, np.ndarray]
+
+# Beyond these, torch's threads and fused kernels gain more than its overhead costs.
+MAX_ELEMENTS = 2**16
+MAX_OPERATIONS = 1000
+
+
+class _UntranslatableError(Exception):
+    pass
+
+
+class Replay(NamedTuple):
+    """`function` reads the inputs that `reads` names."""
+
+    function: Callable[[Arrays], Arrays]
+    reads: list[str]
+
+
+class _Line(NamedTuple):
+    targets: list[str]
+    sources: list[str]
+    text: str
+    has_effect: bool = False
+
+
+def record(function: Callable[[Any], dict[str, Tensor]], inputs: dict[str, Tensor], noise: Noise) -> Replay | None:
+    """`function` for arrays with the shapes and dtypes of `inputs`, or None if torch must run it.
+
+    Tensors that it closes over are shared with the replay, which so sees their values change.
+    """
+    # Each input becomes an object of its own, even if two are one tensor.
+    inputs = {name: tensor.detach() for name, tensor in inputs.items()}
+    recorder = _Recorder(inputs, noise)
+    try:
+        with torch.random.fork_rng(devices=[]), np.errstate(all="ignore"), recorder:
+            outputs = function(inputs)
+        return recorder.finish(outputs)
+    except _UntranslatableError as reason:
+        log.debug("%s stays in torch, because of %s.", function, reason)
+        return None
+
+
+class _Recorder(TorchDispatchMode):
+    """Every value goes by a made-up name, so no user's text is ever code."""
+
+    def __init__(self, inputs: dict[str, Tensor], noise: Noise) -> None:
+        super().__init__()
+        self._noise, self._scope = noise, dict[str, Any](asarray=np.asarray, errstate=np.errstate)
+        # The tensors are kept, so that no id is used twice.
+        self._variables: dict[int, tuple[str, Tensor]] = {}
+        self._inputs = {self._define(tensor): name for name, tensor in inputs.items()}
+        self._lines = [_Line([own], [], f"{own} = inputs[{self._constant(key)}]") for own, key in self._inputs.items()]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """It never runs within a compiled function, and importing Dynamo takes seconds."""
+        return False
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = operation.overloadpacket.__name__, kwargs or {}
+        is_known = any(name.removesuffix("_") in table for table in (OPERATIONS, CONSTANTS, IDENTITIES, NOISE))
+        if not is_known or len(self._lines) > MAX_OPERATIONS:
+            raise _UntranslatableError(name)
+        result = operation(*args, **kwargs)
+        is_view = name in VIEWS or name in IDENTITIES
+        if name in CONSTANTS or (is_view and id(args[0]) not in self._variables):
+            return result  # A view of a weight follows it, as the weight's own array does.
+        if name in IDENTITIES:
+            self._variables[id(result)] = self._name(args[0]), result
+        elif name in NOISE:
+            example = _as_arrays(result)
+            draw = self._constant(self._noise.source(name, example.shape, example.dtype))
+            self._lines.append(_Line([own := self._define(result)], [], f"{own} = {draw}()", has_effect=True))
+        else:
+            self._translate(name, args, kwargs, result)
+        return result
+
+    def _translate(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        arrays, options, wanted = _as_arrays((args, kwargs, result))
+        function = specialize(name.removesuffix("_"), arrays)
+        try:
+            translated = function(*arrays, **options)
+        except (TypeError, ValueError) as error:
+            raise _UntranslatableError(name) from error
+        arguments = [*map(self._name, args), *(f"{key}={self._name(value)}" for key, value in kwargs.items())]
+        call, sources = f"{self._constant(function)}({', '.join(arguments)})", self._sources([*args, *kwargs.values()])
+        if name.endswith("_"):
+            self._lines.append(_Line([], sources, f"{arguments[0]}[...] = {call}", has_effect=True))
+        elif isinstance(result, Tensor):
+            if np.shape(translated) != wanted.shape:
+                raise _UntranslatableError(name)
+            if not isinstance(translated, np.ndarray) or translated.dtype != wanted.dtype:
+                call = f"asarray({call}, {self._constant(wanted.dtype)})"
+            self._lines.append(_Line([own := self._define(result)], sources, f"{own} = {call}"))
+        else:
+            targets = list(map(self._define, result))
+            self._lines.append(_Line(targets, sources, f"{', '.join(targets)}, = {call}"))
+
+    def _define(self, tensor: Tensor) -> str:
+        return self._variables.setdefault(id(tensor), (f"v{len(self._variables)}", tensor))[0]
+
+    def _constant(self, value: Any) -> str:
+        self._scope[name := f"c{len(self._scope)}"] = value
+        return name
+
+    def _name(self, value: Any) -> str:
+        if isinstance(value, list | tuple) and any(isinstance(each, Tensor) for each in value):
+            return f"({', '.join(map(self._name, value))},)"
+        return self._variables[id(value)][0] if id(value) in self._variables else self._constant(_as_arrays(value))
+
+    def _sources(self, value: Any) -> list[str]:
+        if isinstance(value, list | tuple):
+            return [name for each in value for name in self._sources(each)]
+        return [self._variables[id(value)][0]] if id(value) in self._variables else []
+
+    def finish(self, outputs: dict[str, Tensor]) -> Replay:
+        needed, kept = set(self._sources(list(outputs.values()))), []
+        for line in reversed(self._lines):
+            if line.has_effect or needed.intersection(line.targets):
+                needed.update(line.sources)
+                kept.append(line.text)
+        pairs = ", ".join(f"{self._constant(name)}: {self._name(value)}" for name, value in outputs.items())
+        body = "\n  ".join([*reversed(kept), f"return {{{pairs}}}"])
+        # As in torch, an overflow gives infinity and no warning.
+        exec(f"def replay(inputs):\n with errstate(all='ignore'):\n  {body}", self._scope)
+        return Replay(self._scope["replay"], [name for own, name in self._inputs.items() if own in needed])
+
+
+def _as_arrays(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        if not value.is_cpu or value.dtype == torch.bfloat16 or value.numel() > MAX_ELEMENTS:
+            raise _UntranslatableError(f"a {value.dtype} {list(value.shape)} on {value.device}")
+        return value.detach().numpy()
+    if isinstance(value, dict):
+        return {key: _as_arrays(each) for key, each in value.items()}
+    return tuple(map(_as_arrays, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,144 @@
+"""A replay in NumPy does what torch would have done."""
+
+from functools import partial
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from rl_lightning.algorithms.stepping import Stepper
+from rl_lightning.policies.actor import Actor
+from rl_lightning.tracing import Traced, operations, traced
+from tests.probes import Masked, Recall, Strict, small_hunt
+from tests.support import fit, quiet_trainer, same_weights, small, small_data
+
+HYBRID = partial(
+    Strict,
+    spaces.Dict(where=spaces.Box(-5, 5, (2, 2)), mode=spaces.MultiDiscrete([2, 3])),
+    spaces.Dict(kind=spaces.Discrete(3), amount=spaces.Box(0, 1, (2,))),
+)
+# The algorithm, its arguments, the data's, and how many kinds of function must be replayed.
+CASES = {
+    "ppo": ("ppo", {"entropy_coef": 0.1}, {}, 3),
+    "wide": ("ppo", {"hidden_sizes": [256, 256]}, {}, 1),
+    "a2c": ("a2c", {"normalize_advantages": True}, {"env": Masked}, 3),
+    "continuous": ("ppo", {}, {"env": "Pendulum-v1", "normalize_observations": True, "frame_stack": 2}, 3),
+    "hybrid": ("ppo", {"std_mode": "conditioned", "bound_mean": True, "activation": "relu"}, {"env": HYBRID}, 3),
+    "recurrent": ("ppo", {"recurrent": True}, {"env": Recall}, 2),
+    "team": ("ppo", {}, {"env": small_hunt}, 3),
+    "dqn": ("dqn", {"double": True, "dueling": True, "lr": 1e-2}, {"env": Masked}, 2),
+    "sac": ("sac", {}, {}, 1),
+    "qmix": ("qmix", {}, {}, 1),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_replayed_run_ends_where_one_in_torch_does(case, monkeypatch):
+    name, model_arguments, data_arguments, kinds = CASES[case]
+    monkeypatch.setattr(operations, "_DRAWN_AHEAD", 0)
+    record, replayed, weights = traced.record, set(), []
+
+    def noting(function, *arguments):
+        if replay := record(function, *arguments):
+            replayed.add(getattr(function, "__name__", "acting"))
+        return replay
+
+    for recorder in (noting, lambda *_: None):
+        monkeypatch.setattr(traced, "record", recorder)
+        L.seed_everything(0)
+        quiet_trainer().fit(model := small(name, **model_arguments), small_data(name, **data_arguments))
+        weights.append(model.state_dict())
+    assert len(replayed) >= kinds
+    torch.testing.assert_close(*weights, atol=2e-5, rtol=1e-4)
+
+
+def test_noise_that_is_drawn_ahead_is_used_once():
+    replay = Traced(lambda inputs: {"noise": torch.rand_like(inputs["x"])}, nn.Identity()).replay({"x": torch.ones(7)})
+    drawn = np.concatenate([replay.function({"x": np.ones(7, np.float32)})["noise"] for _ in range(200)])
+    assert len(set(drawn)) > 0.99 * len(drawn)
+    assert drawn.mean() == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_replay_follows_new_values_weights_layers_and_hooks():
+    network = nn.Sequential(nn.Linear(1, 1))
+    function = Traced(torch.no_grad()(lambda inputs: {"y": network(inputs["x"])}), network)
+    changes = [
+        lambda: None,
+        lambda: network[0].bias.data.add_(1),
+        lambda: setattr(network[0], "weight", nn.Parameter(torch.tensor([[-5.0]]))),
+        lambda: network.append(nn.Tanh()),
+        lambda: network.register_forward_hook(lambda *_: torch.tensor([[len(changes)]])),
+        lambda: changes.append(lambda: None) if len(changes) < 7 else None,
+    ]
+    for change in changes:
+        change()
+        torch.testing.assert_close(function({"x": torch.ones(1, 1)})["y"], network(torch.ones(1, 1)))
+
+
+def test_a_setting_that_a_callback_changes_takes_effect():
+    class StopTheCritic(L.Callback):
+        def on_train_batch_end(self, trainer, model, *args):
+            model.value_coef = 0.0
+            self.gradient = model.policy.network.critic.head[0].bias.grad.item()
+
+    fit(small("ppo"), "CartPole-v1", 16, callbacks=[callback := StopTheCritic()])
+    assert callback.gradient == 0
+
+
+def test_a_users_own_module_runs_its_python_at_every_step():
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, inputs):
+            Counting.calls += 1
+            return super().forward(inputs)
+
+    fit(model := small("dqn", encoder=Counting(4, 3)), "CartPole-v1", 0)
+    before, actor = Counting.calls, Actor(model.policy, 1)
+    with actor:
+        for _ in range(5):
+            actor.decide({"observation": np.zeros((1, 4), np.float32), "first": np.ones(1, bool)}, True, False)
+    assert Counting.calls == before + 5
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(torch.optim.Adam, fused=True, weight_decay=0.1),
+        partial(torch.optim.AdamW, fused=True, betas=(0.5, 0.6)),
+        partial(torch.optim.RMSprop, eps=1e-5),
+        partial(torch.optim.RMSprop, momentum=0.5),
+    ],
+)
+def test_stepping_directly_is_the_optimisers_own_step(make):
+    results = []
+    for is_direct in (False, True):
+        torch.manual_seed(0)
+        optimizer = make(weights := [nn.Parameter(torch.randn(5, 3)), nn.Parameter(torch.randn(()))], lr=0.1)
+        step = Stepper(optimizer) if is_direct else optimizer.step
+        for count in range(6):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            optimizer.param_groups[0]["lr"] *= 0.9
+            step()
+            if count == 3:
+                optimizer.load_state_dict(optimizer.state_dict())
+        results.append((weights, optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*results)
+
+
+def test_rounds_share_a_batch_only_when_no_callback_listens_and_it_changes_nothing():
+    class Listener(L.Callback):
+        def on_train_batch_end(self, *args):
+            pass
+
+    trainers = []
+    for callbacks in ([], [Listener()]):
+        L.seed_everything(0)
+        trainers.append(fit(small("dqn", replay_ratio=0.01), "CartPole-v1", 400, callbacks=callbacks))
+    shared, apart = (trainer.fit_loop.epoch_loop.batch_progress.total.completed for trainer in trainers)
+    assert shared < apart == 100
+    assert same_weights(*(trainer.lightning_module for trainer in trainers))
