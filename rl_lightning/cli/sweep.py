@@ -74,7 +74,15 @@ def run(arguments: Arguments) -> None:
         (trial := Plan("sweep", [*arguments.layers, *layers], Tuning)).check_complete()
         return trial
 
+    def configure(settings: Settings) -> dict[str, Any]:
+        if error := _refusal(trial := plan_of(settings)):
+            raise error
+        return trial.config() | {"name": None}
+
     samples = [plan_of(settings) for settings in space.samples()]
+    # A value that only some trials have fails just those.
+    if all(refusals := [_refusal(sample) for sample in samples]) and refusals[0]:
+        raise refusals[0]
     config, given = samples[0].config(), plan.run.arguments
     monitor, mode = choose_monitor(config["monitor"], config["monitor_mode"], config["data"]["env"] is not None)
     workers = max(sample.data.arguments["num_env_workers"] for sample in samples)
@@ -90,7 +98,7 @@ def run(arguments: Arguments) -> None:
             ledger=ledger,
             nesting=Nesting(config["experiment"] if config["trainer"].get("logger") in (None, True) else None),
             space=space,
-            configure=lambda settings: plan_of(settings).config() | {"name": None},
+            configure=configure,
             limit=space.size or options.trials or _SEARCH_TRIALS,
             seeds=seeds,
             score=options.score,
@@ -111,6 +119,15 @@ def run(arguments: Arguments) -> None:
         f"  Train it:    {shlex.join(['rl-lightning', 'fit', '--config', str(folder / BEST_CONFIG)])}\n"
         f"  Compare:     {shlex.join(['rl-lightning', 'report', '--sweep', name])}"
     )
+
+
+def _refusal(plan: Plan) -> ConfigError | None:
+    """What the constructors say of a trial, which is quicker to hear here than from its process."""
+    try:
+        build([plan.model, plan.data])
+    except ConfigError as error:
+        return error
+    return None
 
 
 def _check(plan: Plan, layers: list[Value], space: Space) -> list[int]:

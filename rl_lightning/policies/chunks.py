@@ -14,6 +14,11 @@ from rl_lightning.policies.base import Policy, acting
 _QUEUE = ("chunk", "queued")
 
 
+def pick(values: Tensor, places: Tensor) -> Tensor:
+    """Each env's entries [env, n, ...] at `places` [env, n]. `take_along_dim` would fix an export's batch size."""
+    return values[torch.arange(places.shape[0], device=places.device)[:, None], places]
+
+
 class ChunkPolicy(Policy):
     """Predicts `n_action_steps` actions, and hands them out one by one. A subclass writes `predict`.
 
@@ -48,7 +53,7 @@ class ChunkPolicy(Policy):
             new = self._refill(seen, own, deterministic)
             memory = memory | {name: memory[name].index_copy(0, empty, value) for name, value in new.items()}
         place = (self.n_action_steps - memory["queued"]).long()
-        action = memory["chunk"].take_along_dim(place[:, None, None], 1)[:, 0]
+        action = pick(memory["chunk"], place[:, None])[:, 0]
         return action, memory | {"queued": memory["queued"] - 1}
 
     def _refill(self, observation: Tensors, memory: Tensors, deterministic: bool) -> Tensors:

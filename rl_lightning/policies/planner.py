@@ -12,7 +12,7 @@ from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.latent_models import LatentModel
 from rl_lightning.networks.scaler import Scaler
-from rl_lightning.policies.chunks import ChunkPolicy
+from rl_lightning.policies.chunks import ChunkPolicy, pick
 from rl_lightning.policies.noise import Noise, NoiseSource
 
 MIN_STD, MAX_STD = 0.05, 2.0
@@ -57,10 +57,7 @@ class Planner:
             drawn = (mean.unsqueeze(1) + std.unsqueeze(1) * noise(self.num_samples, *shape)).clamp(-1, 1)
             candidates = torch.cat([proposals, drawn], 1)
             scores, best = self.score(model, latent, candidates, noise).nan_to_num(0).topk(self.num_elites)
-            elites, weights = (
-                candidates.take_along_dim(best[..., None, None], 1),
-                (self.temperature * scores).softmax(1),
-            )
+            elites, weights = pick(candidates, best), (self.temperature * scores).softmax(1)
             centre = (weights[..., None, None] * elites).sum(1)
             variance = (weights[..., None, None] * (elites - centre.unsqueeze(1)).square()).sum(1)
             mean, std = centre.lerp(mean, self.momentum), variance.sqrt().clamp(MIN_STD, MAX_STD)
@@ -125,7 +122,7 @@ class PlanningPolicy(ChunkPolicy):
             actions = plans.elites[:, 0, :steps]
         else:
             drawn = torch.multinomial(plans.weights, 1)
-            actions = plans.elites.take_along_dim(drawn[..., None, None], 1)[:, 0, :steps]
+            actions = pick(plans.elites, drawn)[:, 0, :steps]
             actions = actions + plans.std[:, :steps] * noise(steps, size) if self.explores else actions
         # The next plan starts from what is left of this one.
         rest = torch.cat([plans.mean[:, steps:], torch.zeros_like(plans.mean[:, :steps])], 1)

@@ -45,9 +45,9 @@ class ServedPolicy:
     def as_served(self, inputs: Columns) -> Any:
         """MLflow refuses any dtype but the signature's, so observations keep the env's own."""
         dtypes = {
-            actor.observation_name(entry): leaf.dtype
-            for actor in self.flat.actors
-            for entry, (_, leaf) in zip(actor.observation.entries, trees.leaves(actor.observation.space), strict=True)
+            agent.observation_name(entry): leaf.dtype
+            for agent in self.flat.agents
+            for entry, (_, leaf) in zip(agent.observation.entries, trees.leaves(agent.observation.space), strict=True)
         }
         return _unnamed_if_alone({name: value.astype(dtypes.get(name, value.dtype)) for name, value in inputs.items()})
 

@@ -143,7 +143,7 @@ def test_runs_share_the_gpus_that_there_are(monkeypatch):
     ("flags", "message"),
     [
         ("--grid.model.lrr [1]", "Did you mean"),
-        ("--grid.model.lr [0.1,-1]", "lr"),
+        ("--grid.model.gamma [0.1,0.2] --model.lr -1", "lr"),
         ("--grid.model.lr 0.1", "must be a list"),
         ("--grid.seed_everything [1,2]", "Use --seeds"),
         ("--search.model.lr '{low: 0, high: 1, log: true}'", "With log"),
