@@ -12,7 +12,7 @@ from works import BUFFER_CAPACITY, DQN_TARGET_UPDATE_STEPS, WARMUP_STEPS, WORKS,
 MakeEnv = Callable[[], gym.Env]
 
 
-def ours(work: Work, env: MakeEnv, seed: int, device: str, compile: bool) -> None:
+def ours(work: Work, env: MakeEnv, seed: int, device: str, compile: bool | str) -> None:
     import lightning as L
 
     import rl_lightning as rl
@@ -38,7 +38,10 @@ def ours(work: Work, env: MakeEnv, seed: int, device: str, compile: bool) -> Non
         buffer=rl.ReplayBuffer(BUFFER_CAPACITY) if work.algorithm in ("dqn", "sac") else None,
         val_every=0,
     )
-    rl.make_trainer(accelerator=device, devices=1).fit(model, data)
+    trainer: Any = rl.make_trainer(accelerator=device, devices=1)
+    # MLflow would be imported by a thread during the first seconds of training. That is start-up, and is timed as such.
+    trainer.logger.store.connect()
+    trainer.fit(model, data)
 
 
 def stable_baselines(work: Work, env: MakeEnv, seed: int, device: str, package: str) -> None:
@@ -72,7 +75,8 @@ def torchrl(work: Work, env: MakeEnv, seed: int, device: str) -> None:
 
 
 RUNNERS: dict[str, Callable[..., None]] = {
-    "ours": partial(ours, compile=True),
+    "ours": partial(ours, compile="auto"),
+    "ours-compiled": partial(ours, compile=True),
     "ours-eager": partial(ours, compile=False),
     "sb3": partial(stable_baselines, package="stable_baselines3"),
     "sbx": partial(stable_baselines, package="sbx"),
