@@ -178,7 +178,7 @@ class DreamerV3(ReplayAlgorithm):
         terms = self.model_losses(batch, features, posterior, states.memory)
         surprise = sum(terms.values()).mean(1)  # type: ignore[union-attr]
         behaviour, returns, metrics = self.behaviour_losses(State(*(each.detach().flatten(0, 1) for each in states)))
-        terms |= {name: term.view(len(features), -1) for name, term in behaviour.items()}
+        terms |= {name: term.reshape(len(features), -1) for name, term in behaviour.items()}
         terms["replay_value"] = self.replay_value_loss(later(batch), features, returns.view(features.shape[:2]))
         losses = {name: weighted_mean(term.mean(1), batch) for name, term in terms.items()}
         weights = {"representation": self.representation_coef, "replay_value": self.replay_value_coef}
@@ -204,14 +204,17 @@ class DreamerV3(ReplayAlgorithm):
 
     @torch.no_grad()
     def imagine(self, state: State) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The actor's trajectories from states [starts]: features [starts, horizon + 1, size], actions and masks."""
+        """The actor's trajectories from states [starts]: features [horizon + 1, starts, size], actions and masks.
+
+        Time comes first, so that leaving out the last step copies nothing.
+        """
         world, features, actions, masks = self.world, [state.features], [], []
         for _ in range(self.horizon):
             masks.append(world.imagine_mask(features[-1]))
             actions.append(self.actor_critic.compute_actor(features[-1], masks[-1]).sample())
             state = world.rssm.imagine(state, world.embed_action(actions[-1]))
             features.append(state.features)
-        return torch.stack(features, 1), torch.stack(actions, 1), None if world.mask is None else torch.stack(masks, 1)  # type: ignore[arg-type]
+        return torch.stack(features), torch.stack(actions), None if world.mask is None else torch.stack(masks)  # type: ignore[arg-type]
 
     def behaviour_losses(self, starts: State) -> tuple[Tensors, Tensor, Tensors]:
         """The actor's and the critic's losses [starts, horizon], each start's return, and metrics.
@@ -224,16 +227,17 @@ class DreamerV3(ReplayAlgorithm):
         with torch.no_grad():
             continues, value = full_precision(world.continues(features))[..., 0].sigmoid(), network.bins.mean(logits)
             reward = world.bins.mean(full_precision(world.reward(features)))
-            returns, weight = imagined_return(reward, continues, value, self.td_lambda), continues[:, :-1].cumprod(1)
-            advantage = (returns - value[:, :-1]) / self.return_spread.clamp(min=1)
-        distribution = network.compute_actor(features[:, :-1], masks)
+            returns = imagined_return(reward.T, continues.T, value.T, self.td_lambda).T
+            weight, advantage = continues[:-1].cumprod(0), (returns - value[:-1]) / self.return_spread.clamp(min=1)
+        distribution = network.compute_actor(features[:-1], masks)
         entropy = distribution.entropy()
         losses = {
             "actor": weight * -(distribution.log_probs(actions).sum(-1) * advantage + self.entropy_coef * entropy),
-            "critic": weight * self.critic_error(logits[:, :-1], features[:, :-1], returns),
+            "critic": weight * self.critic_error(logits[:-1], features[:-1], returns),
         }
         metrics = {"train/entropy": entropy.mean(), "train/value": value.mean()}
-        return losses, returns[:, 0], metrics | {"train/return_spread": percentile_range(returns)}
+        metrics["train/return_spread"] = percentile_range(returns)
+        return {name: loss.T for name, loss in losses.items()}, returns[0], metrics
 
     def critic_error(self, logits: Tensor, features: Tensor, returns: Tensor) -> Tensor:
         """Cross-entropy towards the returns, plus that towards what the slow critic predicts."""

@@ -99,7 +99,10 @@ class RSSM(nn.Module):
 
     def _mixed(self, logits: Tensor) -> Tensor:
         """Probabilities [..., latents, classes], with a little of the uniform, so that no KL can be infinite."""
-        return (1 - UNIMIX) * full_precision(logits).unflatten(-1, self.shape).softmax(-1) + UNIMIX / self.shape[1]
+        logits = full_precision(logits).unflatten(-1, self.shape)
+        # A last axis shorter than a vector register is three times slower.
+        probabilities = logits.mT.softmax(-2).mT if self.shape[1] < 16 else logits.softmax(-1)
+        return (1 - UNIMIX) * probabilities + UNIMIX / self.shape[1]
 
     def prior(self, memory: Tensor) -> Tensor:
         return self._mixed(self.prior_logits(memory))

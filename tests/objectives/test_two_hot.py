@@ -39,3 +39,8 @@ def test_an_expectile_weighs_the_two_sides():
 def test_percentiles_are_torchs():
     values = torch.randn(7, 13)
     torch.testing.assert_close(percentiles(values, 0.05, 0.5, 1), values.quantile(torch.tensor([0.05, 0.5, 1])))
+
+
+def test_many_rows_have_the_means_that_each_has_alone():
+    bins, logits = TwoHot(11, 3, averages_symlog=False), torch.randn(3, 400, 11)
+    torch.testing.assert_close(bins.mean(logits), torch.stack([bins.mean(each) for each in logits]))
