@@ -42,13 +42,14 @@ def main() -> None:
     hits: list[list[bool]] = [[] for _ in range(AHEAD)]
     for seed in range(EPISODES):
         played = rollout(env, model.policy, max_steps=CONTEXT + AHEAD - 1, seed=seed, deterministic=False)
-        if len(played.observations) <= CONTEXT:
+        observations = [*played.observations, played.final_observation]
+        if len(observations) <= CONTEXT:
             continue
-        real, imagined = model.predict_open_loop(as_batch(model, played.observations, played.actions), CONTEXT)
+        real, imagined = model.predict_open_loop(as_batch(model, observations, played.actions), CONTEXT)
         grids = (each["observation"][0, CONTEXT:].view(-1, 100, 4) for each in (real, imagined))
         for tally, hit in zip(hits, torch.eq(*(grid[..., BALL].argmax(1) for grid in grids)).tolist(), strict=False):
             tally.append(hit)
-        if options.picture and len(played.observations) == CONTEXT + AHEAD:
+        if options.picture and len(observations) == CONTEXT + AHEAD:
             comparison(model.policy.spaces, real, imagined, CONTEXT).savefig(options.picture, dpi=90)
             options.picture = None
     for ahead, tally in enumerate(hits, 1):
