@@ -5,7 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from os import PathLike
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import torch
 from lightning import LightningModule
@@ -21,7 +21,7 @@ from rl_lightning.data.demonstrations.held_out import HeldOutEpisode
 from rl_lightning.data.evaluation import Episode, summarize
 from rl_lightning.data.layout import Experience
 from rl_lightning.data.module import EnvDataModule
-from rl_lightning.data.rounds import Round
+from rl_lightning.data.rounds import Round, Rounds
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
@@ -239,7 +239,7 @@ class Algorithm(LightningModule, ABC):
     # Training.
 
     def training_step(self, round: Round) -> None:
-        clock, rounds = self._data.clock, self.trainer.train_dataloader
+        clock, rounds = self._data.clock, cast(Rounds, self.trainer.train_dataloader)
         for each in [round] if self._is_watched else rounds.starting_with(round):
             self.steps = each.end
             self.learn(each)

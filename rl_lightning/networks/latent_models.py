@@ -108,7 +108,9 @@ class Ensemble(nn.Sequential):
 def two_of(values: Tensor, lots: Tensor) -> Tensor:
     """The two members [2, ...] of `values` [members, ...] with the highest `lots` [members, ...], which broadcast."""
     chosen = lots.topk(min(2, len(values)), 0).indices
-    return values.gather(0, chosen.view(*chosen.shape, *[1] * (values.ndim - chosen.ndim)).expand(-1, *values.shape[1:]))
+    return values.gather(
+        0, chosen.view(*chosen.shape, *[1] * (values.ndim - chosen.ndim)).expand(-1, *values.shape[1:])
+    )
 
 
 class LatentModel(nn.Module, ABC):

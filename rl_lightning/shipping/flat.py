@@ -67,7 +67,7 @@ class FlatPolicy(nn.Module):
         like = next(iter(columns.values()))
         columns["first"] = ~memory.pop(_STARTED, like.new_zeros(like.shape[0], dtype=torch.bool))
         action, kept = self.policy(columns, memory, deterministic=True)
-        outputs = {}
+        outputs: Tensors = {}
         for agent, vector in zip(self.agents, self._split(action), strict=True):
             outputs |= dict(zip(agent.action_names(), _decode(agent.action, vector), strict=True))
         outputs |= {NEXT_MEMORY + name: kept[name] for name in memory}

@@ -105,7 +105,9 @@ def _save(checkpoint: dict[str, Any], scratch: Path, trust: bool, overrides: dic
         loader_module=__name__,
         data_path=str(data),
         signature=infer_signature(example, served.predict(example)),
-        pip_requirements=[f"rl-lightning=={__version__}", f"torch=={version('torch').partition('+')[0]}"],
+        # Not this package by name: an index may hold a stranger's under it.
+        pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "lightning", "gymnasium")],
+        metadata={"rl_lightning": __version__},
     )
     return folder
 

@@ -186,7 +186,9 @@ def specialize(name: str, arguments: Sequence[Any]) -> Callable[..., Any]:
         return _torch_product if name == "mm" else partial(_add_product, _torch_product)
     if name == "expand" and min(arguments[1], default=0) >= 0:
         values, size = arguments[:2]
-        return np.ndarray.reshape if values.size == math.prod(size) else _expand if values.ndim else _fill
+        if values.size == math.prod(size):
+            return OPERATIONS["view"]
+        return _expand if values.ndim else _fill
     return OPERATIONS[name]
 
 

@@ -60,7 +60,7 @@ class Traced:
         hooks = [table for each in modules for table in (each._forward_hooks, each._forward_pre_hooks)]
         hooks += [each._backward_hooks for each in modules]
         self._tensors = [table for each in modules for table in (each._parameters, each._buffers) if table]
-        self._parts = [*hooks, *(each._modules for each in modules if each._modules)]
+        self._parts: list[Any] = [*hooks, *(each._modules for each in modules if each._modules)]
         self._settings = [(vars(each), name) for each in modules for name in _settings_of(each)]
         is_plain = all(weight.is_cpu and not weight._backward_hooks for weight in self._module.parameters())
         self._is_traceable = is_plain and not any(hooks) and all(map(_is_known, modules))
