@@ -53,6 +53,10 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def positive_fraction(name: str, value: Any) -> float:
+    return fraction(name, positive(name, value))
+
+
 def one_of(name: str, value: T, options: Iterable[Any]) -> T:
     options = list(options)
     if value not in options:

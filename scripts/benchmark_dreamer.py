@@ -59,7 +59,7 @@ def sheeprl(sizes: dict[str, Any], device: str) -> None:
 
     dreamer_v3.train = timed(dreamer_v3.train)
     width = sizes["hidden_sizes"][0]
-    world = {"stochastic_size": sizes["latents"], "discrete_size": sizes["classes"]}
+    world = {"stochastic_size": sizes["num_latents"], "discrete_size": sizes["num_classes"]}
     world |= {"recurrent_model.recurrent_state_size": sizes["recurrent_size"]}
     world |= {f"{part}_model.hidden_size": width for part in ("transition", "representation")}
     world |= {f"{part}_model.mlp_layers": 1 for part in ("reward", "discount")}

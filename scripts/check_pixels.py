@@ -18,13 +18,13 @@ MODEL = {
     "batch_size": 32,
     "n_obs_steps": 1,
     "hidden_sizes": [32, 64],
-    "level_features": 32,
+    "level_size": 32,
     "activation": "silu",
     "prediction": "velocity",
     "scaling": "standard",
     "action_origin": "agent_pos",
     "channels": [16, 32],
-    "keypoints": 16,
+    "num_keypoints": 16,
     "crop_fraction": 1.0,
 }
 

@@ -40,10 +40,10 @@ RUNS = {
     "qmix": f"--model qmix {TEAM}",
     "wqmix": f"--model wqmix --model.star_size 4 {TEAM}",
     "diffusion": f"--model diffusion {SHOWN} --model.batch_size 8 --model.horizon 4 --model.n_action_steps 3 "
-    "--model.level_features 4 --model.noise_levels 4 --model.prediction velocity --model.lr_warmup_steps 0",
+    "--model.level_size 4 --model.noise_levels 4 --model.prediction velocity --model.lr_warmup_steps 0",
     "dreamerv3": f"--model dreamerv3 {REPLAY} --model.replay_ratio 0.5 --model.sequence_length 4 --model.horizon 2 "
-    "--model.recurrent_size 8 --model.latents 2 --model.classes 2 --model.bins 21 --model.lr_warmup_updates 0 "
-    "--data.env Pendulum-v1 --data.buffer.capacity 50",
+    "--model.recurrent_size 8 --model.num_latents 2 --model.num_classes 2 --model.bins 21 "
+    "--model.lr_warmup_updates 0 --data.env Pendulum-v1 --data.buffer.capacity 50",
     "tdmpc": f"--model tdmpc {PLANS} {SHOWN} --data.offline_steps 16",
     "tdmpc2": f"--model tdmpc2 {PLANS} --model.bins 5 --data.env Pendulum-v1",
 }

@@ -29,12 +29,12 @@ DIFFUSION = {
     "batch_size": 4,
     "horizon": 4,
     "n_action_steps": 3,
-    "level_features": 4,
+    "level_size": 4,
     "kernel_size": 3,
     "noise_levels": 4,
     "prediction": "velocity",
     "channels": [4],
-    "keypoints": 2,
+    "num_keypoints": 2,
 }
 DREAMER = {
     "lr": 1e-3,
@@ -46,9 +46,9 @@ DREAMER = {
     "sequence_length": 2,
     "horizon": 1,
     "recurrent_size": 8,
-    "latents": 2,
-    "classes": 3,
-    "channels": 1,
+    "num_latents": 2,
+    "num_classes": 3,
+    "channel_multiplier": 1,
 }
 PLANNING = {
     "warmup_steps": 24,
@@ -62,7 +62,7 @@ PLANNING = {
     "num_elites": 2,
     "latent_size": 8,
     "encoder_size": 8,
-    "channels": 2,
+    "conv_size": 2,
     "num_critics": 3,
 }
 TEAM = {

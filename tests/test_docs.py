@@ -89,7 +89,7 @@ def run_a():
 
 @pages_with("bash")
 def test_commands_resolve(page, run_a, cli):
-    for line in re.findall(r"^rl-lightning (.*)", "".join(blocks(page, "bash")), re.MULTILINE):
+    for line in re.findall(r"^rl-lightning (?!sync|presets)(.*)", "".join(blocks(page, "bash")), re.MULTILINE):
         code, _, error = cli(f"{shlex.join(shlex.split(line, comments=True))} --print_config")
         assert code == 0, f"{line}: {error}"
 

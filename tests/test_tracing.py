@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
+from rl_lightning import ConfigError
 from rl_lightning.algorithms.stepping import Stepper
 from rl_lightning.policies.actor import Actor
 from rl_lightning.tracing import Traced, operations, traced
@@ -78,14 +80,40 @@ def test_a_replay_follows_new_values_weights_layers_and_hooks():
         torch.testing.assert_close(function({"x": torch.ones(1, 1)})["y"], network(torch.ones(1, 1)))
 
 
-def test_a_setting_that_a_callback_changes_takes_effect():
+@pytest.mark.parametrize("kind", [list, np.float32, torch.tensor])
+def test_a_setting_that_a_callback_changes_takes_effect(kind):
     class StopTheCritic(L.Callback):
+        values = iter(kind([0.25, 0.0, 0.0]))
+
         def on_train_batch_end(self, trainer, model, *args):
-            model.value_coef = 0.0
+            model.value_coef = next(self.values)
             self.gradient = model.policy.network.critic.head[0].bias.grad.item()
 
-    fit(small("ppo"), "CartPole-v1", 16, callbacks=[callback := StopTheCritic()])
+    fit(small("ppo"), "CartPole-v1", 24, callbacks=[callback := StopTheCritic()])
     assert callback.gradient == 0
+
+
+def test_a_weight_that_a_callback_hooks_or_freezes_is_noticed():
+    calls = []
+    hook = LambdaCallback(on_train_start=lambda _, model: next(model.parameters()).register_hook(calls.append))
+    fit(small("ppo"), "CartPole-v1", 16, callbacks=[hook])
+    assert len(calls) == 4
+    freeze = LambdaCallback(on_train_batch_end=lambda _, model, *rest: model.policy.network.actor.requires_grad_(False))
+    with pytest.raises(ConfigError, match="frozen during the fit"):
+        fit(small("ppo"), "CartPole-v1", 16, callbacks=[freeze])
+
+
+def test_a_recording_that_is_given_up_leaves_nothing_behind():
+    fit(model := small("ppo", encoder=nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))), "CartPole-v1", 16)
+    assert model.policy.network.actor.encoder.custom[1].num_batches_tracked == 4
+
+
+def test_shared_rounds_end_with_the_one_that_asks_to_stop():
+    def stop(trainer, model, optimizer):
+        trainer.should_stop = model.steps >= 104
+
+    trainer = fit(small("dqn"), "CartPole-v1", 100_000, callbacks=[LambdaCallback(on_before_optimizer_step=stop)])
+    assert trainer.global_step == 104
 
 
 def test_a_users_own_module_runs_its_python_at_every_step():
@@ -126,6 +154,8 @@ def test_stepping_directly_is_the_optimisers_own_step(make):
             step()
             if count == 3:
                 optimizer.load_state_dict(optimizer.state_dict())
+            if count == 1:
+                optimizer.state[weights[1]] |= {name: 2 * each for name, each in optimizer.state[weights[1]].items()}
         results.append((weights, optimizer.state_dict()["state"]))
     torch.testing.assert_close(*results)
 

@@ -5,7 +5,7 @@ model:
   init_args:
     batch_size: 64
     hidden_sizes: [512, 1024, 2048]
-    level_features: 128
+    level_size: 128
 data:
   env: pusht
   env_kwargs: {obs_type: pixels}

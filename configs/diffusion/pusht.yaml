@@ -8,7 +8,7 @@ model:
     batch_size: 64
     max_padding: 15
     hidden_sizes: [32, 64, 128]
-    level_features: 32
+    level_size: 32
     activation: silu
     prediction: velocity
     sampler: ddim

@@ -11,7 +11,7 @@ model:
     n_action_steps: 1
     max_padding: 3
     hidden_sizes: [32, 64]
-    level_features: 32
+    level_size: 32
     kernel_size: 3
     activation: silu
     prediction: velocity

@@ -29,11 +29,12 @@ from rl_lightning.policies.base import Policy
 from rl_lightning.runtime.checkpoint import KEY, AtomicCheckpointIO, read_checkpoint
 from rl_lightning.runtime.clock import show_steps
 from rl_lightning.runtime.config import describe_hparams, outermost_argument_names, run_config
+from rl_lightning.runtime.hooks import step_hooks, watches_rounds
 from rl_lightning.runtime.strategies import limit_threads
-from rl_lightning.runtime.support import step_hooks, watches_rounds
 
 # Compiling takes up to a minute, and saves about a millisecond an update.
 MIN_UPDATES_TO_COMPILE = 20_000
+DEFAULT_GAMMA = 0.99
 
 Owner = torch.nn.Module | torch.nn.Parameter
 
@@ -75,7 +76,7 @@ class Algorithm(LightningModule, ABC):
         lr: float = 3e-4,
         lr_schedule: Shape = "constant",
         lr_warmup_steps: int = 0,
-        gamma: float = 0.99,
+        gamma: float = DEFAULT_GAMMA,
         max_grad_norm: float | None = None,
         compile: bool | Literal["auto"] = "auto",
     ) -> None:
@@ -336,9 +337,9 @@ class Algorithm(LightningModule, ABC):
         model._take_weights(checkpoint)
         return model.to(map_location or "cpu")
 
-    def load_weights(self, path: str | PathLike[str]) -> None:
+    def load_weights(self, ckpt_path: str | PathLike[str]) -> None:
         """Take a checkpoint's networks and observation statistics, to fine-tune them in a new run."""
-        self._take_weights(read_checkpoint(path))
+        self._take_weights(read_checkpoint(ckpt_path))
 
     def _take_weights(self, checkpoint: dict[str, Any]) -> None:
         with randomness.forked(torch.device("cpu")):

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from rl_lightning import checks
-from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.algorithms.base import DEFAULT_GAMMA, Algorithm
+from rl_lightning.algorithms.requirements import require_continuous
 from rl_lightning.algorithms.schedules import Shape
 from rl_lightning.data.layout import Imitation
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
-from rl_lightning.networks.critics import follow, target_copy
 from rl_lightning.networks.denoiser import Denoiser
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.resnet import RESNET18, KeypointEncoder
 from rl_lightning.networks.scaler import Scaling
+from rl_lightning.networks.targets import follow, target_copy
 from rl_lightning.networks.unet import ConditionalUNet
 from rl_lightning.objectives.denoising import NoiseSchedule, Prediction, Sampler
 from rl_lightning.objectives.losses import masked_mean
@@ -46,7 +47,7 @@ class DiffusionPolicy(Algorithm):
             `n_action_steps - 1`.
         mask_padding: Leave repeated actions out of the loss.
         hidden_sizes: Widths of the U-Net's levels.
-        level_features: Size of the noise level's embedding.
+        level_size: Size of the noise level's embedding.
         kernel_size: Of the U-Net's convolutions.
         activation: Of the U-Net: mish, silu, relu, elu, gelu or tanh.
         noise_levels: Steps of the diffusion process.
@@ -61,13 +62,13 @@ class DiffusionPolicy(Algorithm):
         relative_observations: Keys that hold points in those units too, which are also shown as offsets.
         frame_differences: Also show how each vector changed from frame to frame.
         channels: Widths of the stages of each camera's ResNet. By default ResNet-18's.
-        keypoints: Points that spatial softmax finds in each image.
+        num_keypoints: Points that spatial softmax finds in each image.
         crop_fraction: The share of an image's sides to keep: at random in training, and otherwise in the centre.
         pretrained: ResNet-18 weights to start from: a file, or a hub id such as `timm/resnet18.a1_in1k`.
     """
 
     policy: DenoisingPolicy
-    bound_arguments = ("noise_levels", "prediction", "scaling", "action_origin", "relative_observations")
+    bound_arguments = ("activation", "noise_levels", "prediction", "scaling", "action_origin", "relative_observations")
 
     def __init__(
         self,
@@ -83,7 +84,7 @@ class DiffusionPolicy(Algorithm):
         max_padding: int | None = None,
         mask_padding: bool = False,
         hidden_sizes: Sequence[int] = (256, 512, 1024),
-        level_features: int = 256,
+        level_size: int = 256,
         kernel_size: int = 5,
         activation: str = "mish",
         noise_levels: int = 100,
@@ -97,12 +98,14 @@ class DiffusionPolicy(Algorithm):
         relative_observations: Sequence[str] = (),
         frame_differences: bool = False,
         channels: Sequence[int] | None = None,
-        keypoints: int = 32,
+        num_keypoints: int = 32,
         crop_fraction: float = 0.875,
         pretrained: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(lr=lr, lr_schedule=lr_schedule, lr_warmup_steps=lr_warmup_steps, **kwargs)
+        if self.gamma != DEFAULT_GAMMA:
+            raise ConfigError("DiffusionPolicy learns from no rewards, so gamma would do nothing. Leave it out.")
         self.batch_size = checks.count("batch_size", batch_size, maximum=checks.MAX_ROWS)
         self.weight_decay = checks.number("weight_decay", weight_decay, 0)
         self.horizon = checks.count("horizon", horizon, maximum=MAX_STEPS)
@@ -130,15 +133,15 @@ class DiffusionPolicy(Algorithm):
         self._unet = partial(
             ConditionalUNet,
             widths=widths,
-            level_size=checks.count("level_features", level_features, 2, checks.MAX_LAYER_WIDTH),
+            level_size=checks.count("level_size", level_size, 2, checks.MAX_LAYER_WIDTH),
             kernel=checks.odd("kernel_size", kernel_size),
             activation=activation,
         )
         self._camera = partial(
             KeypointEncoder,
             channels=checks.widths("channels", channels or RESNET18),
-            keypoints=checks.count("keypoints", keypoints, maximum=checks.MAX_LAYER_WIDTH),
-            crop_fraction=checks.fraction("crop_fraction", checks.positive("crop_fraction", crop_fraction)),
+            keypoints=checks.count("num_keypoints", num_keypoints, maximum=checks.MAX_LAYER_WIDTH),
+            crop_fraction=checks.positive_fraction("crop_fraction", crop_fraction),
             for_pretrained=pretrained is not None,
         )
         scaling = checks.one_of("scaling", scaling, get_args(Scaling))
@@ -151,11 +154,7 @@ class DiffusionPolicy(Algorithm):
         return replace(spaces, frame_stack=self.n_obs_steps, normalize_observations=False)
 
     def build(self, spaces: Spaces) -> None:
-        if spaces.team or spaces.action.sizes:
-            raise ConfigError(
-                f"DiffusionPolicy imitates one agent's continuous actions, not {spaces.action.space}. "
-                "DQN and QMIX learn discrete ones from demonstrations."
-            )
+        require_continuous(self, spaces)
         if spaces.frame_stack != self.n_obs_steps:
             raise ConfigError(f"The saved policy has an n_obs_steps of {spaces.frame_stack}. Keep it.")
         self.network = Denoiser(spaces, self._camera, partial(self._unet, spaces.action.size), *self._inputs)

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from rl_lightning import checks
 from rl_lightning.algorithms.off_policy import NStepAlgorithm, at, weighted_mean
+from rl_lightning.algorithms.requirements import require_one_agent
 from rl_lightning.algorithms.schedules import epsilon_schedule
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
-from rl_lightning.networks.critics import QNetwork, follow, target_copy
+from rl_lightning.networks.critics import QNetwork
 from rl_lightning.networks.distributions import masked
 from rl_lightning.networks.encoders import Tensors
+from rl_lightning.networks.targets import follow, target_copy
 from rl_lightning.policies.model_free import EpsilonGreedyPolicy
 
 
@@ -71,7 +73,7 @@ class DQN(NStepAlgorithm):
         self.double_q, self.dueling = double, dueling
 
     def build(self, spaces: Spaces) -> None:
-        self.require_one_agent(spaces)
+        require_one_agent(self, spaces)
         if spaces.action.size != 1 or spaces.action.num_continuous:
             raise ConfigError(
                 f"DQN chooses one Discrete action, but the env's action space is {spaces.action.space}. "

@@ -11,16 +11,17 @@ from torch import Tensor, nn
 from rl_lightning import checks, randomness
 from rl_lightning.algorithms.laprop import LaProp
 from rl_lightning.algorithms.off_policy import ReplayAlgorithm, at, later, weighted_mean
+from rl_lightning.algorithms.requirements import require_bounded, require_one_agent
 from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.layout import Replay, Window
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
-from rl_lightning.networks.critics import follow, target_copy
 from rl_lightning.networks.distributions import full_precision
 from rl_lightning.networks.dreamer import DreamerActorCritic, WorldModel
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.rssm import BLOCKS, State
+from rl_lightning.networks.targets import follow, target_copy
 from rl_lightning.objectives.losses import balanced_kl, percentile_range
 from rl_lightning.objectives.returns import imagined_return, lambda_return
 from rl_lightning.policies.dreamer import STATE_COLUMNS, DreamerPolicy
@@ -30,9 +31,9 @@ from rl_lightning.runtime.pictures import comparison, log_picture
 class Size(NamedTuple):
     recurrent_size: int
     hidden_sizes: Sequence[int]
-    latents: int
-    classes: int
-    channels: int
+    num_latents: int
+    num_classes: int
+    channel_multiplier: int
 
 
 SIZES = {
@@ -51,9 +52,9 @@ class DreamerV3(ReplayAlgorithm):
         size: The networks' sizes, from `tiny` for a laptop's CPU to the paper's `200M`. The next five override it.
         recurrent_size: The recurrent state's, a multiple of 8.
         hidden_sizes: Widths of the MLPs. The smaller networks have the first.
-        latents: Categorical variables in the state.
-        classes: Values that each takes.
-        channels: The convolutions are 2, 3, 4 and 4 times this wide.
+        num_latents: Categorical variables in the state.
+        num_classes: Values that each takes.
+        channel_multiplier: The convolutions are 2, 3, 4 and 4 times this wide.
         lr: Learning rate.
         lr_warmup_updates: Updates over which it first rises from zero.
         gamma: Discount per step.
@@ -74,7 +75,7 @@ class DreamerV3(ReplayAlgorithm):
     """
 
     policy: DreamerPolicy
-    bound_arguments = ("classes",)
+    bound_arguments = ("num_classes",)
 
     def __init__(
         self,
@@ -82,9 +83,9 @@ class DreamerV3(ReplayAlgorithm):
         size: Literal["tiny", "1M", "12M", "25M", "50M", "100M", "200M"] = "12M",
         recurrent_size: int | None = None,
         hidden_sizes: Sequence[int] | None = None,
-        latents: int | None = None,
-        classes: int | None = None,
-        channels: int | None = None,
+        num_latents: int | None = None,
+        num_classes: int | None = None,
+        channel_multiplier: int | None = None,
         lr: float = 4e-5,
         lr_warmup_updates: int = 1000,
         gamma: float = 1 - 1 / 333,
@@ -110,7 +111,7 @@ class DreamerV3(ReplayAlgorithm):
             "warmup_steps": warmup_steps,
         }
         super().__init__(lr=lr, gamma=gamma, batch_size=batch_size, compile=compile, **rounds, **kwargs)
-        given = recurrent_size, hidden_sizes, latents, classes, channels
+        given = recurrent_size, hidden_sizes, num_latents, num_classes, channel_multiplier
         usual = SIZES[checks.one_of("size", size, SIZES)]
         self.size = Size(*(default if own is None else own for own, default in zip(given, usual, strict=True)))  # type: ignore[arg-type]
         for name, value in self.size._asdict().items():
@@ -127,19 +128,14 @@ class DreamerV3(ReplayAlgorithm):
         self.free_nats = checks.number("free_nats", free_nats, 0)
         self.representation_coef = checks.number("representation_coef", representation_coef, 0)
         self.replay_value_coef = checks.number("replay_value_coef", replay_value_coef, 0)
-        self.tau = checks.fraction("tau", checks.positive("tau", tau))
+        self.tau = checks.positive_fraction("tau", tau)
         # A moving average of the gap between the returns' 5th and 95th percentiles.
         self.return_spread = nn.Buffer(torch.zeros(()))
         self._latest: Tensors | None = None
 
     def build(self, spaces: Spaces) -> None:
-        if spaces.team:
-            raise ConfigError("DreamerV3 is for one agent, and this env has several. Use QMIX or PPO.")
-        if spaces.action.unbounded:
-            raise ConfigError(
-                f"DreamerV3 needs two finite bounds on every action, and {', '.join(spaces.action.unbounded)} lacks "
-                "them. Bound the env's action space, or use PPO."
-            )
+        require_one_agent(self, spaces)
+        require_bounded(self, spaces)
         self.world = WorldModel(spaces, *self.size, self.bins)
         self.actor_critic = DreamerActorCritic(
             self.world.rssm.size, spaces.action.space, self.size.hidden_sizes, self.bins
@@ -194,7 +190,7 @@ class DreamerV3(ReplayAlgorithm):
         terms = {
             "observation": world.autoencoder.loss(features, seen),
             "reward": world.bins.loss(full_precision(world.reward(features)), batch["reward"][:, :-1]),
-            "continue": bce(full_precision(world.continues(features))[..., 0], goes_on),
+            "termination": bce(full_precision(world.continues(features))[..., 0], goes_on),
             "dynamics": dynamics,
             "representation": representation,
         }

@@ -12,7 +12,6 @@ from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.layout import Replay, Window
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import EncoderSpec, ObservationEncoder, Tensors
 from rl_lightning.objectives.returns import n_step_return
 
@@ -61,6 +60,8 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         activation: Activation of the MLPs: relu, tanh, elu, gelu, silu or mish.
     """
 
+    bound_arguments = ("activation",)
+
     def __init__(
         self,
         *,
@@ -94,10 +95,6 @@ class NStepAlgorithm(OffPolicyAlgorithm):
 
     def experience(self) -> Replay:
         return self.replay(Window(self.n_step + 1), default_buffer=partial(ReplayBuffer, capacity=1_000_000))
-
-    def require_one_agent(self, spaces: Spaces) -> None:
-        if spaces.team:
-            raise ConfigError(f"{type(self).__name__} is for one agent, and this env has several. Use QMIX or PPO.")
 
     def make_encoder(self, spaces: Spaces, hidden_sizes: Sequence[int] = ()) -> ObservationEncoder:
         return ObservationEncoder(spaces, hidden_sizes=hidden_sizes, **self.encoder_arguments)

@@ -47,6 +47,7 @@ class OnPolicyAlgorithm(Algorithm):
     """
 
     policy: ActorCriticPolicy
+    bound_arguments = ("activation", "bound_mean")
 
     def __init__(
         self,
@@ -158,8 +159,8 @@ class OnPolicyAlgorithm(Algorithm):
         value_loss = masked_mean((output.value - batch["target"]).square(), valid)
         entropy = masked_mean(output.distribution.entropy(), acted(batch))
         return policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy, {
-            "loss/policy": policy_loss,
-            "loss/value": value_loss,
+            "loss/actor": policy_loss,
+            "loss/critic": value_loss,
             "train/entropy": entropy,
             "train/explained_variance": explained_variance(batch["value"], batch["target"], valid),
         }

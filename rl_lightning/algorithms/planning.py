@@ -11,9 +11,9 @@ from torch import Tensor
 
 from rl_lightning import checks
 from rl_lightning.algorithms.off_policy import ReplayAlgorithm, at, weighted_mean
+from rl_lightning.algorithms.requirements import require_bounded
 from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.layout import Replay, Window
-from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.latent_models import LatentModel
@@ -34,12 +34,12 @@ class PlanningAlgorithm(ReplayAlgorithm):
         num_samples: Gaussian candidates in each iteration.
         num_policy_samples: Candidates that the learned policy proposes.
         num_elites: The best candidates, to which the Gaussian is refitted.
-        temperature: Elites are weighted by softmax(temperature × score).
+        temperature: Elites are weighted by softmax(temperature × score), as in the papers: higher is greedier.
         momentum: How much of its mean the Gaussian keeps in a refit.
         latent_size: Size of the model's state.
         hidden_sizes: Widths of the model's MLPs.
         encoder_size: Width of the layer that encodes vectors.
-        channels: Width of the convolutions that encode images.
+        conv_size: Width of the convolutions that encode images.
         image_shift: In training, images move at random by up to this many pixels.
         num_critics: Q networks in the ensemble.
         predict_termination: Learn where episodes end, and cut plans there. An env that never terminates needs none.
@@ -72,7 +72,7 @@ class PlanningAlgorithm(ReplayAlgorithm):
         temperature: float = 0.5,
         hidden_sizes: Sequence[int] = (512, 512),
         encoder_size: int = 256,
-        channels: int = 32,
+        conv_size: int = 32,
         num_critics: int = 5,
         predict_termination: bool = True,
         rho: float = 0.5,
@@ -90,24 +90,17 @@ class PlanningAlgorithm(ReplayAlgorithm):
         self.model_arguments: tuple[Any, ...] = (
             width("latent_size", latent_size),
             checks.widths("hidden_sizes", hidden_sizes),
-            (width("encoder_size", encoder_size), width("channels", channels), width("image_shift", image_shift, 0)),
+            (width("encoder_size", encoder_size), width("conv_size", conv_size), width("image_shift", image_shift, 0)),
             checks.count("num_critics", num_critics, 2, 256),
             predict_termination,
         )
-        self.tau, self.rho = checks.fraction("tau", checks.positive("tau", tau)), checks.fraction("rho", rho)
+        self.tau, self.rho = checks.positive_fraction("tau", tau), checks.fraction("rho", rho)
         self.consistency_coef = checks.number("consistency_coef", consistency_coef, 0)
         self.reward_coef = checks.number("reward_coef", reward_coef, 0)
         self.value_coef = checks.number("value_coef", value_coef, 0)
 
     def experience(self) -> Replay:
         return self.replay(Window(self.planner.horizon + 1), default_buffer=partial(ReplayBuffer, capacity=1_000_000))
-
-    def check_spaces(self, spaces: Spaces) -> None:
-        if spaces.team or spaces.action.sizes:
-            raise ConfigError(
-                f"{type(self).__name__} plans one agent's continuous actions, not {spaces.action.space}. "
-                "Use PPO, which takes any space."
-            )
 
     def initialize(self, demonstrations: Iterable[Tensors]) -> None:
         """Where actions have no bounds, plans keep within the demonstrations' range."""
@@ -123,11 +116,8 @@ class PlanningAlgorithm(ReplayAlgorithm):
         elif shown:
             seen = torch.stack(tuple(torch.cat(shown).cpu().aminmax(dim=0)))
             scaler.fit(torch.where(torch.from_numpy(actions.is_bounded), torch.tensor([[-1.0], [1.0]]), seen))
-        elif actions.unbounded:
-            raise ConfigError(
-                f"{type(self).__name__} needs two finite bounds on every action, and {', '.join(actions.unbounded)} "
-                "lacks them. Bound the env's action space, or give demonstrations, whose range then serves."
-            )
+        else:
+            require_bounded(self, self.policy.spaces, "give demonstrations, whose range then serves")
 
     def unroll(self, model: LatentModel, batch: Tensors) -> tuple[Tensor, Tensor]:
         """The latents [batch, horizon + 1, latent] that the first observation and the actions lead to, and those."""

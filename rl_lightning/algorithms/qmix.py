@@ -16,11 +16,11 @@ from rl_lightning.data.layout import Replay, Window
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
-from rl_lightning.networks.critics import follow, target_copy
 from rl_lightning.networks.distributions import masked
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.factored import AgentNetwork, FactoredQ
 from rl_lightning.networks.mixers import MonotonicMixer, SumMixer
+from rl_lightning.networks.targets import follow, target_copy
 from rl_lightning.objectives.losses import masked_mean
 from rl_lightning.objectives.returns import lambda_return
 from rl_lightning.policies.model_free import RecurrentAgentsPolicy

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from rl_lightning import checks
 from rl_lightning.algorithms.off_policy import NStepAlgorithm, at, weighted_mean
+from rl_lightning.algorithms.requirements import require_bounded, require_continuous
 from rl_lightning.algorithms.update import Loss
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.errors import ConfigError
-from rl_lightning.networks.critics import QEnsemble, follow, target_copy
+from rl_lightning.networks.critics import QEnsemble
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.heads import GaussianHead
+from rl_lightning.networks.targets import follow, target_copy
 from rl_lightning.policies.model_free import SquashedGaussianPolicy
 
 
@@ -57,7 +58,7 @@ class SAC(NStepAlgorithm):
             hidden_sizes=hidden_sizes,
             **kwargs,
         )
-        self.tau = checks.fraction("tau", checks.positive("tau", tau))
+        self.tau = checks.positive_fraction("tau", tau)
         self.num_critics = checks.count("num_critics", num_critics, maximum=256)
         self.entropy_coef = None if entropy_coef is None else checks.number("entropy_coef", entropy_coef, 0)
         self.target_entropy = None if target_entropy is None else checks.number("target_entropy", target_entropy)
@@ -65,18 +66,9 @@ class SAC(NStepAlgorithm):
         self.log_temperature = nn.Parameter(torch.tensor(math.log(initial)))
 
     def build(self, spaces: Spaces) -> None:
-        self.require_one_agent(spaces)
+        require_continuous(self, spaces)
+        require_bounded(self, spaces)
         actions = spaces.action
-        if actions.sizes:
-            raise ConfigError(
-                f"SAC chooses continuous actions, but the env's action space is {actions.space}. "
-                "Use PPO or A2C, which take any space, or DQN for a Discrete."
-            )
-        if actions.unbounded:
-            raise ConfigError(
-                f"SAC needs two finite bounds on every action, and {', '.join(actions.unbounded)} lacks them. "
-                "Bound the env's action space, or use PPO."
-            )
         encoder = self.make_encoder(spaces)
         head = GaussianHead(encoder.size, actions.size, self.hidden_sizes, self.activation, "conditioned")
         self.policy = SquashedGaussianPolicy(spaces, nn.Sequential(encoder, head))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer, RMSprop
 
 # So many steps that Adam's bias correction is 1.
@@ -18,16 +19,18 @@ class Stepper:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._state: dict[str, Any] | None = None
+        self._state: list[Tensor] = []
+        self._lists: list[Any] | None = None
 
     def __call__(self) -> None:
         optimizer = self._optimizer
         group = optimizer.param_groups[0]
-        # The first step makes the state, and loading a checkpoint replaces it.
-        if (state := optimizer.state.get(group["params"][0])) is not self._state:
-            self._state, self._lists = state, self._bind(group) if state else None
+        # The first step makes the state. A checkpoint or a callback may replace any of it.
+        if list(map(id, self._current_state())) != list(map(id, self._state)):
+            self._lists = self._bind(group)
+            self._state = self._current_state()
         has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        if not state or self._lists is None or has_hooks or len(optimizer.param_groups) > 1:
+        if self._lists is None or has_hooks or len(optimizer.param_groups) > 1:
             optimizer.step()
             return
         self._counts += 1
@@ -38,14 +41,17 @@ class Stepper:
         with torch.no_grad():
             kernel(group["params"], [weight.grad for weight in group["params"]], *self._lists, **settings)
 
+    def _current_state(self) -> list[Tensor]:
+        return [value for state in self._optimizer.state.values() for value in state.values()]
+
     def _bind(self, group: dict[str, Any]) -> list[Any] | None:
         """The kernel's arguments after the gradients, if it can stand in."""
         kind, weights = type(self._optimizer), group["params"]
         is_plain = all(each.is_cpu and each.requires_grad and each.is_contiguous() for each in weights)
         is_known = kind is RMSprop or (kind in (Adam, AdamW) and group["fused"])
-        if not is_plain or not is_known or any(map(group.get, _UNUSUAL)):
+        states = [self._optimizer.state.get(each, {}) for each in weights]
+        if not (is_plain and is_known and all(states)) or any(map(group.get, _UNUSUAL)):
             return None
-        states = [self._optimizer.state[each] for each in weights]
         # One vector behind every count, so that one addition moves them all.
         self._counts = torch.stack([state["step"] for state in states]).numpy()
         for state, count in zip(states, torch.from_numpy(self._counts), strict=True):

@@ -8,11 +8,12 @@ from torch import Tensor
 from rl_lightning import checks
 from rl_lightning.algorithms.off_policy import later
 from rl_lightning.algorithms.planning import PlanningAlgorithm
+from rl_lightning.algorithms.requirements import require_continuous
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.networks.critics import follow, target_copy
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.latent_models import ScalarModel, two_of
+from rl_lightning.networks.targets import follow, target_copy
 from rl_lightning.objectives.losses import expectile
 from rl_lightning.policies.planner import MIN_STD, PlanningPolicy
 
@@ -27,7 +28,7 @@ class TDMPC(PlanningAlgorithm):
     Args:
         expectile: V is this expectile of Q over the data's actions.
         advantage_scale: The policy imitates each action in proportion to exp(advantage_scale × advantage).
-        policy_coef: Weight of that loss.
+        actor_coef: Weight of that loss.
         uncertainty_penalty: Plans lose this many deviations of the Q ensemble at every step.
     """
 
@@ -49,7 +50,7 @@ class TDMPC(PlanningAlgorithm):
         max_grad_norm: float | None = 10.0,
         expectile: float = 0.9,
         advantage_scale: float = 3.0,
-        policy_coef: float = 0.5,
+        actor_coef: float = 0.5,
         uncertainty_penalty: float = 1.0,
         **kwargs: Any,
     ) -> None:
@@ -69,11 +70,11 @@ class TDMPC(PlanningAlgorithm):
         )
         self.expectile = checks.fraction("expectile", expectile)
         self.advantage_scale = checks.number("advantage_scale", advantage_scale, 0)
-        self.policy_coef = checks.number("policy_coef", policy_coef, 0)
+        self.actor_coef = checks.number("actor_coef", actor_coef, 0)
         self.uncertainty_penalty = checks.number("uncertainty_penalty", uncertainty_penalty, 0)
 
     def build(self, spaces: Spaces) -> None:
-        self.check_spaces(spaces)
+        require_continuous(self, spaces)
         self.online = ScalarModel(spaces, *self.model_arguments, self.uncertainty_penalty, MIN_STD)  # type: ignore[call-arg]
         self.target = target_copy(self.online)
         self.policy = PlanningPolicy(spaces, self.n_action_steps, self.online, self.planner, explores=False)
@@ -100,17 +101,17 @@ class TDMPC(PlanningAlgorithm):
         terms = {
             "consistency": (unrolled[:, 1:] - next_latents).square().mean(-1),
             "reward": (model.reward(latents, actions) - reward).square(),
-            "q": errors.square().sum(0),
+            "critic": errors.square().sum(0),
             "value": expectile(advantages, self.expectile),
-            "policy": imitation * (model.actor(latents.detach()) - actions).square().sum(-1) / self.planner.horizon,
+            "actor": imitation * (model.actor(latents.detach()) - actions).square().sum(-1) / self.planner.horizon,
         }
         losses = {name: self.sum_over_time(term, batch) for name, term in terms.items()}
         losses["termination"] = self.termination_loss(model, unrolled, batch)
         loss = (
             self.consistency_coef * losses["consistency"]
             + self.reward_coef * losses["reward"]
-            + self.value_coef * (losses["q"] + losses["value"])
-            + self.policy_coef * losses["policy"]
+            + self.value_coef * (losses["critic"] + losses["value"])
+            + self.actor_coef * losses["actor"]
             + losses["termination"]
         )
         metrics = {"td_error": errors[..., 0].abs().mean(0), "train/q": values[..., 0].mean()}

@@ -9,14 +9,15 @@ from torch import Tensor, nn
 from rl_lightning import checks
 from rl_lightning.algorithms.off_policy import later
 from rl_lightning.algorithms.planning import PlanningAlgorithm
+from rl_lightning.algorithms.requirements import require_continuous
 from rl_lightning.algorithms.update import Loss
 from rl_lightning.data.layout import Replay
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
-from rl_lightning.networks.critics import follow, target_copy
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.latent_models import CategoricalModel, Ensemble
+from rl_lightning.networks.targets import follow, target_copy
 from rl_lightning.objectives.losses import percentile_range
 from rl_lightning.policies.planner import PlanningPolicy
 
@@ -83,7 +84,7 @@ class TDMPC2(PlanningAlgorithm):
         return replace(super().experience(), catch_up=True)
 
     def build(self, spaces: Spaces) -> None:
-        self.check_spaces(spaces)
+        require_continuous(self, spaces)
         self.online = CategoricalModel(spaces, *self.model_arguments, self.bins, self.dropout)  # type: ignore[call-arg]
         self.target = target_copy(self.online.q)
         self.policy = PlanningPolicy(spaces, self.n_action_steps, self.online, self.planner, explores=True)
@@ -118,14 +119,14 @@ class TDMPC2(PlanningAlgorithm):
         terms = {
             "consistency": (latents[:, 1:] - next_latents).square().mean(-1),
             "reward": model.bins.loss(model.reward_logits(latents[:, :-1], actions), reward),
-            "q": model.bins.loss(logits, targets).mean(0),
+            "critic": model.bins.loss(logits, targets).mean(0),
         }
         losses = {name: self.sum_over_time(term, batch) / self.planner.horizon for name, term in terms.items()}
         losses["termination"] = self.termination_loss(model, latents, batch)
         loss = (
             self.consistency_coef * losses["consistency"]
             + self.reward_coef * losses["reward"]
-            + self.value_coef * losses["q"]
+            + self.value_coef * losses["critic"]
             + losses["termination"]
         )
         values = model.bins.mean(logits[:, :, 0].detach())

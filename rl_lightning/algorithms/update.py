@@ -111,6 +111,8 @@ class Update:
 
     def _differentiate(self, batch: Tensors) -> Tensors:
         """Fill the gradient buffer. Returns the metrics, with a vector of gradient norm, loss and scalar metrics."""
+        if not all(weight.requires_grad for weight in self._parameters):
+            raise ConfigError("A parameter was frozen during the fit. Freeze it before, or fit again from there.")
         loss, metrics = self._loss(batch)
         gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
         parts = [torch.zeros_like(p) if g is None else g for p, g in zip(self._parameters, gradients, strict=True)]

@@ -8,9 +8,9 @@ from torch import Tensor
 from rl_lightning import checks
 from rl_lightning.algorithms.qmix import QMIX
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.networks.critics import follow, target_copy
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.factored import WQMIXNetwork
+from rl_lightning.networks.targets import follow, target_copy
 from rl_lightning.objectives.losses import masked_mean
 
 

@@ -20,6 +20,7 @@ COMMANDS = {
     "report": "Compare MLflow runs: learning curves, and interquartile means with intervals.",
     "export": "Write a checkpoint's policy as ONNX, or log it as an MLflow model.",
     "collect": "Record a policy's episodes as a Minari dataset.",
+    "sync": "Send to MLflow what runs could not send while it was down.",
     "presets": "List the tuned configs that --config takes by name.",
 }
 
@@ -65,6 +66,8 @@ def _run(command: str = "--help", *argv: str) -> None:
         print(f"rl-lightning {__version__}")
     elif command == "presets":
         print(describe_presets())
+    elif command == "sync":
+        import_module(f"{__name__}.sync").main(argv)
     elif command in COMMANDS:
         arguments = read_arguments(argv)
         from rl_lightning.cli.training import TrainingCLI, without_banners

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from rl_lightning.cli.arguments import Arguments
+from rl_lightning.cli.options import describe_command
 from rl_lightning.cli.plan import Plan
 from rl_lightning.cli.recipes import build
-from rl_lightning.cli.training import describe_command
 from rl_lightning.data.demonstrations.collecting import collect
 from rl_lightning.errors import ConfigError
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from rl_lightning.cli.arguments import Arguments
+from rl_lightning.cli.options import describe_command
 from rl_lightning.cli.plan import Plan
 from rl_lightning.cli.recipes import build
-from rl_lightning.cli.training import describe_command
 from rl_lightning.errors import ConfigError
 from rl_lightning.shipping.mlflow_model import log_policy
 from rl_lightning.shipping.onnx_export import export_onnx

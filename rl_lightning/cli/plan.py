@@ -33,7 +33,7 @@ class Start:
 
     Args:
         ckpt_path: The checkpoint to resume or evaluate. Its config applies, except where you set a value.
-        init_from: A checkpoint whose weights start a new run (fit only).
+        init_from: A checkpoint whose weights start a new run (fit and sweep).
         trust_checkpoint: Let the checkpoint import and call the code that it names.
     """
 
@@ -70,9 +70,9 @@ class Plan:
         start_keys = [each.name for each in fields(Start)]
         given = entries(layers, "")
         self.start: Start = resolver.call(Start, {key: given[key] for key in start_keys if key in given}, "").make()
-        if self.start.init_from and (self.start.ckpt_path or command != "fit"):
+        if self.start.init_from and (self.start.ckpt_path or command not in ("fit", "sweep")):
             raise ConfigError(
-                "--init_from starts a new run: use it with fit, and without --ckpt_path, which continues one."
+                "--init_from starts a new run: use it with fit or sweep, and without --ckpt_path, which continues one."
             )
         if path := self.start.ckpt_path or self.start.init_from:
             self.saved = SavedRun(path, layers, self.start.trust_checkpoint)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 from rl_lightning.cli.arguments import Arguments
+from rl_lightning.cli.options import print_options
 from rl_lightning.cli.resolver import Resolver, entries
-from rl_lightning.cli.training import print_options
 from rl_lightning.errors import ConfigError
 from rl_lightning.runtime.tracking.store import Store
 from rl_lightning.studies.report import Report
@@ -23,8 +23,8 @@ class Comparison:
         sweep: Only the runs of the sweeps with these names.
         filter: Only the runs that match this MLflow search, such as "tags.group = 'critic'".
         metric: A figure of validation and test, such as return, success or loss.
-        score: Score each run's latest test, or its last validation. `auto` takes the test if all runs have one.
-        ranges: By task, the scores that count as 0 and 1 across tasks. By default its worst and best seed.
+        stage: Score each run's latest test, or its last validation. `auto` takes the test if all runs have one.
+        ranges: By task, the scores that count as 0 and 1 across tasks. By default its lowest and highest seed.
         output: The folder for report.md, scores.csv, curves.csv and curves.png, which replace earlier ones.
     """
 
@@ -32,7 +32,7 @@ class Comparison:
     sweep: list[str] | None = None
     filter: str = ""
     metric: str = "return"
-    score: Literal["auto", "test", "last"] = "auto"
+    stage: Literal["auto", "test", "val"] = "auto"
     ranges: dict[str, list[float]] | None = None
     output: str = "report"
 
@@ -51,7 +51,7 @@ def run(arguments: Arguments) -> None:
     store, metric = Store(), options.metric.removeprefix("val/").removeprefix("test/")
     if not (runs := read_runs(store, options.experiment or (), options.filter, options.sweep or (), metric)):
         raise ConfigError(f"No training run in {store} matches. Check --experiment, --sweep and --filter.")
-    report, folder = Report(group_runs(runs), metric, options.score, options.ranges or {}), Path(options.output)
+    report, folder = Report(group_runs(runs), metric, options.stage, options.ranges or {}), Path(options.output)
     try:
         report.write(folder.expanduser())
     except OSError as error:

@@ -13,10 +13,10 @@ from filelock import FileLock, Timeout
 
 from rl_lightning import checks
 from rl_lightning.cli.arguments import Arguments
+from rl_lightning.cli.options import describe_command
 from rl_lightning.cli.plan import MAX_SEED, Plan
 from rl_lightning.cli.recipes import build
 from rl_lightning.cli.resolver import entries
-from rl_lightning.cli.training import describe_command
 from rl_lightning.cli.values import Value
 from rl_lightning.errors import ConfigError, RLLightningError
 from rl_lightning.naming import import_extra

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from jsonargparse import ArgumentParser
 from lightning import Trainer, seed_everything
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
@@ -14,13 +13,13 @@ from rl_lightning.algorithms import ALGORITHMS
 from rl_lightning.cli import COMMANDS
 from rl_lightning.cli.arguments import Arguments
 from rl_lightning.cli.classes import parameters
+from rl_lightning.cli.options import USAGE
 from rl_lightning.cli.plan import Plan, Start, run_parameters
 from rl_lightning.cli.recipes import build
 from rl_lightning.data.module import EnvDataModule
 from rl_lightning.runtime.trainer import make_trainer
 from rl_lightning.yaml_text import write_yaml
 
-_USAGE = "%(prog)s [--config PRESET_OR_FILE] [--KEY VALUE ...]"
 _BANNER_LOGGERS = ("fabric.utilities.rank_zero", "pytorch.utilities.rank_zero", "pytorch.accelerators.cuda")
 _BANNERS = (
     "GPU available",
@@ -51,23 +50,6 @@ def without_banners() -> Iterator[None]:
             logger.removeFilter(is_news)
 
 
-def print_options(command: str, options: type, from_checkpoint: bool = False) -> None:
-    parser = ArgumentParser(prog=f"rl-lightning {command}", usage=_USAGE, description=COMMANDS[command])
-    parser.add_class_arguments(options)
-    if from_checkpoint:
-        parser.add_class_arguments(Start, skip={"init_from"})
-    parser.print_help()
-
-
-def describe_command(plan: Plan, arguments: Arguments) -> bool:
-    """For a command with options of its own: answer --help or --print_config, and say whether one was asked."""
-    if arguments.help is not None:
-        print_options(plan.command, type(plan.options), from_checkpoint=plan.command != "sweep")
-    elif arguments.print_config:
-        print(write_yaml(vars(plan.options) | plan.places() | plan.config()), end="")
-    return arguments.help is not None or arguments.print_config
-
-
 class TrainingCLI(LightningCLI):
     """LightningCLI's keys, help and hooks over our own merge of flags, files and checkpoints (see `Plan`)."""
 
@@ -80,7 +62,7 @@ class TrainingCLI(LightningCLI):
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
         parser = self.parser_class(
             prog=f"rl-lightning {self.command}",
-            usage=_USAGE,
+            usage=USAGE,
             description=f"{COMMANDS[self.command]} Configs and flags apply from left to right.",
             **kwargs,
         )

@@ -141,7 +141,7 @@ class Collector:
         elif replayed.all():
             cause = "replaying their seeds and actions led to other observations"
         else:
-            cause = "replay_episodes is off, or an episode is too long or does not replay"
+            cause = "replay_on_resume is off, or an episode is too long or does not replay"
         warnings.warn(
             f"The envs cannot be restored mid-episode: {cause}. Their open episodes are closed as truncated, "
             "so the run continues, but not exactly as it would have.",

@@ -69,7 +69,7 @@ class EnvDataModule(LightningDataModule):
         normalize_rewards: Learn from rewards scaled by the running deviation of the return.
         clip_rewards: Learn from the sign of each reward. Reported returns are always raw.
         buffer: The replay buffer of an off-policy algorithm. Each has a default.
-        replay_episodes: On resume, bring envs back mid-episode by replaying their actions. Switch it off for
+        replay_on_resume: On resume, bring envs back mid-episode by replaying their actions. Switch it off for
             real hardware.
         demonstrations: A Diffusion Policy zarr, a LeRobot dataset or its hub id, or a Minari dataset.
         offline_steps: Updates on demonstrations alone that an off-policy algorithm starts with.
@@ -122,7 +122,7 @@ class EnvDataModule(LightningDataModule):
         normalize_rewards: bool = False,
         clip_rewards: bool | None = None,
         buffer: ReplayBuffer | None = None,
-        replay_episodes: bool = True,
+        replay_on_resume: bool = True,
         demonstrations: str | PathLike[str] | None = None,
         offline_steps: int = 0,
         demo_ratio: float | None = None,
@@ -165,7 +165,7 @@ class EnvDataModule(LightningDataModule):
         self.drop_observations = drop_observations or []
         self.normalize_observations, self.normalize_rewards = normalize_observations, normalize_rewards
         self.clip_rewards = atari if clip_rewards is None else clip_rewards
-        self.buffer, self.replay_episodes = buffer, replay_episodes
+        self.buffer, self.replay_on_resume = buffer, replay_on_resume
         self.num_eval_envs = _optional_count("num_eval_envs", num_eval_envs, 1, MAX_ENVS)
         self.eval_deterministic = eval_deterministic
         self.eval_max_steps = checks.count("eval_max_steps", eval_max_steps)
@@ -175,7 +175,7 @@ class EnvDataModule(LightningDataModule):
         self.info_metrics = info_metrics or {}
         for key, reduction in self.info_metrics.items():
             checks.one_of(f"info_metrics.{key}", reduction, REDUCTIONS)
-            if key in ("return", "length", "episode", "seed"):
+            if key in ("return", "length", "loss", "episode", "seed"):
                 raise ConfigError(f"info_metrics cannot use the name {key!r}, which is taken. Rename it in the env.")
         self.seed = _optional_count("seed", seed, 0)
 
@@ -298,7 +298,7 @@ class EnvDataModule(LightningDataModule):
 
     def _start_training_envs(self) -> None:
         envs = self._train_envs = self._start(
-            self._recipe, self._wanted_envs, self.num_env_workers, self.replay_episodes
+            self._recipe, self._wanted_envs, self.num_env_workers, self.replay_on_resume
         )
         if self.num_envs not in (None, envs.num_envs):
             raise ConfigError(f"num_envs is {self.num_envs}, but the vector env has {envs.num_envs}. Leave it out.")

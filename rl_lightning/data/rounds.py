@@ -1,4 +1,4 @@
-"""The training loader. One batch of Lightning's is one round: some steps, then the updates that they earn."""
+"""The training loader. It hands out rounds: some steps, then the updates that they earn."""
 
 import time
 from collections.abc import Iterator
@@ -61,7 +61,7 @@ class Rounds:
         """That round, and as many more as fit in a moment, for as long as the Trainer has nothing to do between."""
         clock, deadline = self._clock, time.perf_counter() + _SHARED_SECONDS
         yield round
-        while clock.steps_left and not (clock.log_due or clock.validation_due) and time.perf_counter() < deadline:
+        while clock.steps_left and not clock.needs_trainer and time.perf_counter() < deadline:
             yield self._collect()
 
     def _collect(self) -> Round:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rl_lightning.envs.making import EnvRecipe, locate, start_envs
-from rl_lightning.errors import ConfigError, RLLightningError
+from rl_lightning.errors import ConfigError, RLLightningError, first_line
 
 _DEFAULT_RATE = 30
 
@@ -49,7 +49,7 @@ class Camera:
         try:
             frame = self.envs.call("render")[0]
         except Exception as error:
-            reason = str(error).partition("\n")[0].rstrip(".") or "it has no render()"
+            reason = first_line(error) or "it has no render()"
             raise ConfigError(f"The env cannot render ({reason}). Mend that, or leave video off.") from error
         frame = np.asarray(frame[0] if isinstance(frame, list | tuple) and np.ndim(frame[0]) == 3 else frame)
         if frame.ndim not in (2, 3) or frame.dtype.kind not in "biuf":

@@ -1,8 +1,6 @@
 """Action-value networks."""
 
-import copy
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +8,6 @@ from torch import Tensor, nn
 from rl_lightning.networks.distributions import full_precision
 from rl_lightning.networks.encoders import ObservationEncoder, Tensors
 from rl_lightning.networks.layers import EnsembleMLP
-
-M = TypeVar("M", bound=nn.Module)
 
 
 class QNetwork(nn.Module):
@@ -50,16 +46,3 @@ class QEnsemble(nn.Module):
 
     def forward(self, observation: Tensors, action: Tensor) -> Tensor:
         return full_precision(self.critics(torch.cat([self.encoder(observation), action], -1))).squeeze(-1)
-
-
-def target_copy(network: M) -> M:
-    """A copy that gradients never reach."""
-    return copy.deepcopy(network).requires_grad_(False)
-
-
-@torch.no_grad()
-def follow(target: nn.Module, online: nn.Module, rate: float = 1.0) -> None:
-    """Move a target network towards the online one. A rate of 1 copies it."""
-    torch._foreach_lerp_(list(target.parameters()), list(online.parameters()), rate)
-    for own, theirs in zip(target.buffers(), online.buffers(), strict=True):
-        own.copy_(theirs)

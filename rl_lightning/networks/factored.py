@@ -94,7 +94,7 @@ class WQMIXNetwork(nn.Module):
     Args:
         num_agents: Slots in the team.
         observation: The size of an agent's observation vector, or an agent's `Spaces`.
-        state_size: The size of the global state.
+        global_state_size: The size of the global state.
         num_actions: An agent's choices, unless `Spaces` were given.
         hidden_sizes: Widths of each agent network's MLP.
         mixer_size: The monotonic mixer's width.
@@ -106,7 +106,7 @@ class WQMIXNetwork(nn.Module):
         self,
         num_agents: int,
         observation: int | Spaces,
-        state_size: int,
+        global_state_size: int,
         num_actions: int = 0,
         hidden_sizes: Sequence[int] = (64,),
         mixer_size: int = 32,
@@ -117,5 +117,5 @@ class WQMIXNetwork(nn.Module):
         if not isinstance(observation, Spaces):
             observation = Spaces.of(Box(-np.inf, np.inf, (observation,)), Discrete(num_actions))
         first, second = (AgentNetwork(observation, hidden_sizes, **encoder_arguments) for _ in range(2))
-        self.monotonic = FactoredQ(first, MonotonicMixer(num_agents, state_size, mixer_size))
-        self.star = FactoredQ(second, MixerStar(num_agents, state_size, star_size))
+        self.monotonic = FactoredQ(first, MonotonicMixer(num_agents, global_state_size, mixer_size))
+        self.star = FactoredQ(second, MixerStar(num_agents, global_state_size, star_size))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,6 @@ from rl_lightning.networks.distributions import ActionDistribution, Categoricals
 from rl_lightning.networks.layers import MLP
 
 StdMode = Literal["independent", "conditioned", "fixed"]
-STD_MODES = ("independent", "conditioned", "fixed")
 
 
 class GaussianHead(nn.Module):
@@ -36,7 +35,7 @@ class GaussianHead(nn.Module):
         bound_mean: bool = False,
     ) -> None:
         super().__init__()
-        self.conditioned = checks.one_of("std_mode", std_mode, STD_MODES) == "conditioned"
+        self.conditioned = checks.one_of("std_mode", std_mode, get_args(StdMode)) == "conditioned"
         self.bound_mean = bound_mean
         self.mlp = MLP(inputs, hidden_sizes, activation, 2 * size if self.conditioned else size)
         if initial_std is None:

@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 from rl_lightning.networks.layers import MLP
 
+_HYPERNETWORK_WIDTH = 64
+
 
 class SumMixer(nn.Module):
     """Value decomposition (Sunehag et al., 2018, arXiv:1706.05296): Q_tot = Σ q."""
@@ -20,12 +22,12 @@ class MonotonicMixer(nn.Module):
     It never falls as a utility rises, so each agent's best action is part of the team's best.
     """
 
-    def __init__(self, num_agents: int, state_size: int, width: int = 32, hypernetwork_width: int = 64) -> None:
+    def __init__(self, num_agents: int, global_state_size: int, width: int = 32) -> None:
         super().__init__()
-        self.first_weights = MLP(state_size, [hypernetwork_width], "relu", num_agents * width)
-        self.first_bias = nn.Linear(state_size, width)
-        self.second_weights = MLP(state_size, [hypernetwork_width], "relu", width)
-        self.value = MLP(state_size, [width], "relu", 1)
+        self.first_weights = MLP(global_state_size, [_HYPERNETWORK_WIDTH], "relu", num_agents * width)
+        self.first_bias = nn.Linear(global_state_size, width)
+        self.second_weights = MLP(global_state_size, [_HYPERNETWORK_WIDTH], "relu", width)
+        self.value = MLP(global_state_size, [width], "relu", 1)
 
     def forward(self, utilities: Tensor, global_state: Tensor) -> Tensor:
         weights = self.first_weights(global_state).abs().unflatten(-1, (utilities.shape[-1], -1))
@@ -36,10 +38,10 @@ class MonotonicMixer(nn.Module):
 class MixerStar(nn.Module):
     """Weighted QMIX's unrestricted mixer (Rashid et al., 2020, arXiv:2006.10800): Q* = MLP([s, q]) + V(s)."""
 
-    def __init__(self, num_agents: int, state_size: int, width: int = 256) -> None:
+    def __init__(self, num_agents: int, global_state_size: int, width: int = 256) -> None:
         super().__init__()
-        self.joint = MLP(state_size + num_agents, [width] * 3, "relu", 1)
-        self.value = MLP(state_size, [width], "relu", 1)
+        self.joint = MLP(global_state_size + num_agents, [width] * 3, "relu", 1)
+        self.value = MLP(global_state_size, [width], "relu", 1)
 
     def forward(self, utilities: Tensor, global_state: Tensor) -> Tensor:
         return (self.joint(torch.cat([global_state, utilities], -1)) + self.value(global_state)).squeeze(-1)

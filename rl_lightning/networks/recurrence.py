@@ -24,7 +24,8 @@ class Recurrence(nn.Module):
             state = state if first is None else state.masked_fill(first.unsqueeze(-1), 0)
             state = self.cell(inputs.flatten(0, -2), state.flatten(0, -2)).view(state.shape).to(state.dtype)
             return state, state
-        if inputs.is_cpu and not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu"):
+        is_plain = inputs.is_cpu and not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
+        if is_plain and not (self.cell._forward_hooks or self.cell._forward_pre_hooks):
             return self._run_as_one_operation(inputs, state, first)
         outputs = []
         for time, step in enumerate(inputs.unbind(1)):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_lightning.errors import ConfigError
+from rl_lightning.errors import ConfigError, first_line
 
 RESNET18 = (64, 128, 256, 512)
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -90,7 +90,7 @@ def _read_weights(source: str) -> dict[str, Tensor]:
             f"pretrained needs the demonstrations extra ({error}): pip install '.[demonstrations]'"
         ) from None
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = first_line(error)
         raise ConfigError(
             f"Cannot read the pretrained weights {source}: {cause}. Give a file, or a hub model's id."
         ) from None

@@ -43,9 +43,9 @@ def expectile(difference: Tensor, level: float) -> Tensor:
     return torch.where(difference > 0, level, 1 - level) * difference.square()
 
 
-def percentile_range(values: Tensor, low: float = 0.05, high: float = 0.95) -> Tensor:
-    """The gap between two percentiles of all the values."""
-    return torch.diff(percentiles(values, low, high))[0]
+def percentile_range(values: Tensor) -> Tensor:
+    """The gap between the 5th and the 95th percentile of all the values."""
+    return torch.diff(percentiles(values, 0.05, 0.95))[0]
 
 
 def percentiles(values: Tensor, *levels: float) -> Tensor:

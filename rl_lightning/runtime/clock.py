@@ -99,6 +99,11 @@ class StepClock:
         if not self.steps_left:
             self.stop()
 
+    @property
+    def needs_trainer(self) -> bool:
+        """The Trainer has something to do after the current round."""
+        return self.log_due or self.validation_due or self._trainer.should_stop
+
     def stop(self) -> None:
         self._trainer.should_stop = True
 

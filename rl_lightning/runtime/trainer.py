@@ -16,9 +16,9 @@ from rl_lightning.runtime.keeper import RunKeeper
 from rl_lightning.runtime.progress import StepProgressBar
 from rl_lightning.runtime.resources import Resources
 from rl_lightning.runtime.tracking import MLflowLogger
+from rl_lightning.runtime.tracking.logger import DEFAULT_EXPERIMENT
 from rl_lightning.runtime.video import VideoRecorder
 
-_DEFAULT_EXPERIMENT = "rl-lightning"
 _SAVED = ("accelerator", "devices", "num_nodes", "precision")
 
 
@@ -26,7 +26,7 @@ def make_trainer(
     run_dir: str | PathLike[str] | None = None,
     *,
     name: str | None = None,
-    experiment: str = _DEFAULT_EXPERIMENT,
+    experiment: str = DEFAULT_EXPERIMENT,
     tags: dict[str, Any] | None = None,
     monitor: str | None = None,
     monitor_mode: Literal["max", "min"] | None = None,
@@ -73,7 +73,7 @@ def make_trainer(
     barebones = trainer_kwargs.get("barebones", False)
     if trainer_kwargs.get("logger") in (None, True) and not barebones:
         trainer_kwargs["logger"] = MLflowLogger(name, experiment, tags)
-    elif tags or experiment != _DEFAULT_EXPERIMENT:
+    elif tags or experiment != DEFAULT_EXPERIMENT:
         raise ConfigError("experiment and tags belong to the default MLflow logger. Set them on your own logger.")
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     if trainer_kwargs.get("enable_progress_bar") is not False and not has_bar and not barebones:

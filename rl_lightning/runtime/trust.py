@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rl_lightning.algorithms import ALGORITHMS
+from rl_lightning.networks.encoders import ENCODERS
 
 _BUFFERS = ("ReplayBuffer", "ReservoirReplayBuffer", "PrioritizedReplayBuffer")
 _OURS = {
     "model": set(ALGORITHMS.values()),
-    "model.init_args.encoder": {"auto", "mlp", "conv", "impala"},
+    "model.init_args.encoder": set(ENCODERS),
     "data.buffer": {f"rl_lightning.{name}" for name in _BUFFERS},
 }
 # Where plain text can be an import path.

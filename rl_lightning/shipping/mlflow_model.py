@@ -15,7 +15,7 @@ from rl_lightning import __version__
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Columns
-from rl_lightning.errors import ConfigError, ExportError
+from rl_lightning.errors import ConfigError, ExportError, first_line
 from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from rl_lightning.runtime.tracking import MLflowLogger
 from rl_lightning.runtime.tracking.store import KEY_TAG, without_secrets
@@ -79,7 +79,7 @@ def log_policy(
         try:
             return _upload(folder, tracker, register, checkpoint[KEY]["steps"])
         except Exception as error:
-            reason = without_secrets(str(error)).partition("\n")[0].rstrip(".")
+            reason = without_secrets(first_line(error))
             raise ExportError(f"MLflow at {tracker.store} did not take the model: {reason}.") from error
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning.envs.observations import Columns
-from rl_lightning.errors import ExportError
+from rl_lightning.errors import ExportError, first_line
 from rl_lightning.naming import import_extra
 from rl_lightning.policies.base import Policy
 from rl_lightning.policies.diffusion import DenoisingPolicy
@@ -25,7 +25,7 @@ MAX_SAMPLING_STEPS = 20
 _OTHERWISE = "It can still be shipped with --format mlflow."
 
 
-def export_onnx(policy: Policy, path: str | PathLike[str]) -> dict[str, str]:
+def export_onnx(policy: Policy, output: str | PathLike[str]) -> dict[str, str]:
     """Write a policy's best actions as an ONNX graph, once onnxruntime has been seen to take the same ones.
 
     Returns each input's and output's dtype and shape by name, such as `"float32[batch, 4]"`.
@@ -50,7 +50,7 @@ def export_onnx(policy: Policy, path: str | PathLike[str]) -> dict[str, str]:
     except Exception as error:
         raise ExportError(f"{type(policy).__name__} cannot go to ONNX: {_cause(error)}. {_OTHERWISE}") from error
     check_against_policy(flat, lambda given: dict(zip(outputs, session.run(None, given), strict=True)))
-    write_atomically(Path(path).expanduser(), lambda file: file.write(graph))
+    write_atomically(Path(output).expanduser(), lambda file: file.write(graph))
     return {
         name: f"{value.dtype}[{', '.join(['batch', *map(str, value.shape[1:])])}]"
         for name, value in (inputs | outputs).items()
@@ -103,4 +103,4 @@ def _cause(error: BaseException) -> str:
         error = error.__cause__
     if "DataDependent" in type(error).__name__:
         return "its code branches on a tensor's value, and a graph has one path"
-    return str(error).strip().partition("\n")[0][:200].rstrip(".")
+    return first_line(error)[:200]

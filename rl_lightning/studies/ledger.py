@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from rl_lightning.errors import ConfigError
+from rl_lightning.errors import ConfigError, first_line
 from rl_lightning.naming import import_extra
 from rl_lightning.runtime.tracking.store import sqlite_uri, without_secrets
 
@@ -42,7 +42,7 @@ class Ledger:
                 storage=self._storage, study_name=name, direction=direction, pruner=pruner, load_if_exists=True
             )
         except (ImportError, OSError, SQLAlchemyError) as error:
-            reason = without_secrets(str(error.__cause__ or error)).partition("\n")[0]
+            reason = without_secrets(first_line(error.__cause__ or error))
             raise ConfigError(f"Cannot open the storage {without_secrets(storage or '')}: {reason}") from None
         before = self.study.user_attrs.get("definition", definition)
         for key in sorted(before.keys() | definition.keys()):

@@ -40,19 +40,19 @@ class Report:
     Args:
         groups: What to compare.
         metric: A figure of validation and test, such as `return`.
-        score: `test` for each run's latest test, or `last` for its final validation. `auto` is `test` if every
+        stage: `test` for each run's latest test, or `val` for its final validation. `auto` is `test` if every
             finished run has one.
         ranges: By task, the scores that count as 0 and 1 across tasks. By default its lowest and highest seed.
     """
 
-    def __init__(self, groups: list[Group], metric: str, score: str, ranges: Mapping[str, Sequence[float]]) -> None:
+    def __init__(self, groups: list[Group], metric: str, stage: str, ranges: Mapping[str, Sequence[float]]) -> None:
         finished = [run for group in groups for run in group.finished]
         self.groups, self.metric = groups, metric
-        self.uses_test = score == "test" or (score == "auto" and all(run.test is not None for run in finished))
+        self.uses_test = stage == "test" or (stage == "auto" and all(run.test is not None for run in finished))
         self.tasks = list(dict.fromkeys(group.task for group in groups))
         if finished and not any(map(self._scored, groups)):
             wanted = f"{'test' if self.uses_test else 'val'}/{metric}"
-            raise ConfigError(f"None of the {len(finished)} finished runs has {wanted}. Check --metric and --score.")
+            raise ConfigError(f"None of the {len(finished)} finished runs has {wanted}. Check --metric and --stage.")
         for task, pair in ranges.items():
             if task not in self.tasks:
                 raise ConfigError(f"ranges names {task!r}, which no run has.{did_you_mean(task, self.tasks)}")

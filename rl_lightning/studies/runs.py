@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rl_lightning.errors import ConfigError, did_you_mean
+from rl_lightning.errors import ConfigError, did_you_mean, first_line
 from rl_lightning.runtime.tracking.store import KEY_TAG, PARENT_TAG, TESTED_TAG, Store
 from rl_lightning.studies.settings import essentials, names_the_task
 
@@ -62,7 +62,7 @@ def read_runs(store: Store, experiments: Sequence[str], query: str, sweeps: Sequ
         trained = [run for run in found if KEY_TAG in run.data.tags and "model" in run.data.params]
         return [_read(client, run, metric) for run in trained]
     except (MlflowException, ConnectionError) as error:
-        reason = str(error).partition("\n")[0].rstrip(".")
+        reason = first_line(error)
         example = " A filter looks like \"tags.group = 'critic'\"." if query else ""
         raise ConfigError(f"Cannot read runs from {store}: {reason}.{example}") from None
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 _INCIDENTAL = {
     "model.compile",
     *("data.seed", "data.num_env_workers", "data.num_workers", "data.env_timeout", "data.demo_cache_gb"),
-    *("data.replay_episodes", "data.num_eval_envs", "data.test_episodes"),
+    *("data.replay_on_resume", "data.num_eval_envs", "data.test_episodes"),
     *("data.buffer.seed", "data.buffer.directory", "data.buffer.device"),
 }
 _TASK = ("data.env", "data.env_kwargs", "data.eval_env", "data.eval_env_kwargs")

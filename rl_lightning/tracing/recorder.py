@@ -76,6 +76,9 @@ class _Recorder(TorchDispatchMode):
         is_known = any(name.removesuffix("_") in table for table in (OPERATIONS, CONSTANTS, IDENTITIES, NOISE))
         if not is_known or len(self._lines) > MAX_OPERATIONS:
             raise _UntranslatableError(name)
+        if name.endswith("_") and name != "copy_" and id(args[0]) not in self._variables:
+            # Such as a count of batches, which the recording itself would move on.
+            raise _UntranslatableError(f"{name} on a module's own tensor")
         result = operation(*args, **kwargs)
         is_view = name in VIEWS or name in IDENTITIES
         if name in CONSTANTS or (is_view and id(args[0]) not in self._variables):

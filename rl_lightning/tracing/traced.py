@@ -1,8 +1,10 @@
 """A module's function, replayed for as long as its recording holds."""
 
 from collections.abc import Callable, Mapping
+from types import NoneType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +16,9 @@ Function = Callable[[Tensors], Tensors]
 
 # An algorithm's clock. A loss reads scheduled values as tensors.
 _CHANGING = ("steps",)
+_PLAIN = (bool, int, float, NoneType)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS]
 
 
 class Traced:
@@ -57,8 +62,7 @@ class Traced:
 
     def _start_over(self) -> None:
         modules = list(self._module.modules())
-        hooks = [table for each in modules for table in (each._forward_hooks, each._forward_pre_hooks)]
-        hooks += [each._backward_hooks for each in modules]
+        hooks = [*_GLOBAL_HOOKS, *(getattr(each, kind) for each in modules for kind in _HOOKS)]
         self._tensors = [table for each in modules for table in (each._parameters, each._buffers) if table]
         self._parts: list[Any] = [*hooks, *(each._modules for each in modules if each._modules)]
         self._settings = [(vars(each), name) for each in modules for name in _settings_of(each)]
@@ -68,19 +72,26 @@ class Traced:
         self._replays: dict[tuple[torch.Size, ...], Replay | None] = {}
 
     def _fingerprint(self) -> tuple[list[Any], ...]:
+        tensors = [tensor for table in self._tensors for tensor in table.values() if tensor is not None]
+        settings = [attributes[name] for attributes, name in self._settings]
         return (
-            [tensor is None or tensor.data_ptr() for table in self._tensors for tensor in table.values()],
+            [(tensor.data_ptr(), tensor.requires_grad, not tensor._backward_hooks) for tensor in tensors],
             [part for table in filter(None, self._parts) for part in table.values()],
-            [attributes[name] for attributes, name in self._settings],
+            # An array or a tensor goes by its identity, and is kept so that no other can take that.
+            [value if type(value) in _PLAIN else (id(value), value) for value in settings],
         )
 
 
 def _settings_of(module: nn.Module) -> list[str]:
     is_ours = type(module).__module__.startswith("rl_lightning.") or isinstance(module, nn.Dropout)
-    settings = [name for name, value in vars(module).items() if is_ours and isinstance(value, int | float | None)]
+    kinds = (*_PLAIN, np.generic, np.ndarray, Tensor)
+    settings = [name for name, value in vars(module).items() if is_ours and isinstance(value, kinds)]
     return [name for name in settings if name[0] != "_" and name not in _CHANGING]
 
 
 def _is_known(module: nn.Module) -> bool:
-    is_patched = any(callable(value) and hasattr(type(module), name) for name, value in vars(module).items())
-    return type(module).__module__.startswith(("rl_lightning.", "torch.nn.")) and not is_patched
+    kind = type(module)
+    # Lightning's DDP swaps `forward` for a moment, and leaves the class's own behind as an attribute.
+    own = {name: getattr(value, "__func__", value) for name, value in vars(module).items() if callable(value)}
+    is_patched = any(getattr(kind, name, function) is not function for name, function in own.items())
+    return kind.__module__.startswith(("rl_lightning.", "torch.nn.")) and not is_patched

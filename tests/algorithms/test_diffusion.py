@@ -15,7 +15,7 @@ from tests.data.demonstrations.writing import write_zarr
 from tests.probes import Strict
 from tests.support import DIFFUSION, RECORDED, fit, quiet_trainer, same_weights, small
 
-LEARNS = {"lr": 1e-2, "batch_size": 64, "hidden_sizes": [32], "noise_levels": 20, "level_features": 8}
+LEARNS = {"lr": 1e-2, "batch_size": 64, "hidden_sizes": [32], "noise_levels": 20, "level_size": 8}
 
 
 def train(path, steps, env=None, **arguments):

@@ -135,7 +135,14 @@ class Uneven(Recall):
 
 
 def test_it_remembers():
-    sizes = {"batch_size": 16, "sequence_length": 6, "latents": 1, "classes": 4, "bins": 63, "warmup_steps": 100}
+    sizes = {
+        "batch_size": 16,
+        "sequence_length": 6,
+        "num_latents": 1,
+        "num_classes": 4,
+        "bins": 63,
+        "warmup_steps": 100,
+    }
     model = small("dreamerv3", **LEARNS | sizes | {"lr": 1e-2}, gamma=0.9, free_nats=0.1, entropy_coef=0.2)
     assert score(fit(model, Uneven, 1000, num_envs=4, eval_env=Recall, test_episodes=20)) == 1
 

@@ -146,3 +146,9 @@ def test_fine_tuning_starts_a_new_run_from_the_weights():
         fit(model, "CartPole-v1", 8)
     with pytest.raises(CheckpointError, match="Keep the saved hidden_sizes"):
         small("dqn", hidden_sizes=[9]).load_weights(path)
+
+
+def test_weights_are_refused_under_another_activation():
+    fit(small("ppo"), "CartPole-v1", 0).save_checkpoint("ppo.ckpt")
+    with pytest.raises(CheckpointError, match="learned with activation tanh"):
+        PPO.load_from_checkpoint("ppo.ckpt", activation="relu")

@@ -116,7 +116,7 @@ def test_every_curve_has_steps_on_its_axis():
     assert found["train/return"] == {40: 5, 80: 5, 100: 5}
     assert list(found["val/return"]) == [30, 60, 90, 100]
     assert found["test/return"] == {100: 5}
-    assert {"loss/policy", "loss/value", "train/entropy", "train/grad_norm", "speed/steps_per_second"} < set(found)
+    assert {"loss/actor", "loss/critic", "train/entropy", "train/grad_norm", "speed/steps_per_second"} < set(found)
     assert (trainer.log_every_n_steps, trainer.check_val_every_n_epoch) == (40, 1)
 
 

@@ -107,8 +107,8 @@ class Unrepeatable(Counter):
     ("before", "after", "cause"),
     [
         ({"env": partial(Unrepeatable, 50)}, {}, "other observations"),
-        ({"replay_episodes": False}, {}, "replay_episodes is off"),
-        ({}, {"replay_episodes": False}, "replay_episodes is off"),
+        ({"replay_on_resume": False}, {}, "replay_on_resume is off"),
+        ({}, {"replay_on_resume": False}, "replay_on_resume is off"),
         ({}, {"num_envs": 3}, "num_envs changed"),
     ],
 )
@@ -128,11 +128,11 @@ def test_an_env_that_cannot_be_restored_is_truncated_with_one_warning(name, befo
 
 
 def test_real_hardware_is_never_sent_old_actions_but_keeps_its_own_state():
-    stop_at(48, "ppo", env=Drift, num_envs=1, replay_episodes=False)
+    stop_at(48, "ppo", env=Drift, num_envs=1, replay_on_resume=False)
     env = Drift()
     env.step = None
     with pytest.warns(UserWarning, match="closed as truncated"):
-        resume("ppo", env=lambda: env, num_envs=1, total_steps=48, replay_episodes=False)
+        resume("ppo", env=lambda: env, num_envs=1, total_steps=48, replay_on_resume=False)
     assert env.level == 3 + 1
 
 

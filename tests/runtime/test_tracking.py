@@ -20,8 +20,10 @@ from mlflow import MlflowClient
 from werkzeug.serving import make_server
 
 from rl_lightning import CheckpointError, ConfigError, MLflowLogger, RLLightningError
+from rl_lightning.cli import main
+from rl_lightning.cli.sync import main as send_later
+from rl_lightning.errors import RLLightningError
 from rl_lightning.runtime.tracking import outbox
-from rl_lightning.runtime.tracking.__main__ import main as send_later
 from rl_lightning.runtime.tracking.records import clean_name
 from rl_lightning.runtime.tracking.store import Store, sqlite_uri
 
@@ -476,7 +478,7 @@ def test_an_unusable_database_or_folder_costs_one_warning(database, warnings_log
     Path("broken.db").write_text("not a database" * 100)
     logger = short_run(tracking_uri="sqlite:///broken.db")
     assert len(warnings_logged()) == 1
-    send_later([str(logger.spool_dir)])
+    main(["sync", str(logger.spool_dir)])
     assert [run.data.metrics for run in runs()] == [{"loss": 1.0}] * 2
 
 
@@ -554,9 +556,9 @@ def test_what_a_dead_server_missed_can_be_sent_from_a_moved_folder(server):
     Path("run/gone.txt").unlink()
     Path("run").rename("moved")
 
-    with pytest.raises(SystemExit, match="meant for a server"):
+    with pytest.raises(ConfigError, match="meant for a server"):
         send_later(["moved"])
-    with pytest.raises(SystemExit, match="no answer"):
+    with pytest.raises(RLLightningError, match="no answer"):
         send_later(["moved", "--tracking_uri", server.uri])
     server.start()
     send_later(["moved", "--tracking_uri", server.uri])

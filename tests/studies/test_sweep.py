@@ -91,7 +91,9 @@ def test_a_killed_sweep_leaves_no_process_and_goes_on_from_its_checkpoints(cli):
 
 
 def test_two_folders_share_a_search_through_its_storage(cli):
-    search = "--search.data.env_kwargs.length '{low: 1, high: 9}' --storage journal.log --name both"
+    cli("fit --model A2C --data.env my_env:Env --data.total_steps 0 --run_dir first --trainer.logger false")
+    search = "--init_from first/best.ckpt --search.data.env_kwargs.length '{low: 1, high: 9}'"
+    search += " --storage journal.log --name both"
     for folder, trials in (("here", 1), ("there", 2)):
         assert cli(f"{SWEEP} {search} --seeds [0] --trainer.logger false --run_dir {folder} --trials {trials}")[0] == 0
     assert [path.name for path in Path("there").glob("trial-*")] == ["trial-1"]

@@ -10,7 +10,7 @@ from rl_lightning.data.demonstrations.lerobot_format import VERSIONS, LeRobotRec
 from rl_lightning.data.demonstrations.minari_format import MinariRecording
 from rl_lightning.data.demonstrations.recording import Recording, require
 from rl_lightning.data.demonstrations.zarr_format import ZarrRecording, root_in_zip
-from rl_lightning.errors import DemonstrationError, RLLightningError
+from rl_lightning.errors import DemonstrationError, RLLightningError, first_line
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
 _FORMATS = "a Diffusion Policy zarr (folder or zip), a LeRobot dataset or a Minari dataset"
@@ -25,7 +25,7 @@ def reading(place: str) -> Iterator[None]:
         raise
     except Exception as error:
         is_missing = isinstance(error, FileNotFoundError) and error.filename
-        cause = f"{error.filename} is missing" if is_missing else str(error).strip().partition("\n")[0]  # type: ignore[attr-defined]
+        cause = f"{error.filename} is missing" if is_missing else first_line(error)  # type: ignore[attr-defined]
         mend = "Restore the file" + (", or leave the episode out with demo_episodes" if "episode" in place else "")
         raise DemonstrationError(f"Cannot read {place}: {cause or type(error).__name__}. {mend}.") from None
 
@@ -64,7 +64,7 @@ def _download(repository: str, revision: str | None, hint: str) -> Path:
         try:
             return Path(hub.snapshot_download(repository, repo_type="dataset", revision=candidate))
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            cause = first_line(error)
             # Offline, another revision may still be in the cache.
             if not isinstance(error, hub.errors.RevisionNotFoundError | hub.errors.LocalEntryNotFoundError):
                 break

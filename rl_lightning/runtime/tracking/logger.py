@@ -70,11 +70,6 @@ class MLflowLogger(Logger):
         self._warned: set[str] = set()
 
     @property
-    def tracking_uri(self) -> str:
-        """The store's URI with any credentials. `str(logger.store)` is the one to print."""
-        return self.store.uri
-
-    @property
     def run_id(self) -> str | None:
         """MLflow's id for the run, or None until the store has answered."""
         return self._writer.run_id

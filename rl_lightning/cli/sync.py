@@ -1,10 +1,10 @@
-"""Send the data that runs could not: `python -m rl_lightning.runtime.tracking RUN_FOLDER...`."""
+"""`sync`."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from rl_lightning.cli import COMMANDS
 from rl_lightning.errors import ConfigError, RLLightningError
 from rl_lightning.runtime.tracking.outbox import describe
 from rl_lightning.runtime.tracking.spool import Spool
@@ -31,18 +31,11 @@ def send_folder(folder: Path, store: Store) -> None:
         print(f"{folder}: sent to run {writer.run_id} at {store}.")
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(f"python -m {__package__}", description="Send what runs could not send.")
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("rl-lightning sync", description=COMMANDS["sync"])
     parser.add_argument("folders", nargs="+", type=Path, metavar="RUN_FOLDER")
     parser.add_argument("--tracking_uri", help="default: MLFLOW_TRACKING_URI, or else mlflow.db here")
     options = parser.parse_args(arguments)
-    try:
-        store = Store(options.tracking_uri)
-        for folder in options.folders:
-            send_folder(folder, store)
-    except RLLightningError as error:
-        sys.exit(str(error))
-
-
-if __name__ == "__main__":
-    main()
+    store = Store(options.tracking_uri)
+    for folder in options.folders:
+        send_folder(folder, store)
