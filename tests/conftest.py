@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -22,6 +23,11 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+
+
+def pytest_collection_finish():
+    # Otherwise every full collection walks through all of torch.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """The `rl-lightning` command. What needs no torch is answered here, before that import."""
 
+import gc
 import os
 import sys
 import traceback
@@ -59,6 +60,17 @@ def reporting_errors() -> Iterator[None]:
         raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None
 
 
+def import_quickly() -> None:
+    """Import Lightning with the garbage collector off, and hide what that made from it. It saves a third of a start."""
+    if "lightning" not in sys.modules and gc.isenabled():
+        gc.disable()
+        try:
+            import_module("lightning")
+        finally:
+            gc.freeze()
+            gc.enable()
+
+
 def _run(command: str = "--help", *argv: str) -> None:
     if command in ("--help", "-h"):
         print(_HELP)
@@ -70,6 +82,7 @@ def _run(command: str = "--help", *argv: str) -> None:
         import_module(f"{__name__}.sync").main(argv)
     elif command in COMMANDS:
         arguments = read_arguments(argv)
+        import_quickly()
         from rl_lightning.cli.training import TrainingCLI, without_banners
 
         # As under `python -m`, but last, so that a stray `random.py` shadows nothing.
