@@ -1,6 +1,7 @@
 import os
 from contextlib import closing
 
+import av
 import numpy as np
 import psutil
 import pytest
@@ -56,6 +57,8 @@ def test_ranks_share_out_each_pass(monkeypatch):
 def test_workers_and_a_restart_change_no_batch_and_leave_no_process():
     table, sizes = table_of(RECORDED / "lerobot-v3.0-video", frame_stack=2), [5, 5, 5, 3, 3]
     before = set(psutil.Process().children())
+    # This leaves threads of PyAV's behind, which a fork does not copy.
+    av.VideoFrame(320, 240, "yuv420p").to_ndarray(format="rgb24")
 
     def loader(workers):
         return DemonstrationLoader(table, Augmentation(3, 0.2), workers, seed=0, rank=0)
