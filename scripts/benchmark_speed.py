@@ -19,7 +19,7 @@ from typing import Any
 
 from speed.works import WORKS, Work
 
-OURS = ["ours", "ours-compiled", "ours-eager"]
+OURS = ["ours", "ours-eager"]
 PEERS = ["sb3", "sbx", "torchrl"]
 # SBX has no A2C.
 MISSING = {("sbx", "a2c")}

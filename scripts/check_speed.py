@@ -93,7 +93,9 @@ def commands(peer: str | None) -> None:
     if peer:
         start = time.time()
         end, score = map(float, subprocess.check_output([peer, "-c", ZOO]).split())
-        print(f"Stable-Baselines3: {end - start:.1f} s, return {score:.0f}. Ours is {seconds / (end - start):.2f} of it")
+        print(
+            f"Stable-Baselines3: {end - start:.1f} s, return {score:.0f}. Ours is {seconds / (end - start):.2f} of it"
+        )
 
 
 def main() -> None:

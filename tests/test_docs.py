@@ -163,7 +163,8 @@ def test_python_runs(page):
     """The README's is in test_public_api.py."""
     names = {name: getattr(rl_lightning, name) for name in rl_lightning.__all__} | taken_for_granted(page)
     for block in blocks(page, "python"):
-        with suppress(ConnectionAbortedError):
+        # The robot's loop has no end of its own, and there may be no GPU to ask for.
+        with suppress(ConnectionAbortedError, rl_lightning.ResourceError):
             exec(block, names)
 
 

@@ -12,13 +12,13 @@ from works import BUFFER_CAPACITY, DQN_TARGET_UPDATE_STEPS, WARMUP_STEPS, WORKS,
 MakeEnv = Callable[[], gym.Env]
 
 
-def ours(work: Work, env: MakeEnv, seed: int, device: str, compile: bool | str) -> None:
+def ours(work: Work, env: MakeEnv, seed: int, device: str, is_eager: bool = False) -> None:
     import lightning as L
 
     import rl_lightning as rl
 
     L.seed_everything(seed)
-    common: dict[str, Any] = {"lr": work.lr, "compile": compile, "hidden_sizes": [work.width] * 2}
+    common: dict[str, Any] = {"lr": work.lr, "compile": not is_eager and work.compile, "hidden_sizes": [work.width] * 2}
     replay = common | {"batch_size": work.batch_size, "warmup_steps": WARMUP_STEPS, "round_steps": work.round_steps}
     replay["replay_ratio"] = work.updates / work.round_steps
     model = {
@@ -75,9 +75,8 @@ def torchrl(work: Work, env: MakeEnv, seed: int, device: str) -> None:
 
 
 RUNNERS: dict[str, Callable[..., None]] = {
-    "ours": partial(ours, compile="auto"),
-    "ours-compiled": partial(ours, compile=True),
-    "ours-eager": partial(ours, compile=False),
+    "ours": ours,
+    "ours-eager": partial(ours, is_eager=True),
     "sb3": partial(stable_baselines, package="stable_baselines3"),
     "sbx": partial(stable_baselines, package="sbx"),
     "torchrl": torchrl,

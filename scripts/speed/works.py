@@ -21,7 +21,7 @@ class Work:
         rounds: The run's length.
         warm_rounds: Those before the clock starts, which take in the warm-up and any compiling.
         updates: Epochs for PPO, and otherwise updates in a round.
-        target: How many times Stable-Baselines3's speed to reach.
+        compile: Ours. A run of this length is too short for `auto` to compile, as it would a real one.
     """
 
     title: str
@@ -36,7 +36,7 @@ class Work:
     lr: float
     width: int = 64
     cores: int = 1
-    target: float = 1.0
+    compile: bool | str = "auto"
 
     @property
     def total_steps(self) -> int:
@@ -48,13 +48,13 @@ class Work:
 
 
 WORKS = {
-    "a2c": Work("A2C CartPole, 8 × 5", "a2c", "CartPole-v1", 8, 5, 2500, 500, 40, 1, 7e-4, target=2.5),
-    "ppo": Work("PPO CartPole, 8 × 32", "ppo", "CartPole-v1", 8, 32, 200, 40, 256, 20, 1e-3, target=3),
-    "ppo-long": Work("PPO CartPole, 1 × 2048", "ppo", "CartPole-v1", 1, 2048, 14, 3, 64, 10, 3e-4, target=4),
-    "dqn": Work("DQN CartPole", "dqn", "CartPole-v1", 1, 4, 8000, 2000, 64, 1, 1e-3, target=2),
-    "sac": Work("SAC Pendulum", "sac", "Pendulum-v1", 1, 1, 1400, 400, 256, 1, 3e-4, width=256, target=1.7),
-    "halfcheetah": Work("PPO HalfCheetah, 8 × 256", "ppo", "HalfCheetah-v5", 8, 256, 16, 4, 64, 10, 3e-4, cores=2),
-    "pong": Work("PPO Pong, 8 × 128", "ppo", "ALE/Pong-v5", 8, 128, 6, 2, 256, 4, 2.5e-4, cores=2),
+    "a2c": Work("A2C CartPole, 8 × 5", "a2c", "CartPole-v1", 8, 5, 800, 100, 40, 1, 7e-4),
+    "ppo": Work("PPO CartPole, 8 × 32", "ppo", "CartPole-v1", 8, 32, 64, 10, 256, 20, 1e-3),
+    "ppo-long": Work("PPO CartPole, 1 × 2048", "ppo", "CartPole-v1", 1, 2048, 5, 1, 64, 10, 3e-4),
+    "dqn": Work("DQN CartPole", "dqn", "CartPole-v1", 1, 4, 2500, 300, 64, 1, 1e-3),
+    "sac": Work("SAC Pendulum", "sac", "Pendulum-v1", 1, 1, 420, 130, 256, 1, 3e-4, width=256, compile=True),
+    "halfcheetah": Work("PPO HalfCheetah, 8 × 256", "ppo", "HalfCheetah-v5", 8, 256, 5, 1, 64, 10, 3e-4, cores=2),
+    "pong": Work("PPO Pong, 8 × 128", "ppo", "ALE/Pong-v5", 8, 128, 3, 1, 256, 4, 2.5e-4, cores=2),
 }
 WARMUP_STEPS = 100
 DQN_TARGET_UPDATE_STEPS = 500

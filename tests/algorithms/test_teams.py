@@ -13,6 +13,8 @@ from rl_lightning.objectives.returns import lambda_return
 from tests.support import batches_of, fit, score, small
 
 UNIFORM = {"epsilon_end": 1.0, "warmup_steps": 64, "round_steps": 16, "replay_ratio": 0.25, "batch_size": 128}
+# With a higher rate or no entropy bonus, a third of the seeds settle on one side for good.
+EXPLORING = {"recurrent": True, "recurrent_size": 16, "lr": 3e-3, "entropy_coef": 0.03, "rollout_steps": 8, "epochs": 4}
 QUICK = UNIFORM | {
     "hidden_sizes": [16],
     "optimizer": "adam",
@@ -81,8 +83,8 @@ def test_a_sum_cannot_represent_that_game():
         partial(QMIX, **QUICK),
         partial(QMIX, mixer="vdn", double=False, td_lambda=0.6, **QUICK),
         partial(WQMIX, star_size=16, **QUICK),
-        partial(PPO, recurrent=True, lr=1e-2, rollout_steps=8, epochs=4, hidden_sizes=[16], recurrent_size=16),
-        partial(PPO, recurrent=True, central_critic=True, lr=1e-2, rollout_steps=8, epochs=4, recurrent_size=16),
+        partial(PPO, **EXPLORING),
+        partial(PPO, central_critic=True, **EXPLORING),
     ],
     ids=["qmix", "vdn", "wqmix", "ippo", "mappo"],
 )
