@@ -166,6 +166,8 @@ def test_python_runs(page):
         # The robot's loop has no end of its own, and there may be no GPU to ask for.
         with suppress(ConnectionAbortedError, rl_lightning.ResourceError):
             exec(block, names)
+    if "logger" in names:
+        names["logger"].finalize("success")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
