@@ -1,4 +1,4 @@
-"""Check that DreamerV3's open-loop prediction follows the ball in MinAtar Breakout, on episodes it never saw.
+"""Check that DreamerV3's open-loop prediction follows the ball in MinAtar Breakout.
 
     rl-lightning fit --config dreamerv3/minatar-breakout --run_dir runs/breakout
     python scripts/check_imagination.py runs/breakout/last.ckpt --picture imagination.png
