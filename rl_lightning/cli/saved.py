@@ -1,6 +1,8 @@
 """A checkpoint's config as the bottom layer, and the rule that it alone can never bring in code."""
 
+import shlex
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import rl_lightning
@@ -75,9 +77,10 @@ class SavedRun:
 
     def _refuse(self, code: dict[str, str]) -> None:
         listing = ", ".join(f"{name} ({key})" for name, key in code.items())
+        config = shlex.quote(str(Path(self.path).with_name("config.yaml")))
         raise CheckpointError(
             f"{self.path} names code that is not part of rl-lightning: {listing}. If you trust it, add "
-            "--trust_checkpoint, or name that code yourself, as `--config RUN/config.yaml` does."
+            f"--trust_checkpoint, or name that code yourself, as `--config {config}` does."
         )
 
 

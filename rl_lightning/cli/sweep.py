@@ -1,5 +1,6 @@
 """`sweep`."""
 
+import re
 import shlex
 import signal
 import time
@@ -71,7 +72,14 @@ def run(arguments: Arguments) -> None:
 
     def plan_of(settings: Settings) -> Plan:
         layers = [Value.of(value).under(key) for key, value in settings.items()]
-        (trial := Plan("sweep", [*arguments.layers, *layers], Tuning)).check_complete()
+        try:
+            (trial := Plan("sweep", [*arguments.layers, *layers], Tuning)).check_complete()
+        except ConfigError as error:
+            # The user wrote these keys with a prefix.
+            prefix = "search" if space.is_search else "grid"
+            raise ConfigError(
+                re.sub(r"(?<=Unknown flag --)|(?<=Did you mean ')(?=\w+\.)", f"{prefix}.", str(error))
+            ) from None
         return trial
 
     def configure(settings: Settings) -> dict[str, Any]:

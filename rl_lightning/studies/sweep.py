@@ -65,7 +65,8 @@ class Sweep:
                 for trial in list(self._open):
                     self._judge(trial)
                 self._fill_slots()
-                if not self._open:
+                # A slot whose process is still exiting has not yet asked for the next trial.
+                if not self._open and not self._busy:
                     status = "FINISHED" if self.ledger.best() else "FAILED"
                     break
                 time.sleep(_POLL_SECONDS)

@@ -94,12 +94,13 @@ def test_two_folders_share_a_search_through_its_storage(cli):
     cli("fit --model A2C --data.env my_env:Env --data.total_steps 0 --run_dir first --trainer.logger false")
     search = "--init_from first/best.ckpt --search.data.env_kwargs.length '{low: 1, high: 9}'"
     search += " --storage journal.log --name both"
-    for folder, trials in (("here", 1), ("there", 2)):
+    search += " --jobs 1"
+    for folder, trials in (("here", 1), ("there", 3)):
         assert cli(f"{SWEEP} {search} --seeds [0] --trainer.logger false --run_dir {folder} --trials {trials}")[0] == 0
-    assert [path.name for path in Path("there").glob("trial-*")] == ["trial-1"]
+    assert sorted(path.name for path in Path("there").glob("trial-*")) == ["trial-1", "trial-2"]
     rows = table("there")
     assert [float(row["score"]) for row in rows] == [float(row["data.env_kwargs.length"]) for row in rows]
-    assert len(rows) == 2
+    assert len(rows) == 3
 
 
 @pytest.mark.parametrize(("value", "is_pruned"), [(1.0, True), (9.0, False)])
@@ -144,7 +145,7 @@ def test_runs_share_the_gpus_that_there_are(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--grid.model.lrr [1]", "Did you mean"),
+        ("--grid.lr [1]", "Unknown flag --grid.lr. Did you mean 'grid.model.lr'?"),
         ("--grid.model.gamma [0.1,0.2] --model.lr -1", "lr"),
         ("--grid.model.lr 0.1", "must be a list"),
         ("--grid.seed_everything [1,2]", "Use --seeds"),
