@@ -75,11 +75,11 @@ def run(arguments: Arguments) -> None:
         try:
             (trial := Plan("sweep", [*arguments.layers, *layers], Tuning)).check_complete()
         except ConfigError as error:
+            if not str(error).startswith("Unknown flag"):
+                raise
             # The user wrote these keys with a prefix.
-            prefix = "search" if space.is_search else "grid"
-            raise ConfigError(
-                re.sub(r"(?<=Unknown flag --)|(?<=Did you mean ')(?=\w+\.)", f"{prefix}.", str(error))
-            ) from None
+            prefix = "search." if space.is_search else "grid."
+            raise ConfigError(re.sub(r"(?<=^Unknown flag --)|(?<=mean ')(?=\w+\.)", prefix, str(error))) from None
         return trial
 
     def configure(settings: Settings) -> dict[str, Any]:
