@@ -15,5 +15,6 @@ data:
   env: CartPole-v1
   native_vector: true
   num_envs: 512
-  total_steps: 1e6
-  val_every: 2.5e5
+  total_steps: 2e6
+  val_every: 5e5
+  val_episodes: 50
