@@ -7,13 +7,13 @@ import pytest
 import torch
 from gymnasium import spaces
 from lightning.pytorch.loggers import CSVLogger
-from mlflow import MlflowClient
 
 from rl_lightning import DreamerActorCritic, DreamerV3, ReplayBuffer, Window, make_trainer
 from rl_lightning.algorithms.laprop import LaProp
 from rl_lightning.networks.rssm import RSSM, State, draw
 from rl_lightning.objectives.losses import balanced_kl
 from rl_lightning.objectives.returns import imagined_return, lambda_return
+from rl_lightning.runtime.tracking.store import Store
 from tests.probes import Constant, Recall, Strict
 from tests.runtime.two_ranks import results
 from tests.support import DREAMER, RECORDED, fit, quiet_trainer, score, small, small_data
@@ -171,7 +171,7 @@ def test_validation_logs_a_picture_of_every_kind_of_entry():
     data = small_data("dreamerv3", env=partial(Strict, seen), total_steps=24, val_every=24, frame_stack=2)
     trainer = make_trainer("run", accelerator="cpu", enable_progress_bar=False)
     trainer.fit(small("dreamerv3", sequence_length=4), data)
-    client = MlflowClient("sqlite:///mlflow.db")
+    client = Store().connect()
     (run,) = client.search_runs([client.get_experiment_by_name("rl-lightning").experiment_id])
     assert [each.path for each in client.list_artifacts(run.info.run_id, "imagination")] == [
         "imagination/000000024.png"

@@ -6,12 +6,12 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from mlflow import MlflowClient
 
 from rl_lightning import ConfigError, make_trainer
 from rl_lightning.envs.making import EnvRecipe
 from rl_lightning.envs.rendering import Camera, render_without_display
 from rl_lightning.randomness import seed_globals
+from rl_lightning.runtime.tracking.store import Store
 from tests.probes import Constant
 from tests.support import same_weights, small, small_data
 
@@ -39,7 +39,7 @@ def test_validation_logs_videos_and_training_is_as_it_would_have_been():
         trainer = make_trainer(str(video), video=video, enable_progress_bar=False, accelerator="cpu")
         trainer.fit(model, small_data("ppo", val_every=48))
     assert same_weights(*models)
-    logged = MlflowClient("sqlite:///mlflow.db").list_artifacts(trainer.logger.run_id, "videos")
+    logged = Store().connect().list_artifacts(trainer.logger.run_id, "videos")
     assert [each.path for each in logged] == ["videos/val-000000048.mp4", "videos/val-000000096.mp4"]
 
 

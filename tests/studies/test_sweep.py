@@ -10,11 +10,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from mlflow import MlflowClient
 
 from rl_lightning import Resources
 from rl_lightning.errors import ResourceError
 from rl_lightning.runtime import gpus
+from rl_lightning.runtime.tracking.store import Store
 from rl_lightning.studies.ledger import Ledger
 from rl_lightning.studies.slots import plan_slots
 from rl_lightning.studies.space import Space
@@ -62,7 +62,7 @@ def test_a_grid_survives_a_failing_trial_nests_its_runs_and_writes_the_best_conf
     ]
     assert resolved("--config s/best.yaml")["data"]["env_kwargs"] == {"length": 3}
 
-    client = MlflowClient("sqlite:///mlflow.db")
+    client = Store().connect()
     runs = client.search_runs([client.get_experiment_by_name("rl-lightning").experiment_id])
     names = {run.info.run_id: run.info.run_name for run in runs}
     tree = {run.info.run_name: (names.get(run.data.tags.get("mlflow.parentRunId")), run.info.status) for run in runs}
