@@ -14,7 +14,8 @@ _UNUSUAL = ("amsgrad", "maximize", "capturable", "differentiable", "centered", "
 class Stepper:
     """Calls the fused Adam kernel directly for Adam and RMSprop on the CPU, and `step` for any other optimiser.
 
-    For a small network, `step` takes three times as long. RMSprop is that kernel with no momentum and no correction.
+    For a small network, `step` takes two to four times as long.
+    RMSprop is that kernel with no momentum and no correction.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -24,6 +25,9 @@ class Stepper:
 
     def __call__(self) -> None:
         optimizer = self._optimizer
+        if type(optimizer) not in (Adam, AdamW, RMSprop):
+            optimizer.step()
+            return
         group = optimizer.param_groups[0]
         # The first step makes the state. A checkpoint or a callback may replace any of it.
         if list(map(id, self._current_state())) != list(map(id, self._state)):
@@ -48,7 +52,7 @@ class Stepper:
         """The kernel's arguments after the gradients, if it can stand in."""
         kind, weights = type(self._optimizer), group["params"]
         is_plain = all(each.is_cpu and each.requires_grad and each.is_contiguous() for each in weights)
-        is_known = kind is RMSprop or (kind in (Adam, AdamW) and group["fused"])
+        is_known = kind is RMSprop or group["fused"]
         states = [self._optimizer.state.get(each, {}) for each in weights]
         if not (is_plain and is_known and all(states)) or any(map(group.get, _UNUSUAL)):
             return None

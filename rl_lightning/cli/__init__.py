@@ -60,7 +60,7 @@ def reporting_errors() -> Iterator[None]:
         raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None
 
 
-def import_quickly() -> None:
+def _import_quickly() -> None:
     """Import Lightning with the garbage collector off, and hide what that made from it. It saves a third of a start."""
     if "lightning" not in sys.modules and gc.isenabled():
         gc.disable()
@@ -82,7 +82,7 @@ def _run(command: str = "--help", *argv: str) -> None:
         import_module(f"{__name__}.sync").main(argv)
     elif command in COMMANDS:
         arguments = read_arguments(argv)
-        import_quickly()
+        _import_quickly()
         from rl_lightning.cli.training import TrainingCLI, without_banners
 
         # As under `python -m`, but last, so that a stray `random.py` shadows nothing.

@@ -133,7 +133,7 @@ class ObservationCodec:
 
 
 def check_finite(name: str, column: np.ndarray, first_index: int = 0) -> None:
-    # Counting takes a third of the time that `all` does.
+    # Counting skips the Python that NumPy wraps around `all`.
     if np.count_nonzero(np.isfinite(column)) < column.size:
         row, *place = np.argwhere(~np.isfinite(column))[0].tolist()
         raise NonFiniteError(f"Env {first_index + row}: {name}{place or ''} is {column[row, *place]}")

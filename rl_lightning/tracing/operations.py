@@ -66,7 +66,7 @@ def _log_softmax(values: Array, dim: int, half_to_float: bool) -> Array:
 
 
 def _places(values: Array, dim: int, index: Array) -> tuple[Array, ...]:
-    """As `np.take_along_axis` indexes, in a third of its time for the last axis."""
+    """Where `np.take_along_axis` would look on the last axis, as flat indices."""
     if dim % values.ndim != values.ndim - 1 or index.shape[:-1] != values.shape[:-1]:
         raise ValueError("not along the last axis")
     return (index + np.arange(0, values.size, values.shape[-1]).reshape(*values.shape[:-1], 1),)
