@@ -198,42 +198,43 @@ class DreamerV3(ReplayAlgorithm):
             terms["mask"] = bce(full_precision(world.mask(features)), seen["action_mask"].to(features)).sum(-1)
         return terms
 
-    @torch.no_grad()
-    def imagine(self, state: State) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The actor's trajectories from states [starts]: features [horizon + 1, starts, size], actions and masks.
+    def imagine(self, state: State) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The actor's trajectories from states [starts], with no gradient through the dynamics.
 
-        Time comes first, so that leaving out the last step copies nothing.
+        Returns the features [starts, size] of `horizon` + 1 steps, and the actions' log-probabilities and entropies
+        [starts, horizon]. The features stay apart because one step's fit a CPU's cache, where all of them would not.
         """
-        world, features, actions, masks = self.world, [state.features], [], []
+        world, features, log_probs, entropies = self.world, [state.features], [], []
         for _ in range(self.horizon):
-            masks.append(world.imagine_mask(features[-1]))
-            actions.append(self.actor_critic.compute_actor(features[-1], masks[-1]).sample())
-            state = world.rssm.imagine(state, world.embed_action(actions[-1]))
+            distribution = self.actor_critic.compute_actor(features[-1], world.imagine_mask(features[-1]))
+            with torch.no_grad():
+                action = distribution.sample()
+                state = world.rssm.imagine(state, world.embed_action(action))
             features.append(state.features)
-        return torch.stack(features), torch.stack(actions), None if world.mask is None else torch.stack(masks)  # type: ignore[arg-type]
+            log_probs.append(distribution.log_probs(action).sum(-1))
+            entropies.append(distribution.entropy())
+        return features, torch.stack(log_probs, 1), torch.stack(entropies, 1)
 
     def behaviour_losses(self, starts: State) -> tuple[Tensors, Tensor, Tensors]:
         """The actor's and the critic's losses [starts, horizon], each start's return, and metrics.
 
-        No gradient passes through the dynamics: the actor learns by REINFORCE, for continuous actions too.
+        The actor learns by REINFORCE, for continuous actions too.
         """
-        world, network = self.world, self.actor_critic
-        features, actions, masks = self.imagine(starts)
-        logits = full_precision(network.critic(features))
+        network, (features, log_probs, entropy) = self.actor_critic, self.imagine(starts)
+        logits = [full_precision(network.critic(step)) for step in features]
         with torch.no_grad():
-            continues, value = full_precision(world.continues(features))[..., 0].sigmoid(), network.bins.mean(logits)
-            reward = world.bins.mean(full_precision(world.reward(features)))
-            returns = imagined_return(reward.T, continues.T, value.T, self.td_lambda).T
-            weight, advantage = continues[:-1].cumprod(0), (returns - value[:-1]) / self.return_spread.clamp(min=1)
-        distribution = network.compute_actor(features[:-1], masks)
-        entropy = distribution.entropy()
+            value = torch.stack([network.bins.mean(step) for step in logits], 1)
+            reward, continues = torch.stack([self.world.outcome(step) for step in features], -1)
+            returns = imagined_return(reward, continues, value, self.td_lambda)
+            weight = continues[:, :-1].cumprod(1)
+            advantage = (returns - value[:, :-1]) / self.return_spread.clamp(min=1)
+        errors = [self.critic_error(*step) for step in zip(logits[:-1], features[:-1], returns.unbind(1), strict=True)]
         losses = {
-            "actor": weight * -(distribution.log_probs(actions).sum(-1) * advantage + self.entropy_coef * entropy),
-            "critic": weight * self.critic_error(logits[:-1], features[:-1], returns),
+            "actor": weight * -(log_probs * advantage + self.entropy_coef * entropy),
+            "critic": weight * torch.stack(errors, 1),
         }
         metrics = {"train/entropy": entropy.mean(), "train/value": value.mean()}
-        metrics["train/return_spread"] = percentile_range(returns)
-        return {name: loss.T for name, loss in losses.items()}, returns[0], metrics
+        return losses, returns[:, 0], metrics | {"train/return_spread": percentile_range(returns)}
 
     def critic_error(self, logits: Tensor, features: Tensor, returns: Tensor) -> Tensor:
         """Cross-entropy towards the returns, plus that towards what the slow critic predicts."""

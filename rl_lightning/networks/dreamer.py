@@ -90,6 +90,12 @@ class WorldModel(nn.Module):
         choices = [F.one_hot(action[..., index].long(), size).to(action) for index, size in enumerate(self.sizes)]
         return torch.cat([*choices, action[..., len(self.sizes) :].clamp(-1, 1)], -1)
 
+    def outcome(self, features: Tensor) -> Tensor:
+        """The expected reward on arriving at features [..., size], and the discounted chance of going on: [2, ...]."""
+        continues = full_precision(self.continues(features))[..., 0].sigmoid()
+        return torch.stack([self.bins.mean(full_precision(self.reward(features))), continues])
+
+    @torch.no_grad()
     def imagine_mask(self, features: Tensor) -> Tensor | None:
         """The choices that are likely to be legal, and at least the likeliest of each variable."""
         if self.mask is None:

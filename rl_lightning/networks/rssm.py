@@ -134,5 +134,6 @@ def draw(probabilities: Tensor, deterministic: bool = False) -> Tensor:
     scores = probabilities.detach()
     # The Gumbel-max trick, without its outer logarithm.
     scores = scores if deterministic else scores / torch.rand_like(scores).clamp_min(1e-20).log().neg()
-    chosen = torch.zeros_like(scores).scatter(-1, scores.argmax(-1, keepdim=True), 1)
+    # `argmax` takes ten times as long on the layout that `_mixed` leaves.
+    chosen = torch.zeros_like(scores).scatter(-1, scores.max(-1, keepdim=True).indices, 1)
     return chosen + (probabilities - probabilities.detach()) if probabilities.requires_grad else chosen

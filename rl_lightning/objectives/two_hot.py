@@ -3,9 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-# Five passes over more logits than these would wait for memory.
-_ROWS_IN_CACHE = 512
-
 
 def symlog(values: Tensor) -> Tensor:
     """sign(x)·ln(1 + |x|)."""
@@ -47,9 +44,6 @@ class TwoHot(nn.Module):
         return -(logits.log_softmax(-1).gather(-1, bins.expand(*logits.shape[:-1], -1)) * shares).sum(-1)
 
     def mean(self, logits: Tensor) -> Tensor:
-        if logits.is_cpu and not torch.compiler.is_compiling() and logits.shape[:-1].numel() > _ROWS_IN_CACHE:
-            blocks = logits.flatten(0, -2).split(_ROWS_IN_CACHE)
-            return torch.cat([self.mean(block) for block in blocks]).view(logits.shape[:-1])
         # Mirrored bins are paired first, so that uniform logits give exactly 0.
         half, probabilities = len(self.places) // 2, logits.softmax(-1)
         balance = probabilities[..., half + 1 :] - probabilities[..., :half].flip(-1)
