@@ -9,27 +9,28 @@ import argparse
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
+from itertools import count
+from pathlib import Path
 from typing import Any
 
+from speed.turns import Contestant, end_turn, take_turns
+
 BATCH_SIZE, SEQUENCE_LENGTH, WARMUP_STEPS = 16, 64, 128
-UPDATES, TARGET = 5, 1.5
+UPDATES, COLD_UPDATES, TARGET = 12, 2, 1.5
 
 
 def timed(update: Callable[..., Any]) -> Callable[..., None]:
-    """Prints the median of all calls but the first, and ends the process."""
-    seconds = []
+    """Makes each call a turn of its own, and ends the process after the last."""
+    calls = count(1)
 
     def call(*args: Any) -> None:
-        start = time.perf_counter()
+        end_turn()
         update(*args)
-        seconds.append(time.perf_counter() - start)
-        if len(seconds) > UPDATES:
-            print(f"\n{statistics.median(seconds[1:])}", flush=True)
+        end_turn()
+        if next(calls) == COLD_UPDATES + UPDATES:
             os._exit(0)
 
     return call
@@ -77,7 +78,7 @@ def sheeprl(sizes: dict[str, Any], device: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--peer-python", help="a Python that has sheeprl")
+    parser.add_argument("--peer-python", type=os.path.abspath, help="a Python that has sheeprl")
     parser.add_argument("--size", default="1M")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=3)
@@ -91,19 +92,22 @@ def main() -> None:
 
     pythons = {"ours": sys.executable} | ({"sheeprl": options.peer_python} if options.peer_python else {})
     seconds: dict[str, list[float]] = {name: [] for name in pythons}
-    for name, python in [*pythons.items()] * options.repeats:
-        arguments = "--device", options.device, "--run", name, json.dumps(SIZES[options.size]._asdict())
+    command, sizes = [os.path.abspath(__file__), "--device", options.device], json.dumps(SIZES[options.size]._asdict())
+    for _ in range(options.repeats):
         with tempfile.TemporaryDirectory() as folder:
-            settings: dict[str, Any] = {"cwd": folder, "env": os.environ | {"OMP_NUM_THREADS": "1"}, "text": True}
-            result = subprocess.run([python, os.path.abspath(__file__), *arguments], capture_output=True, **settings)
-        if result.returncode:
-            sys.exit(f"{name} failed:\n{result.stderr[-2000:]}")
-        seconds[name].append(float(result.stdout.split()[-1]))
+            runs = {
+                name: Contestant([python, *command, "--run", name, sizes], Path(folder, name), 1, {})
+                for name, python in pythons.items()
+            }
+            take_turns(*runs.values())
+        for name, run in runs.items():
+            seconds[name].append(statistics.fmean(run.turns[1::2][COLD_UPDATES:]))
     for name, values in seconds.items():
         print(f"{name:8} {statistics.median(values):.3f} s an update ({', '.join(f'{each:.3f}' for each in values)})")
     if options.peer_python:
-        ratio = statistics.median(seconds["sheeprl"]) / statistics.median(seconds["ours"])
-        print(f"{ratio:.2f}× as fast, target {TARGET}×")
+        ratios = [theirs / own for own, theirs in zip(*seconds.values(), strict=True)]
+        ratio = statistics.median(ratios)
+        print(f"{ratio:.2f}× as fast ({', '.join(f'{each:.2f}' for each in ratios)}), target {TARGET}×")
         sys.exit(ratio < TARGET)
 
 

@@ -1,4 +1,4 @@
-"""One library on one work, in a process of its own: `python runners.py LIBRARY WORK SEED DEVICE RESULT_FILE`."""
+"""One library on one work, in a process of its own: `python -m speed.runners LIBRARY WORK SEED DEVICE RETURNS_FILE`."""
 
 import sys
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-from works import BUFFER_CAPACITY, DQN_TARGET_UPDATE_STEPS, WARMUP_STEPS, WORKS, Work, make_env
+from speed.works import BUFFER_CAPACITY, DQN_TARGET_UPDATE_STEPS, WARMUP_STEPS, WORKS, Work, make_env
 
 MakeEnv = Callable[[], gym.Env]
 
@@ -69,7 +69,7 @@ def stable_baselines(work: Work, env: MakeEnv, seed: int, device: str, package: 
 
 
 def torchrl(work: Work, env: MakeEnv, seed: int, device: str) -> None:
-    from with_torchrl import train
+    from speed.with_torchrl import train
 
     train(work, env, seed, device)
 

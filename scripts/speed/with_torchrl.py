@@ -5,13 +5,13 @@ from typing import Any
 
 import gymnasium as gym
 import torch
+from speed.works import BUFFER_CAPACITY, DQN_TARGET_UPDATE_STEPS, WARMUP_STEPS, Work
 from tensordict.nn import AddStateIndependentNormalScale, NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl import envs, modules, objectives
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.objectives.value import GAE
-from works import BUFFER_CAPACITY, DQN_TARGET_UPDATE_STEPS, WARMUP_STEPS, Work
 
 SEEN = ["observation"]
 

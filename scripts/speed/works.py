@@ -1,15 +1,16 @@
 """What every library is asked to do, and the stopwatch that times them all alike. It needs only Gymnasium."""
 
-import json
-import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import gymnasium as gym
+from speed.turns import end_turn
 
 RECENT_EPISODES = 10
+TURNS = 10
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,12 @@ class Work:
         return self.num_envs * self.round_steps * self.rounds
 
     @property
+    def marks(self) -> list[int]:
+        """The rounds whose start ends a turn: the first, the first warm one, and so on evenly up to the last."""
+        timed = self.rounds - 1 - self.warm_rounds
+        return sorted({0, *(self.warm_rounds + timed * turn // TURNS for turn in range(TURNS + 1))})
+
+    @property
     def is_atari(self) -> bool:
         return self.env.startswith("ALE/")
 
@@ -62,21 +69,20 @@ BUFFER_CAPACITY = 100_000
 
 
 class Stopwatch(gym.Wrapper):
-    """Notes when its env begins the first, the first warm and the last round, and its latest returns.
+    """Ends a turn at each of the work's marks, and at the last appends its env's latest returns to a file.
 
-    Each env appends a line to a file, so this works in the worker processes of any library.
+    The env that creates the file ends the turns for all, so this works in the worker processes of any library.
     """
 
     def __init__(self, env: gym.Env, work: Work, path: Path) -> None:
         super().__init__(env)
-        self._marks = [rounds * work.round_steps for rounds in (0, work.warm_rounds, work.rounds - 1)]
-        self._path, self._steps = path, 0
-        self._times: list[float] = []
+        self._marks = {rounds * work.round_steps for rounds in work.marks}
+        self._path, self._steps, self._leads = path, 0, False
         self._returns = [0.0]
 
     def step(self, action: Any) -> Any:
         if self._steps in self._marks:
-            self._note()
+            self._mark()
         self._steps += 1
         result = self.env.step(action)
         self._returns[-1] += result[1]
@@ -84,12 +90,15 @@ class Stopwatch(gym.Wrapper):
             self._returns.append(0.0)
         return result
 
-    def _note(self) -> None:
-        self._times.append(time.time())
-        if len(self._times) == len(self._marks):
-            returns = self._returns[-RECENT_EPISODES - 1 : -1]
+    def _mark(self) -> None:
+        with suppress(FileExistsError):
+            self._path.touch(exist_ok=False)
+            self._leads = True
+        if self._leads:
+            end_turn()
+        if self._steps == max(self._marks) and (returns := self._returns[-RECENT_EPISODES - 1 : -1]):
             with self._path.open("a") as file:
-                print(json.dumps({"times": self._times, "return": fmean(returns) if returns else None}), file=file)
+                print(fmean(returns), file=file)
 
 
 def make_env(work: Work, path: Path) -> gym.Env:

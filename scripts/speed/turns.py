@@ -1,0 +1,76 @@
+"""Times processes that take turns, so that a busy host slows them all alike.
+
+A process calls `end_turn` after each equal piece of its work. It then stands still, with its threads and its
+children, until the others have done that piece too.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+
+def end_turn() -> None:
+    os.killpg(0, signal.SIGSTOP)
+
+
+class Contestant:
+    """A command, which runs in `folder` on that many cores.
+
+    Attributes:
+        turns: The seconds that each finished turn took. The first includes the process's start.
+        megabytes: Its peak memory, once it has ended.
+    """
+
+    def __init__(self, command: list[str], folder: Path, cores: int, variables: dict[str, str]) -> None:
+        self._command, self._folder, self._log = command, folder, folder / "log.txt"
+        self._cores = sorted(os.sched_getaffinity(0))[-cores:]
+        self._variables = os.environ | {"OMP_NUM_THREADS": str(cores), "MLFLOW_DISABLE_TELEMETRY": "true"} | variables
+        self._process: subprocess.Popen | None = None
+        self.turns: list[float] = []
+        self.megabytes = 0.0
+
+    def take_turn(self) -> None:
+        start = time.perf_counter()
+        self._process = self._process or self._start()
+        os.killpg(self._process.pid, signal.SIGCONT)
+        _, status, usage = os.wait4(self._process.pid, os.WUNTRACED)
+        if os.WIFSTOPPED(status):
+            self.turns.append(time.perf_counter() - start)
+        elif status:
+            sys.exit(f"{' '.join(self._command)} failed:\n{self._log.read_text()[-3000:]}")
+        else:
+            self.megabytes = usage.ru_maxrss / 1024
+
+    def _start(self) -> subprocess.Popen:
+        self._folder.mkdir(exist_ok=True)
+        with self._log.open("w") as log:
+            return subprocess.Popen(
+                self._command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self._folder,
+                env=self._variables,
+                process_group=0,
+                preexec_fn=lambda: os.sched_setaffinity(0, self._cores),
+            )
+
+    def kill(self) -> None:
+        if self._process and not self.megabytes:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+
+def take_turns(*contestants: Contestant) -> None:
+    """Until all have ended."""
+    try:
+        while running := [each for each in contestants if not each.megabytes]:
+            for contestant in running:
+                contestant.take_turn()
+    finally:
+        for contestant in contestants:
+            contestant.kill()
