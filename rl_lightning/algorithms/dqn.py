@@ -91,12 +91,9 @@ class DQN(NStepAlgorithm):
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
         """The Huber loss between Q(s, a) and its n-step target, on windows [batch, n_step + 1]."""
-        now, later = at(batch, 0), at(batch, -1)
+        now = at(batch, 0)
         with torch.no_grad():
-            later_values = self.target(later)
-            ranking = self.policy.network(later) if self.double_q else later_values
-            best = masked(ranking, later.get("action_mask")).argmax(-1, keepdim=True)
-            target = self.td_target(batch, later_values.gather(-1, best).squeeze(-1))
+            target = self.td_target(batch, self.best_value(at(batch, -1)))
         value = self.policy.network(now).gather(-1, now["action"].long()).squeeze(-1)
         loss = weighted_mean(F.huber_loss(value, target, reduction="none"), batch)
         return loss, {
@@ -104,3 +101,10 @@ class DQN(NStepAlgorithm):
             "train/q": value.mean(),
             "train/epsilon": self.epsilon(),
         }
+
+    def best_value(self, rows: Tensors) -> Tensor:
+        """The target network's value [batch] of the best legal action."""
+        values, mask = self.target(rows), rows.get("action_mask")
+        if not self.double_q:
+            return masked(values, mask).amax(-1)
+        return values.gather(-1, masked(self.policy.network(rows), mask).argmax(-1, keepdim=True)).squeeze(-1)

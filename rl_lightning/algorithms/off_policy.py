@@ -106,7 +106,7 @@ class NStepAlgorithm(OffPolicyAlgorithm):
 
 def at(batch: Tensors, time: int) -> Tensors:
     """One row [batch, ...] of each window. Columns with no time axis, such as `weight`, are left out."""
-    return {name: column[:, time] for name, column in batch.items() if column.ndim > 1}
+    return {name: column.select(1, time) for name, column in batch.items() if column.ndim > 1}
 
 
 def later(batch: Tensors) -> Tensors:

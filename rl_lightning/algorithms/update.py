@@ -116,7 +116,7 @@ class Update:
         loss, metrics = self._loss(batch)
         gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
         parts = [torch.zeros_like(p) if g is None else g for p, g in zip(self._parameters, gradients, strict=True)]
-        gradient = torch.cat([part.reshape(-1) for part in parts])
+        gradient = torch.cat([part.flatten() for part in parts])
         if self._world_size == 1:
             norm = self._store_clipped(gradient)
         else:
@@ -130,7 +130,7 @@ class Update:
     def _store_clipped(self, gradient: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(gradient)
         if self._max_grad_norm is not None:
-            gradient = gradient * (self._max_grad_norm / (norm + 1e-6)).clamp(max=1)
+            gradient = gradient / (norm / self._max_grad_norm).clamp(min=1)
         self._gradient.copy_(gradient)
         return norm
 

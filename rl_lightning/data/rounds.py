@@ -12,7 +12,7 @@ from rl_lightning.networks.encoders import Tensors
 from rl_lightning.runtime.clock import StepClock
 
 # A batch costs the Trainer as much as a small round takes.
-_SHARED_SECONDS = 0.02
+_SHARED_SECONDS = 0.1
 
 
 class Round:

@@ -28,6 +28,7 @@ class Categoricals:
     def __init__(self, logits: Tensor, sizes: tuple[int, ...], mask: Tensor | None = None) -> None:
         self._sizes = sizes
         self._flat = masked(full_precision(logits), mask)
+        self._log_table: Tensor | None = None
         widest = max(sizes)
         if min(sizes) == widest:
             self._table = self._flat.unflatten(-1, (len(sizes), widest))
@@ -49,11 +50,17 @@ class Categoricals:
         return (self._table - noise).argmax(-1).to(self._table.dtype)
 
     def log_prob(self, choices: Tensor) -> Tensor:
-        return self._table.log_softmax(-1).gather(-1, choices.long().unsqueeze(-1)).sum((-2, -1))
+        return self._log_probs().gather(-1, choices.long().unsqueeze(-1)).sum((-2, -1))
 
     def entropy(self) -> Tensor:
-        log_probs = self._table.log_softmax(-1)
+        log_probs = self._log_probs()
         return -(log_probs.exp() * log_probs).sum((-2, -1))
+
+    def _log_probs(self) -> Tensor:
+        # Kept for the entropy, unless it was made with no gradient.
+        if self._log_table is None or self._log_table.requires_grad != self._table.requires_grad:
+            self._log_table = self._table.log_softmax(-1)
+        return self._log_table
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,10 @@ import torch
 
 Array = np.ndarray
 
-# Up to here, NumPy's BLAS stays on the calling thread. Torch's keeps to the run's budget of threads.
-_SMALL_PRODUCT = 64**3
 # NumPy reduces a shorter last axis more slowly than it combines that axis's slices.
 _SHORT_AXIS = 8
+# Up to here, a copy is quicker than `broadcast_to`.
+_SMALL_COPY = 4096
 _DRAWN_AHEAD = 256
 
 
@@ -26,15 +26,8 @@ def _slice(values: Array, dim: int = 0, start: int | None = None, end: int | Non
     return values[_along(values, dim, slice(start, end, step))]
 
 
-def _expand(values: Array, size: Sequence[int]) -> Array:
-    padded = (1,) * (len(size) - values.ndim) + values.shape
-    shape = tuple(own if wanted < 0 else wanted for own, wanted in zip(padded, size, strict=True))
-    return np.broadcast_to(values, shape)
-
-
-def _fill(values: Array, size: Sequence[int]) -> Array:
-    """`_expand` as a copy, which is quicker for a single value."""
-    (filled := np.empty(size, values.dtype)).fill(values)
+def _fill(values: Any, size: Sequence[int]) -> Array:
+    (filled := np.empty(size, values.dtype))[...] = values
     return filled
 
 
@@ -69,7 +62,12 @@ def _places(values: Array, dim: int, index: Array) -> tuple[Array, ...]:
     """Where `np.take_along_axis` would look on the last axis, as flat indices."""
     if dim % values.ndim != values.ndim - 1 or index.shape[:-1] != values.shape[:-1]:
         raise ValueError("not along the last axis")
-    return (index + np.arange(0, values.size, values.shape[-1]).reshape(*values.shape[:-1], 1),)
+    return (index + _row_starts(values.shape),)
+
+
+@lru_cache(maxsize=64)
+def _row_starts(shape: tuple[int, ...]) -> Array:
+    return np.arange(0, math.prod(shape), shape[-1]).reshape(*shape[:-1], 1)
 
 
 def _scatter(values: Array, dim: int, index: Array, source: Any) -> Array:
@@ -80,7 +78,10 @@ def _scatter(values: Array, dim: int, index: Array, source: Any) -> Array:
 
 def _scatter_add(values: Array, dim: int, index: Array, source: Array) -> Array:
     values = values.copy()
-    np.add.at(values.ravel(), _places(values, dim, index)[0].ravel(), source.ravel())
+    if index.shape[-1] == 1:
+        values.ravel()[_places(values, dim, index)] += source
+    else:
+        np.add.at(values.ravel(), _places(values, dim, index)[0].ravel(), source.ravel())
     return values
 
 
@@ -103,9 +104,18 @@ def _huber(values: Array, target: Array, reduction: int = 1, delta: float = 1.0)
     return near * (distance - near / 2)
 
 
-def _torch_product(left: Array, right: Array) -> Array:
-    left, right = (each if each.flags.writeable else each.copy() for each in (left, right))
-    return torch.mm(torch.from_numpy(left), torch.from_numpy(right)).numpy()
+def _softplus(values: Array, beta: float = 1, threshold: float = 20) -> Array:
+    return np.logaddexp(values * beta, 0) / beta
+
+
+def _product(left: Array, right: Array) -> Array:
+    """`matmul` leaves an inner axis of one to a loop of its own, which is many times slower than BLAS."""
+    if left.shape[-1] > 1:
+        return np.matmul(left, right)
+    result = np.empty((*left.shape[:-1], right.shape[-1]), left.dtype)
+    for each in zip(left, right, result, strict=True):
+        np.dot(*each)
+    return result
 
 
 def _add_product(product: Callable[[Array, Array], Array], bias: Array, left: Array, right: Array) -> Array:
@@ -121,7 +131,7 @@ _VIEWS: dict[str, Callable[..., Any]] = {
         ("split", "unsafe_split"),
         lambda values, size, dim=0: [_slice(values, dim, at, at + size) for at in range(0, values.shape[dim], size)],
     ),
-    "expand": _expand,
+    "expand": np.broadcast_to,
     "select": lambda values, dim, index: values[_along(values, dim, index)],
     "slice": _slice,
     "squeeze": lambda values, dim: values.squeeze(dim) if values.shape[dim] == 1 else values,
@@ -147,25 +157,31 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "_log_softmax": _log_softmax,
     "addcmul": lambda base, left, right: base + left * right,
     "addmm": partial(_add_product, np.ndarray.dot),
+    "amax": partial(_reduce, np.maximum),
+    "amin": partial(_reduce, np.minimum),
     "any": partial(_reduce, np.logical_or),
     "argmax": lambda values, dim, keepdim=False: values.argmax(dim, keepdims=keepdim),
+    "baddbmm": partial(_add_product, _product),
+    "bmm": _product,
     "cat": np.concatenate,
     "copy": lambda target, source: source,
     "div": operator.truediv,
+    "full_like": lambda like, value, **_: _fill(like.dtype.type(value), like.shape),
     "gather": lambda values, dim, index: values.take(_places(values, dim, index)[0]),
     "huber_loss": _huber,
     "index": operator.getitem,
-    "linalg_vector_norm": lambda values: np.sqrt(np.add.reduce(values * values, None)),
+    "linalg_vector_norm": lambda values: np.sqrt(np.vdot(values, values)),
     "masked_fill": lambda values, mask, value: np.where(mask, value, values),
     "mean": _mean,
     "mm": np.ndarray.dot,
     "new_zeros": lambda like, size, **_: np.zeros(size, like.dtype),
-    "ones_like": lambda like, **_: np.ones(like.shape, like.dtype),
+    "ones_like": lambda like, **_: _fill(like.dtype.type(1), like.shape),
     "relu": lambda values: np.maximum(values, 0),
     "rsub": lambda right, left: left - right,
     "scatter": _scatter,
     "scatter_add": _scatter_add,
     "sigmoid": _sigmoid,
+    "softplus": _softplus,
     "sort": lambda values, dim, stable: (np.sort(values, dim), values.argsort(dim, stable=True)),
     "stack": lambda parts, dim=0: np.stack(parts, dim) if dim else np.array(parts),
     "sum": partial(_reduce, np.add),
@@ -175,20 +191,25 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "huber_loss_backward": lambda grad, values, target, reduction, delta: grad * _clamp(values - target, -delta, delta),
     "select_backward": _padded,
     "slice_backward": lambda grad, size, dim, *bounds: _padded(grad, size, dim, slice(*bounds)),
+    "softplus_backward": lambda grad, values, beta, threshold: grad * _sigmoid(values * beta),
     "tanh_backward": _tanh_backward,
     "threshold_backward": lambda grad, values, threshold: grad * (values > threshold),
 }
 
 
-def specialize(name: str, arguments: Sequence[Any]) -> Callable[..., Any]:
+def specialize(name: str, arguments: Sequence[Any], result: Any) -> Callable[..., Any]:
     """The operation's function, or a quicker one for arguments of these shapes."""
-    if name in ("mm", "addmm") and arguments[-2].size * arguments[-1].shape[1] > _SMALL_PRODUCT:
-        return _torch_product if name == "mm" else partial(_add_product, _torch_product)
-    if name == "expand" and min(arguments[1], default=0) >= 0:
-        values, size = arguments[:2]
-        if values.size == math.prod(size):
-            return OPERATIONS["view"]
-        return _expand if values.ndim else _fill
+    if name == "relu":
+        # A maximum with one number is not vectorised.
+        return partial(np.maximum, np.zeros_like(arguments[0]))
+    if name == "sum" and result.dtype.kind == "f" and arguments[1:] == ((result.ndim - 2,), True) and result.ndim > 1:
+        # A bias's gradient. As a product, it is up to ten times as fast.
+        ones = np.ones((1, arguments[0].shape[-2]), result.dtype)
+        return lambda values, *_: np.matmul(ones, values)
+    if name == "expand":
+        shape, is_same = result.shape, result.size == arguments[0].size
+        expand: Any = np.ndarray.reshape if is_same else _fill if result.size <= _SMALL_COPY else OPERATIONS[name]
+        return lambda values, _: expand(values, shape)
     return OPERATIONS[name]
 
 

@@ -10,14 +10,17 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rl_lightning.tracing.operations import CONSTANTS, IDENTITIES, NOISE, OPERATIONS, VIEWS, Noise, specialize
+from rl_lightning.tracing.threads import on_one_thread
 
 log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
 
 # Beyond these, torch's threads and fused kernels gain more than its overhead costs.
-MAX_ELEMENTS = 2**16
+MAX_ELEMENTS, MAX_ELEMENTS_ON_ONE_THREAD = 2**16, 2**18
 MAX_OPERATIONS = 1000
+# BLAS multiplies matrices of this size on the calling thread.
+_NEVER_THREADED = 64 * 64
 
 
 class _UntranslatableError(Exception):
@@ -60,7 +63,8 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self, inputs: dict[str, Tensor], noise: Noise) -> None:
         super().__init__()
-        self._noise, self._scope = noise, dict[str, Any](asarray=np.asarray, errstate=np.errstate)
+        self._noise, self._scope = noise, dict[str, Any](asarray=np.asarray)
+        self._may_thread = False
         # The tensors are kept, so that no id is used twice.
         self._variables: dict[int, tuple[str, Tensor]] = {}
         self._inputs = {self._define(tensor): name for name, tensor in inputs.items()}
@@ -95,7 +99,10 @@ class _Recorder(TorchDispatchMode):
 
     def _translate(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         arrays, options, wanted = _as_arrays((args, kwargs, result))
-        function = specialize(name.removesuffix("_"), arrays)
+        self._may_thread |= any(
+            each.size > _NEVER_THREADED for each in (*arrays, wanted) if isinstance(each, np.ndarray)
+        )
+        function = specialize(name.removesuffix("_"), arrays, wanted)
         try:
             translated = function(*arrays, **options)
         except (TypeError, ValueError) as error:
@@ -135,18 +142,23 @@ class _Recorder(TorchDispatchMode):
         needed, kept = set(self._sources(list(outputs.values()))), []
         for line in reversed(self._lines):
             if line.has_effect or needed.intersection(line.targets):
+                # The next result then lands in memory that is still in the cache.
+                spent = sorted(set(line.sources) - needed)
+                kept.append(f"{line.text}; del {', '.join(spent)}" if spent else line.text)
                 needed.update(line.sources)
-                kept.append(line.text)
         pairs = ", ".join(f"{self._constant(name)}: {self._name(value)}" for name, value in outputs.items())
         body = "\n  ".join([*reversed(kept), f"return {{{pairs}}}"])
+        exec(f"def replay(inputs):\n  {body}", self._scope)
         # As in torch, an overflow gives infinity and no warning.
-        exec(f"def replay(inputs):\n with errstate(all='ignore'):\n  {body}", self._scope)
-        return Replay(self._scope["replay"], [name for own, name in self._inputs.items() if own in needed])
+        function = np.errstate(all="ignore")(self._scope["replay"])
+        reads = [name for own, name in self._inputs.items() if own in needed]
+        return Replay(on_one_thread(function) if self._may_thread else function, reads)
 
 
 def _as_arrays(value: Any) -> Any:
     if isinstance(value, Tensor):
-        if not value.is_cpu or value.dtype == torch.bfloat16 or value.numel() > MAX_ELEMENTS:
+        largest = MAX_ELEMENTS_ON_ONE_THREAD if torch.get_num_threads() == 1 else MAX_ELEMENTS
+        if not value.is_cpu or value.dtype == torch.bfloat16 or value.numel() > largest:
             raise _UntranslatableError(f"a {value.dtype} {list(value.shape)} on {value.device}")
         return value.detach().numpy()
     if isinstance(value, dict):

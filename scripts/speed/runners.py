@@ -18,7 +18,7 @@ def ours(work: Work, env: MakeEnv, seed: int, device: str, is_eager: bool = Fals
     import rl_lightning as rl
 
     L.seed_everything(seed)
-    common: dict[str, Any] = {"lr": work.lr, "compile": not is_eager and work.compile, "hidden_sizes": [work.width] * 2}
+    common: dict[str, Any] = {"lr": work.lr, "compile": not is_eager and "auto", "hidden_sizes": [work.width] * 2}
     replay = common | {"batch_size": work.batch_size, "warmup_steps": WARMUP_STEPS, "round_steps": work.round_steps}
     replay["replay_ratio"] = work.updates / work.round_steps
     model = {

@@ -22,7 +22,6 @@ class Work:
         rounds: The run's length.
         warm_rounds: Those before the clock starts, which take in the warm-up and any compiling.
         updates: Epochs for PPO, and otherwise updates in a round.
-        compile: Ours. A run of this length is too short for `auto` to compile, as it would a real one.
     """
 
     title: str
@@ -37,7 +36,6 @@ class Work:
     lr: float
     width: int = 64
     cores: int = 1
-    compile: bool | str = "auto"
 
     @property
     def total_steps(self) -> int:
@@ -58,8 +56,8 @@ WORKS = {
     "a2c": Work("A2C CartPole, 8 × 5", "a2c", "CartPole-v1", 8, 5, 800, 100, 40, 1, 7e-4),
     "ppo": Work("PPO CartPole, 8 × 32", "ppo", "CartPole-v1", 8, 32, 64, 10, 256, 20, 1e-3),
     "ppo-long": Work("PPO CartPole, 1 × 2048", "ppo", "CartPole-v1", 1, 2048, 5, 1, 64, 10, 3e-4),
-    "dqn": Work("DQN CartPole", "dqn", "CartPole-v1", 1, 4, 2500, 300, 64, 1, 1e-3),
-    "sac": Work("SAC Pendulum", "sac", "Pendulum-v1", 1, 1, 420, 130, 256, 1, 3e-4, width=256, compile=True),
+    "dqn": Work("DQN CartPole", "dqn", "CartPole-v1", 1, 4, 5000, 300, 64, 1, 1e-3),
+    "sac": Work("SAC Pendulum", "sac", "Pendulum-v1", 1, 1, 700, 120, 256, 1, 3e-4, width=256),
     "halfcheetah": Work("PPO HalfCheetah, 8 × 256", "ppo", "HalfCheetah-v5", 8, 256, 5, 1, 64, 10, 3e-4, cores=2),
     "pong": Work("PPO Pong, 8 × 128", "ppo", "ALE/Pong-v5", 8, 128, 3, 1, 256, 4, 2.5e-4, cores=2),
 }
