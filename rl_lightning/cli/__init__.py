@@ -1,5 +1,6 @@
 """The `rl-lightning` command. What needs no torch is answered here, before that import."""
 
+import atexit
 import gc
 import os
 import sys
@@ -12,6 +13,7 @@ from rl_lightning import __version__
 from rl_lightning.cli.arguments import read_arguments
 from rl_lightning.cli.presets import describe_presets
 from rl_lightning.errors import ConfigError, EnvError, RLLightningError, did_you_mean
+from rl_lightning.garbage import paused_collector
 
 COMMANDS = {
     "fit": "Train an algorithm, resume a run, or fine-tune a checkpoint.",
@@ -61,14 +63,12 @@ def reporting_errors() -> Iterator[None]:
 
 
 def _import_quickly() -> None:
-    """Import Lightning with the garbage collector off, and hide what that made from it. It saves a third of a start."""
-    if "lightning" not in sys.modules and gc.isenabled():
-        gc.disable()
-        try:
+    """Hide what is imported from the garbage collector. That saves a third of a start, and most of an exit."""
+    if "lightning" not in sys.modules:
+        with paused_collector():
             import_module("lightning")
-        finally:
             gc.freeze()
-            gc.enable()
+        atexit.register(gc.freeze)
 
 
 def _run(command: str = "--help", *argv: str) -> None:

@@ -15,6 +15,7 @@ from urllib.parse import quote, unquote
 from filelock import FileLock
 
 from rl_lightning.errors import ConfigError
+from rl_lightning.garbage import paused_collector
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -109,7 +110,7 @@ class Store:
 
     def connect(self) -> "MlflowClient":
         """Return a client, creating a local database if need be. Raises quickly when a server is down."""
-        with _importing:
+        with _importing, paused_collector():
             from mlflow import MlflowClient
             from mlflow.utils.logging_utils import should_suppress_logs_in_thread
 
