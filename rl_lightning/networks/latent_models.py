@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.distributions import Gaussian, full_precision
 from rl_lightning.networks.encoders import EntryInput, Tensors
-from rl_lightning.networks.layers import EnsembleLinear, EnsembleNorm, orthogonal
+from rl_lightning.networks.layers import EnsembleLinear, EnsembleNorm, Mish, orthogonal
 from rl_lightning.networks.resnet import crop
 from rl_lightning.objectives.two_hot import TwoHot
 
@@ -29,7 +29,7 @@ class SimNorm(nn.Module):
 
 def _normed(inputs: int, widths: Sequence[int]) -> list[nn.Module]:
     pairs = pairwise([inputs, *widths])
-    return [layer for pair in pairs for layer in (nn.Linear(*pair), nn.LayerNorm(pair[1]), nn.Mish())]
+    return [layer for pair in pairs for layer in (nn.Linear(*pair), nn.LayerNorm(pair[1]), Mish())]
 
 
 def _mlp(inputs: int, widths: Sequence[int], outputs: int, *after: nn.Module) -> nn.Sequential:
@@ -103,6 +103,16 @@ class Ensemble(nn.Sequential):
         members = len(self[0].weight)  # type: ignore[arg-type]
         outputs = super().forward(inputs.flatten(0, -2).expand(members, -1, -1))
         return full_precision(outputs).unflatten(1, inputs.shape[:-1])
+
+    def two(self, inputs: Tensor, lots: Tensor) -> Tensor:
+        """As `two_of(self(inputs), lots)`, without running the other members. `lots` is [members] or [members, env]."""
+        if len(lots) <= 2:
+            return self(inputs)
+        members = lots.topk(2, 0).indices.flatten()
+        values = torch.stack([inputs, inputs]).view(members.shape[0], -1, inputs.shape[-1])
+        for layer in self:
+            values = layer(values, members) if isinstance(layer, EnsembleLinear | EnsembleNorm) else layer(values)
+        return full_precision(values).view(2, *inputs.shape[:-1], -1)
 
 
 def two_of(values: Tensor, lots: Tensor) -> Tensor:
@@ -241,7 +251,7 @@ class CategoricalModel(LatentModel):
                 EnsembleLinear(num_critics, inputs, outputs),
                 *thinning,
                 EnsembleNorm(num_critics, outputs),
-                nn.Mish(),
+                Mish(),
             ]
         self.q = Ensemble(*layers, EnsembleLinear(num_critics, widths[-1], bins))
         for layer in self.modules():
@@ -262,7 +272,7 @@ class CategoricalModel(LatentModel):
 
     def two_values(self, q: Ensemble, latent: Tensor, action: Tensor, lots: Tensor) -> Tensor:
         """The values [2, ...] of two members of `q`, which is this model's or a target's."""
-        return self.bins.mean(two_of(q(torch.cat([latent, action], -1)), lots))
+        return self.bins.mean(q.two(torch.cat([latent, action], -1), lots))
 
     def propose(self, latent: Tensor, noise: Tensor) -> Tensor:
         gaussian = self.gaussian(latent)

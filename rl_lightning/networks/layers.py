@@ -13,10 +13,26 @@ from rl_lightning import checks
 
 M = TypeVar("M", bound=nn.Module)
 
+
+def is_eager_on_cpu(values: Tensor) -> bool:
+    """Whether torch's own CPU kernels will run, rather than a compiler's or an exported graph's."""
+    return values.is_cpu and not torch.compiler.is_compiling()
+
+
+class Mish(nn.Mish):
+    """With no gradient, x·(2 / (1 + sigmoid(−x)²) − 1) is the same, and up to three times as fast on a CPU."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.requires_grad or inputs.element_size() < 4 or not is_eager_on_cpu(inputs):
+            return super().forward(inputs)
+        negative = -inputs
+        return negative.addcdiv_(inputs, negative.sigmoid().square_().add_(1), value=2)
+
+
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     "elu": nn.ELU,
     "gelu": nn.GELU,
-    "mish": nn.Mish,
+    "mish": Mish,
     "relu": nn.ReLU,
     "silu": nn.SiLU,
     "tanh": nn.Tanh,
@@ -39,7 +55,16 @@ class MLP(nn.Sequential):
         self.size = sizes[-1] if outputs is None else outputs
 
 
-class EnsembleLinear(nn.Module):
+class _Members(nn.Module):
+    weight: Tensor
+    bias: Tensor
+
+    def of(self, members: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The weights and biases of the members with these indices, or of all."""
+        return (self.weight, self.bias) if members is None else (self.weight[members], self.bias[members])
+
+
+class EnsembleLinear(_Members):
     """Independent linear layers as one batched product: [members, batch, inputs] to [members, batch, outputs]."""
 
     def __init__(self, members: int, inputs: int, outputs: int) -> None:
@@ -48,11 +73,12 @@ class EnsembleLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(members, 1, outputs).uniform_(-bound, bound))
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, inputs, self.weight)
+    def forward(self, inputs: Tensor, members: Tensor | None = None) -> Tensor:
+        weight, bias = self.of(members)
+        return torch.baddbmm(bias, inputs, weight)
 
 
-class EnsembleNorm(nn.Module):
+class EnsembleNorm(_Members):
     """Layer normalisation of [members, batch, size], with each member's own scale and shift."""
 
     def __init__(self, members: int, size: int) -> None:
@@ -60,8 +86,9 @@ class EnsembleNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(members, 1, size))
         self.bias = nn.Parameter(torch.zeros(members, 1, size))
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return torch.addcmul(self.bias, F.layer_norm(inputs, inputs.shape[-1:]), self.weight)
+    def forward(self, inputs: Tensor, members: Tensor | None = None) -> Tensor:
+        weight, bias = self.of(members)
+        return torch.addcmul(bias, F.layer_norm(inputs, inputs.shape[-1:]), weight)
 
 
 class EnsembleMLP(nn.Module):

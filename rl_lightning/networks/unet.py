@@ -5,18 +5,34 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_lightning.networks.distributions import full_precision
-from rl_lightning.networks.layers import activation_layer
+from rl_lightning.networks.layers import activation_layer, is_eager_on_cpu
 
 _GROUPS = 8
+_FEW_STEPS = 8
+
+
+class _Convolution(nn.Conv1d):
+    """Keeps the length. For one robot's few steps, a CPU does it up to twice as fast as a linear layer."""
+
+    def __init__(self, inputs: int, width: int, kernel: int) -> None:
+        super().__init__(inputs, width, kernel, padding=kernel // 2)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not is_eager_on_cpu(inputs) or inputs.shape[0] * inputs.shape[2] > _FEW_STEPS:
+            return super().forward(inputs)
+        (kernel,) = self.kernel_size
+        patches = F.pad(inputs, (kernel // 2, kernel // 2)).unfold(2, kernel, 1).transpose(1, 2)
+        return F.linear(patches.flatten(2), self.weight.flatten(1), self.bias).mT
 
 
 class _Unit(nn.Sequential):
     def __init__(self, inputs: int, width: int, kernel: int, activation: str) -> None:
-        convolution = nn.Conv1d(inputs, width, kernel, padding=kernel // 2)
-        super().__init__(convolution, nn.GroupNorm(math.gcd(_GROUPS, width), width), activation_layer(activation))
+        norm = nn.GroupNorm(math.gcd(_GROUPS, width), width)
+        super().__init__(_Convolution(inputs, width, kernel), norm, activation_layer(activation))
 
 
 class _Block(nn.Module):
@@ -30,7 +46,7 @@ class _Block(nn.Module):
 
     def forward(self, inputs: Tensor, condition: Tensor) -> Tensor:
         scale, bias = self.film(condition).unsqueeze(-1).chunk(2, 1)
-        return self.second(scale * self.first(inputs) + bias) + self.shortcut(inputs)
+        return self.second(torch.addcmul(bias, scale, self.first(inputs))) + self.shortcut(inputs)
 
 
 class _Stage(nn.Module):

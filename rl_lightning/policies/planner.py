@@ -74,15 +74,19 @@ class Planner:
 
     def score(self, model: LatentModel, latent: Tensor, candidates: Tensor, noise: Noise) -> Tensor:
         """Σ γᵗ·r̂_t + γᴴ·Q(z_H, π(z_H)) for [env, samples, horizon, size], cut where the episode is likely over."""
-        latent = latent.unsqueeze(1).expand(-1, candidates.shape[1], -1)
-        total, weight = latent.new_zeros(latent.shape[:2]), latent.new_ones(latent.shape[:2])
+        latents = [latent.unsqueeze(1).expand(-1, candidates.shape[1], -1)]
         for action in candidates.unbind(2):
-            total = total + weight * model.planning_reward(latent, action)
-            latent, weight = model.next(latent, action), weight * self.gamma
-            if model.termination is not None:
-                weight = weight * (model.termination_logit(latent) <= 0)
-        action = model.propose(latent, noise(candidates.shape[1], candidates.shape[-1]))
-        return total + weight * model.planning_value(latent, action, noise(model.num_critics).T)
+            latents.append(model.next(latents[-1], action))
+        # Only the dynamics need go step by step.
+        rewards = model.planning_reward(torch.stack(latents[:-1], 2), candidates)
+        action = model.propose(latents[-1], noise(candidates.shape[1], candidates.shape[-1]))
+        total = model.planning_value(latents[-1], action, noise(model.num_critics).T)
+        ends = None if model.termination is None else model.termination_logit(torch.stack(latents[1:], 2)) > 0
+        for step in reversed(range(candidates.shape[2])):
+            total = rewards[:, :, step] + self.gamma * (
+                total if ends is None else total.masked_fill(ends[:, :, step], 0)
+            )
+        return total
 
 
 class PlanningPolicy(ChunkPolicy):

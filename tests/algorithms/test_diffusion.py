@@ -187,3 +187,9 @@ def test_the_hubs_resnet18_fits():
 def test_refusals(arguments, message):
     with pytest.raises(ConfigError, match=message):
         make_policy("diffusion", "Pendulum-v1", **{"hidden_sizes": [8]} | DIFFUSION | arguments)
+
+
+def test_the_unet_gives_one_robot_what_it_gives_a_batch():
+    unet = ConditionalUNet(2, 3, (8, 16), 8, 5, "mish")
+    inputs = torch.randn(9, 8, 2), torch.arange(9), torch.randn(9, 3)
+    torch.testing.assert_close(unet(*(each[:1] for each in inputs)), unet(*inputs)[:1])

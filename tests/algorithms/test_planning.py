@@ -9,6 +9,7 @@ from gymnasium import spaces
 from rl_lightning import TDMPC2, ConfigError, make_policy
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.latent_models import LatentModel, SimNorm, two_of
+from rl_lightning.networks.layers import Mish
 from rl_lightning.policies.noise import NoiseSource
 from rl_lightning.policies.planner import Planner, PlanningPolicy
 from tests.data.demonstrations.writing import counting, write_zarr
@@ -91,6 +92,23 @@ def test_it_plans_without_the_policys_proposals(name):
 def test_two_of_the_critics_are_picked_for_each_env():
     values = torch.arange(3.0).view(3, 1, 1).expand(3, 2, 4)
     assert two_of(values, torch.tensor([[0.9, 0.1], [0.5, 0.2], [0.1, 0.3]]))[..., 0].tolist() == [[0, 2], [1, 1]]
+
+
+@pytest.mark.parametrize("shape", [(5,), (5, 3)])
+def test_running_two_critics_gives_what_picking_them_from_all_does(shape):
+    q = make_policy("tdmpc2", "Pendulum-v1", hidden_sizes=[8], latent_size=8).model.q.eval().requires_grad_()
+    for weight in q.parameters():
+        torch.nn.init.normal_(weight)
+    inputs, lots = torch.randn(3, 4, 9), torch.rand(shape)
+    outputs = [q.two(inputs, lots), two_of(q(inputs), lots)]
+    torch.testing.assert_close(*outputs)
+    gradients = [torch.autograd.grad(each.sum(), [*q.parameters()]) for each in outputs]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_the_quick_mish_is_torchs():
+    values = torch.linspace(-30, 30, 601)
+    torch.testing.assert_close(Mish()(values), torch.nn.functional.mish(values))
 
 
 def test_simnorm_makes_each_group_of_eight_a_distribution():
