@@ -8,12 +8,14 @@ import pytest
 import torch
 from gymnasium import spaces
 from lightning.pytorch.callbacks import LambdaCallback
+from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
 from rl_lightning import ConfigError
 from rl_lightning.algorithms.stepping import Stepper
 from rl_lightning.policies.actor import Actor
 from rl_lightning.tracing import Traced, operations, traced
+from rl_lightning.tracing.threads import on_one_thread
 from tests.probes import Masked, Recall, Strict, small_hunt
 from tests.support import fit, quiet_trainer, same_weights, small, small_data
 
@@ -32,7 +34,8 @@ CASES = {
     "recurrent": ("ppo", {"recurrent": True}, {"env": Recall}, 2),
     "team": ("ppo", {}, {"env": small_hunt}, 3),
     "dqn": ("dqn", {"double": True, "dueling": True, "lr": 1e-2}, {"env": Masked}, 2),
-    "sac": ("sac", {}, {}, 1),
+    "sac": ("sac", {}, {}, 2),
+    "wide-sac": ("sac", {"hidden_sizes": [128, 128]}, {}, 2),
     "qmix": ("qmix", {}, {}, 1),
 }
 
@@ -62,6 +65,14 @@ def test_noise_that_is_drawn_ahead_is_used_once():
     drawn = np.concatenate([replay.function({"x": np.ones(7, np.float32)})["noise"] for _ in range(200)])
     assert len(set(drawn)) > 0.99 * len(drawn)
     assert drawn.mean() == pytest.approx(0.5, abs=0.03)
+
+
+def test_blas_has_one_thread_in_a_replay_and_its_own_count_after():
+    def counts(_=None):
+        return [library["num_threads"] for library in threadpool_info() if "numpy" in library["filepath"]]
+
+    with threadpool_limits(2, user_api="blas"):
+        assert (on_one_thread(counts)(None), counts()) == ([1], [2])
 
 
 def test_a_replay_follows_new_values_weights_layers_and_hooks():

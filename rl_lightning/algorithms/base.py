@@ -24,6 +24,7 @@ from rl_lightning.data.module import EnvDataModule
 from rl_lightning.data.rounds import Round, Rounds
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
+from rl_lightning.memory import keep_freed_memory
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Policy
 from rl_lightning.runtime.checkpoint import KEY, AtomicCheckpointIO, read_checkpoint
@@ -218,6 +219,7 @@ class Algorithm(LightningModule, ABC):
         return bool(self._resumed.get("compiled", pays)) and has_compiler()
 
     def on_train_start(self) -> None:
+        keep_freed_memory()
         self._groups = [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
         for group, settings in zip(self._groups, self._optimizer_settings, strict=True):
             group.update(settings)

@@ -13,7 +13,7 @@ from rl_lightning import __version__
 from rl_lightning.cli.arguments import read_arguments
 from rl_lightning.cli.presets import describe_presets
 from rl_lightning.errors import ConfigError, EnvError, RLLightningError, did_you_mean
-from rl_lightning.garbage import paused_collector
+from rl_lightning.memory import paused_collector
 
 COMMANDS = {
     "fit": "Train an algorithm, resume a run, or fine-tune a checkpoint.",

@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote
 from filelock import FileLock
 
 from rl_lightning.errors import ConfigError
-from rl_lightning.garbage import paused_collector
+from rl_lightning.memory import paused_collector
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
