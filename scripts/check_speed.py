@@ -23,11 +23,12 @@ import rl_lightning as rl
 from rl_lightning.cli.training import without_banners
 from rl_lightning.data.rounds import Rounds
 
+REPEATS = 3
 ZOO = """
-import time, stable_baselines3 as sb3
+import sys, time, stable_baselines3 as sb3
 from stable_baselines3.common import env_util, evaluation
 model = sb3.PPO("MlpPolicy", env_util.make_vec_env("CartPole-v1", 8), lambda left: 1e-3 * left, n_steps=32,
-    batch_size=256, n_epochs=20, gamma=0.98, gae_lambda=0.8, clip_range=lambda left: 0.2 * left, seed=0)
+    batch_size=256, n_epochs=20, gamma=0.98, gae_lambda=0.8, clip_range=lambda left: 0.2 * left, seed=int(sys.argv[1]))
 model.learn(100_000).save("model")
 print(time.time(), evaluation.evaluate_policy(model, model.get_env(), 16)[0])
 """
@@ -87,15 +88,18 @@ def commands(peer: str | None) -> None:
     for line in ("--version", "presets"):
         print(f"{line}: {statistics.median(run(line)[0] for _ in range(5)):.2f} s")
     run("fit --config ppo/cartpole --data.total_steps 0")
-    for preset in ("ppo/cartpole-vector", "ppo/cartpole"):
-        seconds, output = run(f"fit --config {preset}")
-        print(f"fit --config {preset}: {seconds:.1f} s", *output.splitlines()[-4:-1:2], sep="\n  ")
-    if peer:
-        start = time.time()
-        end, score = map(float, subprocess.check_output([peer, "-c", ZOO]).split())
-        print(
-            f"Stable-Baselines3: {end - start:.1f} s, return {score:.0f}. Ours is {seconds / (end - start):.2f} of it"
-        )
+    ratios = []
+    for seed in range(REPEATS):
+        for preset in ("ppo/cartpole-vector", "ppo/cartpole"):
+            seconds, output = run(f"fit --config {preset} --seed_everything {seed}")
+            print(f"fit --config {preset}: {seconds:.1f} s", *output.splitlines()[-4:-1:2], sep="\n  ")
+        if peer:
+            start = time.time()
+            end, score = map(float, subprocess.check_output([peer, "-c", ZOO, str(seed)]).split())
+            ratios.append(seconds / (end - start))
+            print(f"Stable-Baselines3: {end - start:.1f} s, return {score:.0f}. Ours is {ratios[-1]:.2f} of it")
+    if ratios:
+        print(f"Median: {statistics.median(ratios):.2f} of Stable-Baselines3's time")
 
 
 def main() -> None:
