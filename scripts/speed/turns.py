@@ -14,7 +14,8 @@ from pathlib import Path
 
 
 def end_turn() -> None:
-    os.killpg(0, signal.SIGSTOP)
+    """Stops the contestant's own group. A worker outside that ends its one step, and then has to wait for it."""
+    os.killpg(os.getsid(0), signal.SIGSTOP)
 
 
 class Contestant:
@@ -55,7 +56,7 @@ class Contestant:
                 stderr=log,
                 cwd=self._folder,
                 env=self._variables,
-                process_group=0,
+                start_new_session=True,
                 preexec_fn=lambda: os.sched_setaffinity(0, self._cores),
             )
 
