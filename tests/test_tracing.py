@@ -13,6 +13,7 @@ from torch import nn
 
 from rl_lightning import ConfigError
 from rl_lightning.algorithms.stepping import Stepper
+from rl_lightning.networks.layers import EnsembleMLP
 from rl_lightning.policies.actor import Actor
 from rl_lightning.tracing import Traced, operations, traced
 from rl_lightning.tracing.threads import on_one_thread
@@ -65,6 +66,32 @@ def test_noise_that_is_drawn_ahead_is_used_once():
     drawn = np.concatenate([replay.function({"x": np.ones(7, np.float32)})["noise"] for _ in range(200)])
     assert len(set(drawn)) > 0.99 * len(drawn)
     assert drawn.mean() == pytest.approx(0.5, abs=0.03)
+
+
+@pytest.mark.parametrize("reduce", [torch.amin, torch.sum])
+def test_a_large_ensembles_gradient_is_right_whether_or_not_rows_are_zero(reduce):
+    def slope(inputs):
+        x = inputs["x"].detach().requires_grad_()
+        return {"slope": torch.autograd.grad(reduce(critics(x), 0).sum(), x)[0]}
+
+    torch.manual_seed(0)
+    critics, inputs = EnsembleMLP(2, 4, [256, 256], "relu", 1), {"x": torch.randn(128, 4)}
+    replayed = Traced(slope, critics)
+    assert replayed.replay(inputs)
+    inputs["x"] = torch.randn(128, 4)
+    torch.testing.assert_close(replayed(inputs), slope(inputs))
+
+
+def test_an_activation_leaves_a_product_that_is_read_again():
+    def function(inputs):
+        kept, viewed, spare = (inputs["x"] @ inputs["x"] for _ in range(3))
+        view = viewed.t()
+        return {"kept": kept, "view": view, "sum": kept.relu() + viewed.tanh() + spare.relu() + inputs["x"].relu()}
+
+    inputs = {"x": torch.tensor([[1.0, -2.0], [3.0, -4.0]])}
+    replayed = Traced(function, nn.Identity())
+    assert replayed.replay(inputs)
+    torch.testing.assert_close(replayed(inputs), function(inputs))
 
 
 def test_blas_has_one_thread_in_a_replay_and_its_own_count_after():

@@ -15,7 +15,10 @@ Array = np.ndarray
 _SHORT_AXIS = 8
 # Up to here, a copy is quicker than `broadcast_to`.
 _SMALL_COPY = 4096
+_CACHED = 2**15
 _DRAWN_AHEAD = 256
+# From this many multiplications, looking for rows of zeros costs a few per cent of a product.
+_LARGE_PRODUCT = 2**24
 
 
 def _along(values: Array, dim: int, index: Any) -> tuple[Any, ...]:
@@ -118,6 +121,17 @@ def _product(left: Array, right: Array) -> Array:
     return result
 
 
+def _product_of_nonzero_rows(left: Array, right: Array) -> Array:
+    """The gradient of an ensemble's minimum reaches only one member for each sample."""
+    is_nonzero: Any = left.any(-1)
+    if np.count_nonzero(is_nonzero) > 0.75 * is_nonzero.size:
+        return np.matmul(left, right)
+    result = np.zeros((*left.shape[:-1], right.shape[-1]), left.dtype)
+    for rows, values, weight, into in zip(is_nonzero, left, right, result, strict=True):
+        into[rows] = values[rows].dot(weight)
+    return result
+
+
 def _add_product(product: Callable[[Array, Array], Array], bias: Array, left: Array, right: Array) -> Array:
     result = product(left, right)
     result += bias
@@ -193,19 +207,25 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "slice_backward": lambda grad, size, dim, *bounds: _padded(grad, size, dim, slice(*bounds)),
     "softplus_backward": lambda grad, values, beta, threshold: grad * _sigmoid(values * beta),
     "tanh_backward": _tanh_backward,
-    "threshold_backward": lambda grad, values, threshold: grad * (values > threshold),
+    "threshold_backward": lambda grad, values, threshold, out=None: np.multiply(grad, values > threshold, out=out),
 }
+# The first return memory of their own, and the others can overwrite their first argument, given as `out`.
+PRODUCTS = frozenset({"addmm", "baddbmm", "bmm", "mm"})
+OVERWRITING = frozenset({"relu", "tanh", "threshold_backward"})
 
 
 def specialize(name: str, arguments: Sequence[Any], result: Any) -> Callable[..., Any]:
     """The operation's function, or a quicker one for arguments of these shapes."""
     if name == "relu":
-        # A maximum with one number is not vectorised.
-        return partial(np.maximum, np.zeros_like(arguments[0]))
+        # A maximum with one number is not vectorised, and a large array of zeros would crowd the cache.
+        shape = result.shape if result.size <= _CACHED else result.shape[-1:]
+        return partial(np.maximum, np.zeros(shape, result.dtype))
     if name == "sum" and result.dtype.kind == "f" and arguments[1:] == ((result.ndim - 2,), True) and result.ndim > 1:
         # A bias's gradient. As a product, it is up to ten times as fast.
         ones = np.ones((1, arguments[0].shape[-2]), result.dtype)
         return lambda values, *_: np.matmul(ones, values)
+    if name == "bmm" and arguments[0].flags.c_contiguous and arguments[0].size * result.shape[-1] >= _LARGE_PRODUCT:
+        return _product_of_nonzero_rows
     if name == "expand":
         shape, is_same = result.shape, result.size == arguments[0].size
         expand: Any = np.ndarray.reshape if is_same else _fill if result.size <= _SMALL_COPY else OPERATIONS[name]

@@ -1,6 +1,7 @@
 """Runs a function once, and writes a line of NumPy for each of its operations."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,17 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rl_lightning.tracing.operations import CONSTANTS, IDENTITIES, NOISE, OPERATIONS, VIEWS, Noise, specialize
+from rl_lightning.tracing.operations import (
+    CONSTANTS,
+    IDENTITIES,
+    NOISE,
+    OPERATIONS,
+    OVERWRITING,
+    PRODUCTS,
+    VIEWS,
+    Noise,
+    specialize,
+)
 from rl_lightning.tracing.threads import on_one_thread
 
 log = logging.getLogger(__name__)
@@ -39,6 +50,8 @@ class _Line(NamedTuple):
     sources: list[str]
     text: str
     has_effect: bool = False
+    # The operation, if the text is nothing but its call.
+    operation: str = ""
 
 
 def record(function: Callable[[Any], dict[str, Tensor]], inputs: dict[str, Tensor], noise: Noise) -> Replay | None:
@@ -115,8 +128,8 @@ class _Recorder(TorchDispatchMode):
             if np.shape(translated) != wanted.shape:
                 raise _UntranslatableError(name)
             if not isinstance(translated, np.ndarray) or translated.dtype != wanted.dtype:
-                call = f"asarray({call}, {self._constant(wanted.dtype)})"
-            self._lines.append(_Line([own := self._define(result)], sources, f"{own} = {call}"))
+                call, name = f"asarray({call}, {self._constant(wanted.dtype)})", ""
+            self._lines.append(_Line([own := self._define(result)], sources, f"{own} = {call}", operation=name))
         else:
             targets = list(map(self._define, result))
             self._lines.append(_Line(targets, sources, f"{', '.join(targets)}, = {call}"))
@@ -140,7 +153,7 @@ class _Recorder(TorchDispatchMode):
 
     def finish(self, outputs: dict[str, Tensor]) -> Replay:
         needed, kept = set(self._sources(list(outputs.values()))), []
-        for line in reversed(self._lines):
+        for line in reversed(_in_place(self._lines, needed)):
             if line.has_effect or needed.intersection(line.targets):
                 # The next result then lands in memory that is still in the cache.
                 spent = sorted(set(line.sources) - needed)
@@ -153,6 +166,18 @@ class _Recorder(TorchDispatchMode):
         function = np.errstate(all="ignore")(self._scope["replay"])
         reads = [name for own, name in self._inputs.items() if own in needed]
         return Replay(on_one_thread(function) if self._may_thread else function, reads)
+
+
+def _in_place(lines: list[_Line], outputs: set[str]) -> list[_Line]:
+    """An activation overwrites a product that nothing else reads or views, while that is still in the cache."""
+    reads = Counter([*outputs, *(source for line in lines for source in line.sources)])
+    spare = {line.targets[0] for line in lines if line.operation in PRODUCTS and reads[line.targets[0]] == 1}
+    return [
+        line._replace(text=f"{line.text[:-1]}, out={line.sources[0]})")
+        if line.operation in OVERWRITING and spare.intersection(line.sources[:1])
+        else line
+        for line in lines
+    ]
 
 
 def _as_arrays(value: Any) -> Any:

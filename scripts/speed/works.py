@@ -53,11 +53,11 @@ class Work:
 
 
 WORKS = {
-    "a2c": Work("A2C CartPole, 8 × 5", "a2c", "CartPole-v1", 8, 5, 800, 100, 40, 1, 7e-4),
-    "ppo": Work("PPO CartPole, 8 × 32", "ppo", "CartPole-v1", 8, 32, 64, 10, 256, 20, 1e-3),
-    "ppo-long": Work("PPO CartPole, 1 × 2048", "ppo", "CartPole-v1", 1, 2048, 5, 1, 64, 10, 3e-4),
+    "a2c": Work("A2C CartPole, 8 × 5", "a2c", "CartPole-v1", 8, 5, 2500, 100, 40, 1, 7e-4),
+    "ppo": Work("PPO CartPole, 8 × 32", "ppo", "CartPole-v1", 8, 32, 160, 10, 256, 20, 1e-3),
+    "ppo-long": Work("PPO CartPole, 1 × 2048", "ppo", "CartPole-v1", 1, 2048, 9, 1, 64, 10, 3e-4),
     "dqn": Work("DQN CartPole", "dqn", "CartPole-v1", 1, 4, 5000, 300, 64, 1, 1e-3),
-    "sac": Work("SAC Pendulum", "sac", "Pendulum-v1", 1, 1, 700, 120, 256, 1, 3e-4, width=256),
+    "sac": Work("SAC Pendulum", "sac", "Pendulum-v1", 1, 1, 3000, 120, 256, 1, 3e-4, width=256),
     "halfcheetah": Work("PPO HalfCheetah, 8 × 256", "ppo", "HalfCheetah-v5", 8, 256, 5, 1, 64, 10, 3e-4, cores=2),
     "pong": Work("PPO Pong, 8 × 128", "ppo", "ALE/Pong-v5", 8, 128, 3, 1, 256, 4, 2.5e-4, cores=2),
 }
