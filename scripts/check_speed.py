@@ -88,18 +88,20 @@ def commands(peer: str | None) -> None:
     for line in ("--version", "presets"):
         print(f"{line}: {statistics.median(run(line)[0] for _ in range(5)):.2f} s")
     run("fit --config ppo/cartpole --data.total_steps 0")
-    ratios = []
+    ratios: dict[str, list[float]] = {"ppo/cartpole": [], "ppo/cartpole --data.total_steps 1e5": []}
     for seed in range(REPEATS):
-        for preset in ("ppo/cartpole-vector", "ppo/cartpole"):
-            seconds, output = run(f"fit --config {preset} --seed_everything {seed}")
-            print(f"fit --config {preset}: {seconds:.1f} s", *output.splitlines()[-4:-1:2], sep="\n  ")
+        seconds = {}
+        for preset in ("ppo/cartpole-vector", *ratios):
+            seconds[preset], output = run(f"fit --config {preset} --seed_everything {seed}")
+            print(f"fit --config {preset}: {seconds[preset]:.1f} s", *output.splitlines()[-4:-1:2], sep="\n  ")
         if peer:
             start = time.time()
             end, score = map(float, subprocess.check_output([peer, "-c", ZOO, str(seed)]).split())
-            ratios.append(seconds / (end - start))
-            print(f"Stable-Baselines3: {end - start:.1f} s, return {score:.0f}. Ours is {ratios[-1]:.2f} of it")
-    if ratios:
-        print(f"Median: {statistics.median(ratios):.2f} of Stable-Baselines3's time")
+            print(f"Stable-Baselines3: {end - start:.1f} s, return {score:.0f}")
+            for preset, shares in ratios.items():
+                shares.append(seconds[preset] / (end - start))
+    for preset, shares in ratios.items() if peer else ():
+        print(f"{preset}: {' / '.join(f'{share:.2f}' for share in shares)} of Stable-Baselines3's time")
 
 
 def main() -> None:

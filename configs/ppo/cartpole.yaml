@@ -13,4 +13,4 @@ model:
 data:
   env: CartPole-v1
   num_envs: 8
-  total_steps: 1e5
+  total_steps: 65536

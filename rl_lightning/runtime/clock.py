@@ -11,9 +11,9 @@ from typing import Any
 
 from lightning import Trainer
 
-# Lightning's default `log_every_n_steps` is stretched so that a curve has at most this many points.
 _DEFAULT_LOG_INTERVAL = 50
-_POINTS_PER_CURVE = 250
+# That default is stretched to this, as far as it leaves a curve so many points. MLflow spends 0.2 ms on each value.
+_WANTED_LOG_INTERVAL, _FEWEST_POINTS, _MOST_POINTS = 1000, 80, 250
 
 
 def lift_epoch_limits(trainer: Trainer) -> None:
@@ -58,7 +58,8 @@ class StepClock:
         self._val_every = val_every
         self._log_every = self._users["log_every_n_steps"]
         if self._log_every == _DEFAULT_LOG_INTERVAL:
-            self._log_every = max(self._log_every, self._last_step // _POINTS_PER_CURVE)
+            wanted = min(_WANTED_LOG_INTERVAL, self._last_step // _FEWEST_POINTS)
+            self._log_every = max(self._log_every, wanted, self._last_step // _MOST_POINTS)
 
         self._trainer.log_every_n_steps = 0
         by_time = self._trainer._val_check_time_interval is not None

@@ -12,6 +12,7 @@ from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger
 
 from rl_lightning import A2C, PPO, ConfigError, EnvDataModule, load_policy
+from rl_lightning.runtime.clock import StepClock
 from tests.probes import Constant
 from tests.support import SMALL, quiet_trainer, rollout_return, same_weights, small, small_data
 
@@ -200,3 +201,12 @@ def test_fitting_again_continues_the_same_model_and_restarts_for_another():
 def test_another_kind_of_data_is_refused():
     with pytest.raises(ConfigError, match="Pass the Trainer an EnvDataModule"):
         quiet_trainer(max_epochs=1).fit(PPO(), [1, 2])
+
+
+@pytest.mark.parametrize(("total", "points"), [(1_000, 20), (8_000, 80), (100_000, 100), (1_000_000, 250)])
+def test_the_default_log_interval_is_stretched(total, points):
+    clock, due = StepClock(quiet_trainer(log_every_n_steps=50), total, val_every=0), 0
+    for steps in range(50, total + 1, 50):
+        clock.advance(steps)
+        due += clock.log_due
+    assert due == points
