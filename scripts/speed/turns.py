@@ -68,6 +68,8 @@ class Contestant:
 
 def take_turns(*contestants: Contestant) -> None:
     """Until all have ended."""
+    # A contestant that stands still would never end by itself.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         while running := [each for each in contestants if not each.megabytes]:
             for contestant in running:
