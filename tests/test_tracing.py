@@ -15,7 +15,7 @@ from rl_lightning import ConfigError
 from rl_lightning.algorithms.stepping import Stepper
 from rl_lightning.networks.layers import EnsembleMLP
 from rl_lightning.policies.actor import Actor
-from rl_lightning.tracing import Traced, operations, traced
+from rl_lightning.tracing import Traced, operations, products, traced
 from rl_lightning.tracing.threads import on_one_thread
 from tests.probes import Masked, Recall, Strict, small_hunt
 from tests.support import fit, quiet_trainer, same_weights, small, small_data
@@ -68,18 +68,30 @@ def test_noise_that_is_drawn_ahead_is_used_once():
     assert drawn.mean() == pytest.approx(0.5, abs=0.03)
 
 
+@pytest.mark.parametrize("prefers_torch", [False, True])
 @pytest.mark.parametrize("reduce", [torch.amin, torch.sum])
-def test_a_large_ensembles_gradient_is_right_whether_or_not_rows_are_zero(reduce):
+def test_a_large_ensembles_gradient_is_right_whether_or_not_rows_are_zero(reduce, prefers_torch, monkeypatch):
     def slope(inputs):
         x = inputs["x"].detach().requires_grad_()
         return {"slope": torch.autograd.grad(reduce(critics(x), 0).sum(), x)[0]}
 
+    monkeypatch.setattr(products, "_PREFERS_TORCH", prefers_torch)
     torch.manual_seed(0)
     critics, inputs = EnsembleMLP(2, 4, [256, 256], "relu", 1), {"x": torch.randn(128, 4)}
     replayed = Traced(slope, critics)
     assert replayed.replay(inputs)
     inputs["x"] = torch.randn(128, 4)
     torch.testing.assert_close(replayed(inputs), slope(inputs))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_large_product_takes_any_array_and_keeps_its_dtype(monkeypatch):
+    monkeypatch.setattr(products, "_PREFERS_TORCH", True)
+    counts = np.arange(256, dtype=np.float32)
+    read_only, reversed_rows = np.broadcast_to(counts, (256, 256)), np.eye(256, dtype=np.float32)[::-1]
+    with torch.autocast("cpu"):
+        result = products.specialize("mm", read_only, reversed_rows)(read_only, reversed_rows)
+    np.testing.assert_array_equal(result, np.tile(counts[::-1], (256, 1)), strict=True)
 
 
 def test_an_activation_leaves_a_product_that_is_read_again():
@@ -196,6 +208,18 @@ def test_stepping_directly_is_the_optimisers_own_step(make):
                 optimizer.state[weights[1]] |= {name: 2 * each for name, each in optimizer.state[weights[1]].items()}
         results.append((weights, optimizer.state_dict()["state"]))
     torch.testing.assert_close(*results)
+
+
+def test_a_dead_units_averages_reach_zero_and_a_faint_ones_do_not():
+    weight = nn.Parameter(torch.zeros(2))
+    optimizer = torch.optim.Adam([weight], betas=(0.9, 0.9), fused=True)
+    step = Stepper(optimizer)
+    for count in range(1024):
+        weight.grad = torch.tensor([float(count == 0), -1e-15])
+        step()
+    state = optimizer.state[weight]
+    assert state["exp_avg"].tolist() == pytest.approx([0, -1e-15], rel=1e-4, abs=0)
+    assert state["exp_avg_sq"].tolist() == pytest.approx([0, 1e-30], rel=1e-4, abs=0)
 
 
 def test_rounds_share_a_batch_only_when_no_callback_listens_and_it_changes_nothing():

@@ -8,6 +8,7 @@ from torch.optim import Adam, AdamW, Optimizer, RMSprop
 
 # So many steps that Adam's bias correction is 1.
 _LATE = 1e12
+_FLUSH_EVERY = 64
 _UNUSUAL = ("amsgrad", "maximize", "capturable", "differentiable", "centered", "momentum")
 
 
@@ -44,6 +45,8 @@ class Stepper:
         settings |= {"beta1": first, "beta2": second, "amsgrad": False, "maximize": False}
         with torch.no_grad():
             kernel(group["params"], [weight.grad for weight in group["params"]], *self._lists, **settings)
+        if self._counts[0] % _FLUSH_EVERY == 0:
+            _flush_subnormals([*self._lists[0], *self._lists[1]])
 
     def _current_state(self) -> list[Tensor]:
         return [value for state in self._optimizer.state.values() for value in state.values()]
@@ -65,3 +68,9 @@ class Stepper:
             return [unused, [state["square_avg"] for state in states], [], late]
         momenta, squares, counts = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
         return [momenta, squares, [], counts]
+
+
+def _flush_subnormals(averages: list[Tensor]) -> None:
+    """A dead unit's averages decay into subnormal numbers and stick there, where Intel's processors are very slow."""
+    for average in averages:
+        average.masked_fill_(average.abs() < torch.finfo(average.dtype).tiny, 0)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from rl_lightning.tracing import products
+
 Array = np.ndarray
 
 # NumPy reduces a shorter last axis more slowly than it combines that axis's slices.
@@ -17,8 +19,6 @@ _SHORT_AXIS = 8
 _SMALL_COPY = 4096
 _CACHED = 2**15
 _DRAWN_AHEAD = 256
-# From this many multiplications, looking for rows of zeros costs a few per cent of a product.
-_LARGE_PRODUCT = 2**24
 
 
 def _along(values: Array, dim: int, index: Any) -> tuple[Any, ...]:
@@ -111,33 +111,6 @@ def _softplus(values: Array, beta: float = 1, threshold: float = 20) -> Array:
     return np.logaddexp(values * beta, 0) / beta
 
 
-def _product(left: Array, right: Array) -> Array:
-    """`matmul` leaves an inner axis of one to a loop of its own, which is many times slower than BLAS."""
-    if left.shape[-1] > 1:
-        return np.matmul(left, right)
-    result = np.empty((*left.shape[:-1], right.shape[-1]), left.dtype)
-    for each in zip(left, right, result, strict=True):
-        np.dot(*each)
-    return result
-
-
-def _product_of_nonzero_rows(left: Array, right: Array) -> Array:
-    """The gradient of an ensemble's minimum reaches only one member for each sample."""
-    is_nonzero: Any = left.any(-1)
-    if np.count_nonzero(is_nonzero) > 0.75 * is_nonzero.size:
-        return np.matmul(left, right)
-    result = np.zeros((*left.shape[:-1], right.shape[-1]), left.dtype)
-    for rows, values, weight, into in zip(is_nonzero, left, right, result, strict=True):
-        into[rows] = values[rows].dot(weight)
-    return result
-
-
-def _add_product(product: Callable[[Array, Array], Array], bias: Array, left: Array, right: Array) -> Array:
-    result = product(left, right)
-    result += bias
-    return result
-
-
 _VIEWS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("view", "_unsafe_view"), np.ndarray.reshape),
     **dict.fromkeys(("t", "permute"), np.ndarray.transpose),
@@ -164,19 +137,17 @@ _LOGIC = ("bitwise_and", "bitwise_or", "bitwise_not", "logical_and", "logical_or
 # The recorder gives each result the dtype that torch's had, so these need not.
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **_VIEWS,
+    **products.OPERATIONS,
     **{name: getattr(operator, name) for name in _OPERATORS},
     **{name: getattr(np, name) for name in (*_FUNCTIONS, *_LOGIC)},
     **dict.fromkeys(("clamp", "clamp_min"), _clamp),
     **dict.fromkeys(("clone", "_to_copy"), lambda values, **_: values.copy()),
     "_log_softmax": _log_softmax,
     "addcmul": lambda base, left, right: base + left * right,
-    "addmm": partial(_add_product, np.ndarray.dot),
     "amax": partial(_reduce, np.maximum),
     "amin": partial(_reduce, np.minimum),
     "any": partial(_reduce, np.logical_or),
     "argmax": lambda values, dim, keepdim=False: values.argmax(dim, keepdims=keepdim),
-    "baddbmm": partial(_add_product, _product),
-    "bmm": _product,
     "cat": np.concatenate,
     "copy": lambda target, source: source,
     "div": operator.truediv,
@@ -187,7 +158,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm": lambda values: np.sqrt(np.vdot(values, values)),
     "masked_fill": lambda values, mask, value: np.where(mask, value, values),
     "mean": _mean,
-    "mm": np.ndarray.dot,
     "new_zeros": lambda like, size, **_: np.zeros(size, like.dtype),
     "ones_like": lambda like, **_: _fill(like.dtype.type(1), like.shape),
     "relu": lambda values: np.maximum(values, 0),
@@ -210,7 +180,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "threshold_backward": lambda grad, values, threshold, out=None: np.multiply(grad, values > threshold, out=out),
 }
 # The first return memory of their own, and the others can overwrite their first argument, given as `out`.
-PRODUCTS = frozenset({"addmm", "baddbmm", "bmm", "mm"})
+PRODUCTS = frozenset(products.OPERATIONS)
 OVERWRITING = frozenset({"relu", "tanh", "threshold_backward"})
 
 
@@ -224,8 +194,8 @@ def specialize(name: str, arguments: Sequence[Any], result: Any) -> Callable[...
         # A bias's gradient. As a product, it is up to ten times as fast.
         ones = np.ones((1, arguments[0].shape[-2]), result.dtype)
         return lambda values, *_: np.matmul(ones, values)
-    if name == "bmm" and arguments[0].flags.c_contiguous and arguments[0].size * result.shape[-1] >= _LARGE_PRODUCT:
-        return _product_of_nonzero_rows
+    if name in PRODUCTS:
+        return products.specialize(name, *arguments[-2:])
     if name == "expand":
         shape, is_same = result.shape, result.size == arguments[0].size
         expand: Any = np.ndarray.reshape if is_same else _fill if result.size <= _SMALL_COPY else OPERATIONS[name]
