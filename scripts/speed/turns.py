@@ -14,8 +14,8 @@ from pathlib import Path
 
 
 def end_turn() -> None:
-    """Stops the contestant's own group. A worker outside that ends its one step, and then has to wait for it."""
-    os.killpg(os.getsid(0), signal.SIGSTOP)
+    """Stops the contestant's first process. A worker that calls this ends its one step, and then has to wait."""
+    os.kill(os.getsid(0), signal.SIGSTOP)
 
 
 class Contestant:
@@ -41,6 +41,8 @@ class Contestant:
         _, status, usage = os.wait4(self._process.pid, os.WUNTRACED)
         if os.WIFSTOPPED(status):
             self.turns.append(time.perf_counter() - start)
+            # Only now its children: one that stood still before its `exec` would keep the parent from stopping.
+            os.killpg(self._process.pid, signal.SIGSTOP)
         elif status:
             sys.exit(f"{' '.join(self._command)} failed:\n{self._log.read_text()[-3000:]}")
         else:
