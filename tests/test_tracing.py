@@ -106,12 +106,15 @@ def test_an_activation_leaves_a_product_that_is_read_again():
     torch.testing.assert_close(replayed(inputs), function(inputs))
 
 
-def test_blas_has_one_thread_in_a_replay_and_its_own_count_after():
+def test_blas_has_one_thread_in_a_recording_or_replay_and_its_own_count_after():
     def counts(_=None):
         return [library["num_threads"] for library in threadpool_info() if "numpy" in library["filepath"]]
 
     with threadpool_limits(2, user_api="blas"):
         assert (on_one_thread(counts)(None), counts()) == ([1], [2])
+        while_recording = []
+        Traced(lambda inputs: while_recording.extend(counts()) or inputs, nn.Identity())({"x": torch.ones(1)})
+        assert (while_recording, counts()) == ([1], [2])
 
 
 def test_a_replay_follows_new_values_weights_layers_and_hooks():

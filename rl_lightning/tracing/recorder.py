@@ -64,7 +64,7 @@ def record(function: Callable[[Any], dict[str, Tensor]], inputs: dict[str, Tenso
     recorder = _Recorder(inputs, noise)
     try:
         with torch.random.fork_rng(devices=[]), np.errstate(all="ignore"), recorder:
-            outputs = function(inputs)
+            outputs = on_one_thread(function)(inputs)
         return recorder.finish(outputs)
     except _UntranslatableError as reason:
         log.debug("%s stays in torch, because of %s.", function, reason)
