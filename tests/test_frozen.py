@@ -1,8 +1,14 @@
 """What an earlier release stored still opens, whole. Never regenerate these files to make a test pass."""
 
+import csv
 import json
+import shlex
+import shutil
 from pathlib import Path
+from statistics import fmean
 
+import mlflow
+import numpy as np
 import pytest
 
 from rl_lightning import load_policy
@@ -38,3 +44,54 @@ def test_it_resumes_with_its_optimiser_and_open_episodes(path):
     assert (before["global_step"], after["global_step"]) == (64, 128)
     updates = [each["optimizer_states"][0]["state"][0]["step"] for each in (before, after)]
     assert updates[1] >= 2 * updates[0] > 0
+
+
+def stored(name):
+    """A copy of a release's sample, in this folder."""
+    return Path(shutil.copytree(FROZEN / "0.1.0" / name, name))
+
+
+def check_actions(act, folder):
+    for step in json.loads((folder / "actions.json").read_text()):
+        assert act(np.float32(step["observation"])) == pytest.approx(step["action"], abs=1e-4)
+
+
+def test_a_pickled_encoder_acts_and_resumes():
+    folder = stored("encoder")
+    check_actions(load_policy(folder / "last.ckpt", trust=True).act, folder)
+    main(shlex.split("fit --ckpt_path encoder/last.ckpt --trust_checkpoint --run_dir run --trainer.logger false"))
+    assert read_checkpoint("run/last.ckpt")["global_step"] == 128
+
+
+def test_a_logged_model_predicts_as_it_did():
+    model = mlflow.pyfunc.load_model(str(folder := stored("model")))
+    check_actions(lambda observation: model.predict(observation[None])[0], folder)
+
+
+def test_a_run_is_sent_reported_and_extended_in_its_own_folder():
+    folder = stored("run")
+    with (folder / "test_episodes.csv").open() as file:
+        tested = fmean(float(row["return"]) for row in csv.DictReader(file))
+    main(["sync", "run", "--tracking_uri", "sqlite:///mlflow.db"])
+    main(["report", "--stage", "test"])
+    assert f"{tested}" in Path("report/scores.csv").read_text()
+    assert "best.ckpt" in Path("report/report.md").read_text()
+
+    owner = (folder / "config.yaml").read_text().splitlines()[0]
+    main(shlex.split("fit --config run/config.yaml --ckpt_path run/last.ckpt --data.total_steps 96"))
+    assert (folder / "config.yaml").read_text().splitlines()[0] == owner
+    assert read_checkpoint("run/last.ckpt")["global_step"] == 96
+    client = mlflow.MlflowClient("sqlite:///mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("rl-lightning").experiment_id])
+    assert [point.step for point in client.get_metric_history(run.info.run_id, "val/return")] == [32, 64, 96]
+
+
+def test_a_stopped_sweep_goes_on():
+    folder = stored("sweep")
+    finished = (folder / "trials.csv").read_text().splitlines()[1]
+    (first_validation,) = json.loads((folder / "trial-1/seed-0/validations.json").read_text())
+    main(shlex.split((folder / "command.txt").read_text()))
+    _, first, second = (folder / "trials.csv").read_text().splitlines()
+    assert (first, second.split(",")[:2]) == (finished, ["1", "finished"])
+    validations = json.loads((folder / "trial-1/seed-0/validations.json").read_text())
+    assert (validations[0], validations[-1][0]) == (first_validation, 8000)

@@ -1,33 +1,62 @@
+"""What a release offers stays. `frozen/VERSION/api.txt` has a line for each name, argument and flag of it."""
+
+import inspect
+import re
+
 import gymnasium as gym
 import pytest
 
 import rl_lightning
 from rl_lightning.algorithms import ALGORITHMS
+from tests.conftest import ROOT
 from tests.support import SMALL
+
+COMMANDS = ("fit", "validate", "test", "sweep", "report", "export", "collect", "sync")
+
+
+def arguments(name, function):
+    """Each argument with its default, and its place if it can be passed by position."""
+    owners = function.__mro__ if inspect.isclass(function) else [function]
+    seen = set()
+    for owner in owners:
+        parameters = inspect.signature(owner).parameters.values()
+        for place, each in enumerate(parameters):
+            if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL) and each.name not in seen:
+                seen.add(each.name)
+                position = f"{place}: " if each.kind is each.POSITIONAL_OR_KEYWORD and owner is function else ""
+                default = "" if each.default is each.empty else f"={getattr(each.default, '__name__', each.default)!r}"
+                yield f"{name}({position}{each.name}{default})"
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            return
+
+
+def python_api():
+    for name in rl_lightning.__all__:
+        yield name
+        public = getattr(rl_lightning, name)
+        if not (inspect.isclass(public) and issubclass(public, Exception)):
+            yield from arguments(name, public)
+
+
+def flags(cli):
+    for command in COMMANDS:
+        code, out, err = cli(f"{command} --help")
+        assert code == 0, err
+        yield from (f"{command} {flag}" for flag in re.findall(r"^  (?:-\w[^,\n]*, )?(--[\w.]+)", out, re.MULTILINE))
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/frozen/*/api.txt")), ids=lambda path: path.parent.name)
+def test_released_names_arguments_and_flags_stay(path, cli):
+    assert set(path.read_text().splitlines()) - {*python_api(), *flags(cli)} == set()
 
 
 def test_the_python_example():
     observation, _ = gym.make("CartPole-v1").reset(seed=0)
-
-    import lightning as L
-
-    from rl_lightning import PPO, EnvDataModule, load_policy
-
-    L.seed_everything(0)
-    model = PPO(lr=3e-4)
-    data = EnvDataModule("CartPole-v1", num_envs=8, total_steps=100_000)
-    trainer = L.Trainer()
-    trainer.fit(model, data)
-    results = trainer.test(model, data)
-    trainer.save_checkpoint("ppo.ckpt")
-
-    policy = load_policy("ppo.ckpt")
-    policy.reset()
-    action = policy.act(observation)
-
-    assert action in gym.spaces.Discrete(2)
-    assert list(results[0]) == ["test/return", "test/length"]
-    assert results[0]["test/return"] > 300
+    (example,) = re.findall("```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    exec(example, names := {"observation": observation})
+    assert names["action"] in gym.spaces.Discrete(2)
+    assert list(names["trainer"].callback_metrics) == ["test/return", "test/length"]
+    assert names["trainer"].callback_metrics["test/return"] > 300
 
 
 @pytest.mark.parametrize("name", rl_lightning.__all__)
