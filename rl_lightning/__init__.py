@@ -24,7 +24,7 @@ _HOMES = {
     "ConfigError": "errors",
     "DemonstrationError": "errors",
     "DreamerActorCritic": "networks.dreamer",
-    "EnvDataModule": "data.module",
+    "EnvDataModule": "runtime.datamodule",
     "EnvError": "errors",
     "ExportError": "errors",
     "Imitation": "data.layout",
@@ -49,14 +49,28 @@ _HOMES = {
     "Window": "data.layout",
     "collect": "data.demonstrations.collecting",
     "export_onnx": "shipping.onnx_export",
-    "load_policy": "policies.loading",
+    "load_policy": "loading",
     "log_policy": "shipping.mlflow_model",
-    "make_policy": "policies.loading",
+    "make_policy": "loading",
     "make_trainer": "runtime.trainer",
     "rollout": "policies.playing",
 }
 
 __all__ = list(_HOMES)
+
+# By public path, so that saved configs do not depend on which file a class lives in.
+ALGORITHMS = {
+    "a2c": "rl_lightning.A2C",
+    "diffusion": "rl_lightning.DiffusionPolicy",
+    "dqn": "rl_lightning.DQN",
+    "dreamerv3": "rl_lightning.DreamerV3",
+    "ppo": "rl_lightning.PPO",
+    "qmix": "rl_lightning.QMIX",
+    "sac": "rl_lightning.SAC",
+    "tdmpc": "rl_lightning.TDMPC",
+    "tdmpc2": "rl_lightning.TDMPC2",
+    "wqmix": "rl_lightning.WQMIX",
+}
 
 
 def __getattr__(name: str) -> Any:

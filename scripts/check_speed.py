@@ -21,7 +21,7 @@ import torch
 
 import rl_lightning as rl
 from rl_lightning.cli.training import without_banners
-from rl_lightning.data.rounds import Rounds
+from rl_lightning.runtime.rounds import Rounds
 
 REPEATS = 3
 ZOO = """

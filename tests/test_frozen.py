@@ -11,8 +11,7 @@ import mlflow
 import numpy as np
 import pytest
 
-from rl_lightning import load_policy
-from rl_lightning.algorithms import ALGORITHMS
+from rl_lightning import ALGORITHMS, load_policy
 from rl_lightning.cli import main
 from rl_lightning.runtime.checkpoint import FORMAT, read_checkpoint
 

@@ -7,7 +7,7 @@ import gymnasium as gym
 import pytest
 
 import rl_lightning
-from rl_lightning.algorithms import ALGORITHMS
+from rl_lightning import ALGORITHMS
 from tests.conftest import ROOT
 from tests.support import SMALL
 

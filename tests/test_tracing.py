@@ -12,8 +12,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
 from rl_lightning import ConfigError
-from rl_lightning.algorithms.stepping import Stepper
 from rl_lightning.networks.layers import EnsembleMLP
+from rl_lightning.optim.stepping import Stepper
 from rl_lightning.policies.actor import Actor
 from rl_lightning.tracing import Traced, operations, products, traced
 from rl_lightning.tracing.threads import on_one_thread

@@ -13,24 +13,25 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.optim import Optimizer
 
 from rl_lightning import checks, randomness, ranks
-from rl_lightning.algorithms import persistence
-from rl_lightning.algorithms.compiling import has_compiler
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape, remaining
-from rl_lightning.algorithms.update import Loss, Update
 from rl_lightning.data.demonstrations.held_out import HeldOutEpisode
 from rl_lightning.data.evaluation import Episode, summarize
 from rl_lightning.data.layout import Experience
-from rl_lightning.data.module import EnvDataModule
-from rl_lightning.data.rounds import Round, Rounds
+from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
 from rl_lightning.memory import keep_freed_memory
 from rl_lightning.networks.encoders import Tensors
+from rl_lightning.optim.compiling import has_compiler
+from rl_lightning.optim.update import Loss, Update
 from rl_lightning.policies.base import Policy
+from rl_lightning.runtime import persistence
 from rl_lightning.runtime.checkpoint import KEY, AtomicCheckpointIO, read_checkpoint
 from rl_lightning.runtime.clock import show_steps
 from rl_lightning.runtime.config import describe_hparams, outermost_argument_names, run_config
+from rl_lightning.runtime.datamodule import EnvDataModule
 from rl_lightning.runtime.hooks import step_hooks, watches_rounds
+from rl_lightning.runtime.rounds import Rounds
 from rl_lightning.runtime.strategies import limit_threads
 
 # Compiling takes up to a minute, and saves about a millisecond an update.

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_lightning import checks, randomness
-from rl_lightning.algorithms.laprop import LaProp
 from rl_lightning.algorithms.off_policy import ReplayAlgorithm, at, later, weighted_mean
 from rl_lightning.algorithms.requirements import require_bounded, require_one_agent
 from rl_lightning.data.buffers import ReplayBuffer
@@ -24,6 +23,7 @@ from rl_lightning.networks.rssm import BLOCKS, State
 from rl_lightning.networks.targets import follow, target_copy
 from rl_lightning.objectives.losses import balanced_kl, percentile_range
 from rl_lightning.objectives.returns import imagined_return, lambda_return
+from rl_lightning.optim.laprop import LaProp
 from rl_lightning.policies.dreamer import STATE_COLUMNS, DreamerPolicy
 from rl_lightning.runtime.pictures import comparison, log_picture
 

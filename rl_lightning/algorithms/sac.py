@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from rl_lightning import checks
 from rl_lightning.algorithms.off_policy import NStepAlgorithm, at, weighted_mean
 from rl_lightning.algorithms.requirements import require_bounded, require_continuous
-from rl_lightning.algorithms.update import Loss
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.critics import QEnsemble
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.heads import GaussianHead
 from rl_lightning.networks.targets import follow, target_copy
+from rl_lightning.optim.update import Loss
 from rl_lightning.policies.model_free import SquashedGaussianPolicy
 
 

@@ -10,7 +10,6 @@ from rl_lightning import checks
 from rl_lightning.algorithms.off_policy import later
 from rl_lightning.algorithms.planning import PlanningAlgorithm
 from rl_lightning.algorithms.requirements import require_continuous
-from rl_lightning.algorithms.update import Loss
 from rl_lightning.data.layout import Replay
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
@@ -19,6 +18,7 @@ from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.latent_models import CategoricalModel, Ensemble
 from rl_lightning.networks.targets import follow, target_copy
 from rl_lightning.objectives.losses import percentile_range
+from rl_lightning.optim.update import Loss
 from rl_lightning.policies.planner import PlanningPolicy
 
 

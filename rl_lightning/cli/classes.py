@@ -8,7 +8,7 @@ from typing import Any
 # Unlike `inspect`, it follows **kwargs into base classes. jsonargparse has no public name for it.
 from jsonargparse._parameter_resolvers import ParamData, get_signature_parameters
 
-from rl_lightning.algorithms import ALGORITHMS
+from rl_lightning import ALGORITHMS
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.cli.values import Value
 from rl_lightning.errors import ConfigError, did_you_mean

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning import Trainer
 
-from rl_lightning.algorithms import ALGORITHMS
+from rl_lightning import ALGORITHMS
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.checks import count
 from rl_lightning.cli.arguments import SECTIONS
@@ -17,8 +17,8 @@ from rl_lightning.cli.recipes import Call, plain
 from rl_lightning.cli.resolver import Resolver, entries, split_class
 from rl_lightning.cli.saved import SavedRun
 from rl_lightning.cli.values import Value
-from rl_lightning.data.module import EnvDataModule
 from rl_lightning.errors import ConfigError
+from rl_lightning.runtime.datamodule import EnvDataModule
 from rl_lightning.runtime.trainer import make_trainer
 from rl_lightning.yaml_text import read_scalar
 

@@ -9,14 +9,14 @@ from typing import Any
 from lightning import Trainer, seed_everything
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
-from rl_lightning.algorithms import ALGORITHMS
+from rl_lightning import ALGORITHMS
 from rl_lightning.cli import COMMANDS
 from rl_lightning.cli.arguments import Arguments
 from rl_lightning.cli.classes import parameters
 from rl_lightning.cli.options import USAGE
 from rl_lightning.cli.plan import Plan, Start, run_parameters
 from rl_lightning.cli.recipes import build
-from rl_lightning.data.module import EnvDataModule
+from rl_lightning.runtime.datamodule import EnvDataModule
 from rl_lightning.runtime.trainer import make_trainer
 from rl_lightning.yaml_text import write_yaml
 

@@ -7,10 +7,10 @@ from typing import Any
 from lightning import LightningModule
 
 import rl_lightning
-from rl_lightning.algorithms import ALGORITHMS
-from rl_lightning.data.module import EnvDataModule
+from rl_lightning import ALGORITHMS
 from rl_lightning.naming import as_config, describe_factory, name_of
 from rl_lightning.networks.encoders import describe_encoder
+from rl_lightning.runtime.datamodule import EnvDataModule
 
 
 def class_path(cls: type) -> str:

@@ -13,9 +13,9 @@ import torch
 from lightning import Trainer
 
 from rl_lightning import checks
-from rl_lightning.data.module import EnvDataModule
 from rl_lightning.errors import ConfigError, ResourceError
 from rl_lightning.runtime import cluster, gpus
+from rl_lightning.runtime.datamodule import EnvDataModule
 from rl_lightning.runtime.lockstep import NO_SPAWNING
 from rl_lightning.runtime.strategies import ManyRanks, OneRank
 

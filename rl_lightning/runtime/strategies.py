@@ -19,8 +19,8 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.strategies.launchers.launcher import _Launcher
 
-from rl_lightning.data.module import EnvDataModule
 from rl_lightning.errors import RankError
+from rl_lightning.runtime.datamodule import EnvDataModule
 from rl_lightning.runtime.keeper import RunKeeper
 from rl_lightning.runtime.lifeline import GRACE_SECONDS, RESUME, is_lost_contact
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rl_lightning.algorithms import ALGORITHMS
+from rl_lightning import ALGORITHMS
 from rl_lightning.networks.encoders import ENCODERS
 
 _BUFFERS = ("ReplayBuffer", "ReservoirReplayBuffer", "PrioritizedReplayBuffer")

@@ -9,10 +9,10 @@ from gymnasium import spaces
 from lightning.pytorch.loggers import CSVLogger
 
 from rl_lightning import DreamerActorCritic, DreamerV3, ReplayBuffer, Window, make_trainer
-from rl_lightning.algorithms.laprop import LaProp
 from rl_lightning.networks.rssm import RSSM, State, draw
 from rl_lightning.objectives.losses import balanced_kl
 from rl_lightning.objectives.returns import imagined_return, lambda_return
+from rl_lightning.optim.laprop import LaProp
 from rl_lightning.runtime.tracking.store import Store
 from tests.probes import Constant, Recall, Strict
 from tests.runtime.two_ranks import results

@@ -5,7 +5,7 @@ import torch
 from rl_lightning import PPO, ConfigError, NonFiniteError
 from rl_lightning.algorithms import base
 from rl_lightning.algorithms.schedules import Schedule
-from rl_lightning.algorithms.update import Update
+from rl_lightning.optim.update import Update
 from tests.support import SMALL, fit, quiet_trainer, small, small_data
 
 

@@ -6,8 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from rl_lightning import ChunkPolicy, ConfigError, make_policy, rollout
-from rl_lightning.algorithms import ALGORITHMS
+from rl_lightning import ALGORITHMS, ChunkPolicy, ConfigError, make_policy, rollout
 from rl_lightning.data.collector import Collector
 from rl_lightning.envs.making import EnvRecipe, start_envs
 from rl_lightning.envs.spaces import Spaces

@@ -15,6 +15,7 @@ from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from rl_lightning import (
+    ALGORITHMS,
     CheckpointError,
     ConfigError,
     EnvError,
@@ -24,9 +25,8 @@ from rl_lightning import (
     make_trainer,
     ranks,
 )
-from rl_lightning.algorithms import ALGORITHMS
-from rl_lightning.algorithms.compiling import has_compiler
-from rl_lightning.algorithms.update import Update
+from rl_lightning.optim.compiling import has_compiler
+from rl_lightning.optim.update import Update
 from rl_lightning.runtime import lifeline
 from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from tests.probes import Constant, Counter, Faulty

@@ -5,10 +5,9 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from rl_lightning import Resources, load_policy, make_trainer
-from rl_lightning.algorithms import ALGORITHMS
-from rl_lightning.algorithms.compiling import CudaGraph
-from rl_lightning.algorithms.update import Update
+from rl_lightning import ALGORITHMS, Resources, load_policy, make_trainer
+from rl_lightning.optim.compiling import CudaGraph
+from rl_lightning.optim.update import Update
 from rl_lightning.runtime.checkpoint import read_checkpoint
 from tests.support import quiet_trainer, same_weights, small, small_data
 

@@ -25,7 +25,7 @@ from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Policy
 
 if TYPE_CHECKING:
-    from rl_lightning.data.module import EnvDataModule
+    from rl_lightning.runtime.datamodule import EnvDataModule
 
 
 class _Script(Policy):

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rl_lightning import ranks
-from rl_lightning.algorithms.compiling import Graph, compile_graph
-from rl_lightning.algorithms.stepping import Stepper
 from rl_lightning.errors import ConfigError, NonFiniteError, first_line
 from rl_lightning.networks.encoders import Tensors
+from rl_lightning.optim.compiling import Graph, compile_graph
+from rl_lightning.optim.stepping import Stepper
 from rl_lightning.tracing import Traced
 
 log = logging.getLogger(__name__)

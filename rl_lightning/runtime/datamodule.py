@@ -20,7 +20,6 @@ from rl_lightning.data.evaluation import Evaluation, Joined
 from rl_lightning.data.feeding import FeedFactory
 from rl_lightning.data.feeds import CollectingFeed, Feed, ReplayFeed
 from rl_lightning.data.layout import Experience
-from rl_lightning.data.rounds import Rounds
 from rl_lightning.envs.base import Envs
 from rl_lightning.envs.images import check_size
 from rl_lightning.envs.making import EnvRecipe, start_envs
@@ -32,6 +31,7 @@ from rl_lightning.policies.base import Policy
 from rl_lightning.runtime.clock import StepClock, lift_epoch_limits
 from rl_lightning.runtime.lifeline import Lifeline
 from rl_lightning.runtime.lockstep import keep_in_step
+from rl_lightning.runtime.rounds import Rounds
 from rl_lightning.runtime.support import refuse_unsupported_callbacks, refuse_unsupported_options
 
 MAX_ENVS = 65_536

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from rl_lightning.algorithms import ALGORITHMS
+from rl_lightning import ALGORITHMS
 from rl_lightning.algorithms.base import Algorithm
-from rl_lightning.algorithms.persistence import check_spaces
 from rl_lightning.envs.making import EnvRecipe, start_envs
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, did_you_mean
 from rl_lightning.naming import import_named
 from rl_lightning.policies.base import Policy
+from rl_lightning.runtime.persistence import check_spaces
 
 
 def load_policy(ckpt_path: str | PathLike[str], device: str | torch.device = "cpu", trust: bool = False) -> Policy:

@@ -1,0 +1,51 @@
+"""The training loader, which hands out rounds."""
+
+import time
+from collections.abc import Iterator
+
+from rl_lightning import ranks
+from rl_lightning.data.feeds import CollectingFeed, Feed
+from rl_lightning.data.rounds import Round
+from rl_lightning.errors import EnvError, NonFiniteError
+from rl_lightning.runtime.clock import StepClock
+
+# A batch costs the Trainer as much as a small round takes.
+_SHARED_SECONDS = 0.1
+
+
+class Rounds:
+    """Collects a round whenever the Trainer asks for a batch, until the clock says stop."""
+
+    def __init__(self, feed: Feed, clock: StepClock) -> None:
+        self._feed, self._clock = feed, clock
+        self._length = feed.count_rounds(clock.steps, clock.steps + clock.steps_left)
+
+    def __len__(self) -> int:
+        # A loader with no length is prefetched, which would make every rollout one update stale. One more than
+        # is needed, because Lightning treats an epoch's last batch specially.
+        return self._length + 1
+
+    def __iter__(self) -> Iterator[Round]:
+        while self._clock.steps_left:
+            yield self._collect()
+        self._clock.stop()
+
+    def starting_with(self, round: Round) -> Iterator[Round]:
+        """That round, and as many more as fit in a moment, for as long as the Trainer has nothing to do between."""
+        clock, deadline = self._clock, time.perf_counter() + _SHARED_SECONDS
+        yield round
+        while clock.steps_left and not clock.needs_trainer and time.perf_counter() < deadline:
+            yield self._collect()
+
+    def _collect(self) -> Round:
+        clock = self._clock
+        try:
+            round = Round(self._feed, clock.steps, clock.progress)
+        except (EnvError, NonFiniteError) as error:
+            assert isinstance(self._feed, CollectingFeed)
+            collector = self._feed.collector
+            step = clock.steps + collector.steps_begun * collector.envs.num_envs * ranks.world_size()
+            error.args = (f"{error} (at step {step:,}).",)
+            raise
+        clock.advance(round.end)
+        return round
