@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from inspect import signature
 from os import PathLike
 from typing import Any
 
 import torch
 
-from rl_lightning import ALGORITHMS
+from rl_lightning import ALGORITHMS, checks
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.envs.making import EnvRecipe, start_envs
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, did_you_mean
-from rl_lightning.naming import import_named
+from rl_lightning.naming import import_named, look_up, parameters
 from rl_lightning.policies.base import Policy
 from rl_lightning.runtime.persistence import check_spaces
 
@@ -52,9 +51,8 @@ def make_policy(
         trust: Import and run the code that the checkpoint names.
         overrides: The algorithm's arguments, such as `n_action_steps`. They replace a checkpoint's.
     """
-    algorithm = _find_algorithm(name)
-    known = {name for each in algorithm.__mro__ if issubclass(each, Algorithm) for name in signature(each).parameters}
-    for key in overrides.keys() - known:
+    algorithm = import_named(look_up(str(name), ALGORITHMS) or checks.one_of("name", name, ALGORITHMS), "algorithm")
+    for key in overrides.keys() - (known := parameters(algorithm)).keys():
         raise ConfigError(f"{algorithm.__name__} takes no argument {key!r}.{did_you_mean(key, known)}")
     recipe = None if env is None else EnvRecipe(env, env_kwargs or {})
     if ckpt_path is not None:
@@ -66,19 +64,10 @@ def make_policy(
         raise ConfigError("A policy takes its shapes from an env or a checkpoint. Give env or ckpt_path.")
     else:
         model, spaces = algorithm(**overrides), _spaces_of(recipe)
-        model.build(model.adapt_spaces(replace(spaces, normalize_observations=True)))
+        model.build_for(model.adapt_spaces(replace(spaces, normalize_observations=True)))
         model.policy.normalizer.start_from_bounds(spaces)
         model.initialize([])
     return model.policy.to(device).eval().requires_grad_(False)
-
-
-def _find_algorithm(name: str) -> type[Algorithm]:
-    for short, path in ALGORITHMS.items():
-        if str(name).lower() in (short, path.rpartition(".")[2].lower()):
-            return import_named(path, "algorithm")
-    raise ConfigError(
-        f"There is no algorithm {name!r}.{did_you_mean(str(name), ALGORITHMS)} Choose from {', '.join(ALGORITHMS)}."
-    )
 
 
 def _spaces_of(recipe: EnvRecipe) -> Spaces:

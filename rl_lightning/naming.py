@@ -3,13 +3,30 @@
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from importlib import import_module
 from numbers import Integral, Real
 from os import PathLike, fspath
 from typing import Any
 
 from rl_lightning.errors import ConfigError, did_you_mean
+
+
+def look_up(name: str, known: Mapping[str, str]) -> str | None:
+    """The import path that a short name or a class's name stands for, in any letter case."""
+    spellings = {short: (short.lower(), path.rpartition(".")[2].lower()) for short, path in known.items()}
+    return next((known[short] for short in known if name.lower() in spellings[short]), None)
+
+
+@cache
+def parameters(function: Callable[..., Any]) -> dict[str, Any]:
+    """The arguments that a class or function takes by name, with those that it forwards as **kwargs."""
+    # It follows **kwargs as the parser does, which `inspect` cannot. jsonargparse has no public name for it.
+    from jsonargparse._parameter_resolvers import get_signature_parameters
+
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    found = get_signature_parameters(function, logger=False)
+    return {each.name: each for each in found if each.kind not in variadic and not each.name.startswith("_")}
 
 
 def import_named(path: str, what: str) -> Any:
@@ -63,12 +80,12 @@ def check_arguments(function: Any, arguments: Mapping[str, Any], subject: str) -
         raise ConfigError(f"{subject} is not a class or a function.")
     if not arguments:
         return
-    parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+    known = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
         return
     for name in arguments:
-        if name not in parameters:
-            hint = did_you_mean(name, parameters) or f" It takes: {', '.join(parameters) or 'nothing'}."
+        if name not in known:
+            hint = did_you_mean(name, known) or f" It takes: {', '.join(known) or 'nothing'}."
             raise ConfigError(f"{subject} takes no argument {name!r}.{hint}")
 
 

@@ -5,6 +5,9 @@ from typing import Any
 
 import yaml
 
+# The first line of a run's config.yaml says whose folder it is.
+RUN_MARK = "# rl-lightning run "
+
 _WORDS = {
     spelling: meaning
     for meaning, words in [(True, "true yes on"), (False, "false no off"), (None, "null ~")]

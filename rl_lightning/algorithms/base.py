@@ -1,42 +1,38 @@
 """The base class of every algorithm."""
 
-import time
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from os import PathLike
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, Self
 
 import torch
 from lightning import LightningModule
-from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.optim import Optimizer
 
-from rl_lightning import checks, randomness, ranks
+from rl_lightning import checks, randomness
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape, remaining
 from rl_lightning.data.demonstrations.held_out import HeldOutEpisode
-from rl_lightning.data.evaluation import Episode, summarize
+from rl_lightning.data.evaluation import Episode
 from rl_lightning.data.layout import Experience
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.errors import ConfigError
-from rl_lightning.memory import keep_freed_memory
 from rl_lightning.networks.encoders import Tensors
-from rl_lightning.optim.compiling import has_compiler
 from rl_lightning.optim.update import Loss, Update
 from rl_lightning.policies.base import Policy
 from rl_lightning.runtime import persistence
-from rl_lightning.runtime.checkpoint import KEY, AtomicCheckpointIO, read_checkpoint
-from rl_lightning.runtime.clock import show_steps
-from rl_lightning.runtime.config import describe_hparams, outermost_argument_names, run_config
-from rl_lightning.runtime.datamodule import EnvDataModule
-from rl_lightning.runtime.hooks import step_hooks, watches_rounds
-from rl_lightning.runtime.rounds import Rounds
-from rl_lightning.runtime.strategies import limit_threads
+from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
+from rl_lightning.runtime.config import outermost_argument_names
+from rl_lightning.runtime.coordinator import RunCoordinator
 
-# Compiling takes up to a minute, and saves about a millisecond an update.
-MIN_UPDATES_TO_COMPILE = 20_000
 DEFAULT_GAMMA = 0.99
+
+# The hooks that no callback can stand in for, each with the coordinator's step and whether that comes first.
+_SHARED_HOOKS = {
+    "configure_model": ("build", True),
+    "on_load_checkpoint": ("restore", False),
+    "on_save_checkpoint": ("save", True),
+}
 
 Owner = torch.nn.Module | torch.nn.Parameter
 
@@ -46,11 +42,28 @@ def _trainable(owners: tuple[Owner, ...]) -> list[torch.nn.Parameter]:
     return [parameter for group in groups for parameter in group if parameter.requires_grad]
 
 
+def _shared_hook(cls: type["Algorithm"], name: str, step: str, is_first: bool) -> Callable[..., None]:
+    """`cls`'s hook, and the coordinator's step exactly once, whether or not any override calls `super()`."""
+    written = vars(cls).get(name)
+
+    def own(self: Any, *args: Any, **kwargs: Any) -> None:
+        (written.__get__(self) if written else getattr(super(cls, self), name))(*args, **kwargs)
+
+    def hook(self: Any, *args: Any, **kwargs: Any) -> None:
+        parts = [own, getattr(RunCoordinator.of(self.trainer), step)] if type(self) is cls else [own]
+        for part in reversed(parts) if is_first else parts:
+            part(self, *args, **kwargs)
+
+    hook.own = own  # type: ignore[attr-defined]
+    return hook
+
+
 class Algorithm(LightningModule, ABC):
     """Declares what it learns from, and offers a policy. It never steps an env and never owns a buffer.
 
     A subclass writes `build`, `experience` and `loss`. It may also write `learn`, `losses` and
-    `configure_optimizers`. Its constructor's arguments are saved and logged for it.
+    `configure_optimizers`. Its constructor's arguments are saved and logged for it. Lightning's hooks are all its own,
+    and need no `super()`; `RunCoordinator` runs the fit.
 
     Args:
         lr: Learning rate.
@@ -67,10 +80,17 @@ class Algorithm(LightningModule, ABC):
         is_blank: The weights come from no checkpoint and no earlier run.
         trained_on: The episodes of each set of demonstrations that the weights have seen.
         bound_arguments: Those that give the weights their meaning without changing their shapes.
+        live_arguments: Those whose attribute may be set during a fit. A change to any other is refused.
     """
 
     policy: Policy
     bound_arguments: tuple[str, ...] = ()
+    live_arguments = frozenset({"lr", "lr_schedule", "lr_warmup_steps", "gamma", "max_grad_norm"})
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, step in _SHARED_HOOKS.items():
+            setattr(cls, name, _shared_hook(cls, name, *step))
 
     def __init__(
         self,
@@ -86,6 +106,8 @@ class Algorithm(LightningModule, ABC):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Attribute 'encoder' is an instance of `nn.Module`")
             self.save_hyperparameters(logger=False)
+        # Lightning drops from `hparams` what it cannot pickle, and its CLI adds names of its own.
+        self.arguments = {name: value for name, value in self.hparams.items() if not name.startswith("_")}
         self.argument_names = outermost_argument_names(self)
         self.automatic_optimization = False
         self.lr = checks.positive("lr", lr)
@@ -97,8 +119,7 @@ class Algorithm(LightningModule, ABC):
         self.steps = 0
         self.updates: dict[str, Update] = {}
         self.episodes: list[Episode] = []
-        self._held_out: list[Episode] = []
-        self._resumed: dict[str, Any] = {}
+        self.held_out: list[Episode] = []
         self.is_blank = True
         self.trained_on: dict[str, list[int]] = {}
 
@@ -131,6 +152,9 @@ class Algorithm(LightningModule, ABC):
     def initialize(self, demonstrations: Iterable[Tensors]) -> None:
         """Called as a new run starts, with any demonstrations less their images. See `is_blank`."""
 
+    def illustrate(self) -> None:
+        """Called after each validation, to log pictures."""
+
     def configure_optimizers(self) -> Any:
         return self.adam(self)
 
@@ -150,173 +174,40 @@ class Algorithm(LightningModule, ABC):
     def rmsprop(self, *owners: Owner) -> Optimizer:
         return torch.optim.RMSprop(_trainable(owners), self.lr, alpha=0.99, eps=1e-5, foreach=True)
 
-    # Setting up.
+    # What the Trainer and the coordinator call.
 
-    @property
-    def _data(self) -> EnvDataModule:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if not isinstance(data, EnvDataModule):
-            raise ConfigError(f"{type(self).__name__} learns from an env. Pass the Trainer an EnvDataModule.")
-        return data
+    def build_for(self, spaces: Spaces) -> None:
+        self.build(spaces)
+        self.policy.may_replay = self.compile_update is not False
 
-    def configure_model(self) -> None:
-        # Lightning makes its device the default here. On the CPU, a seed gives the same weights for any device.
-        with torch.device("cpu"):
-            self._meet_data()
-
-    def _meet_data(self) -> None:
-        data, fitting = self._data, self.trainer.state.fn == "fit"
-        if hasattr(self, "policy"):
-            persistence.check_spaces(self.policy.spaces, self.adapt_spaces(data.spaces), training=fitting)
-        else:
-            self.build(self.adapt_spaces(data.spaces))
-        limit_threads(self.trainer, self)
-        if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
-            self.trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-        if fitting:
-            self._resumed = {}
-            data.connect(self.policy, self.experience(), self.gamma)
-            self._is_started = False
-
-    def start_run(self) -> None:
-        """Once in a fit, after any checkpoint has been read. Whoever needs it done first may call it."""
-        if not (self._is_started or self._resumed):
-            self.initialize(self._data.feed.demonstrations())
-        if (demonstrations := self._data.demonstrations).path:
-            seen = {*self.trained_on.get(demonstrations.name, ()), *demonstrations.split["train"]}
-            self.trained_on[demonstrations.name] = sorted(seen)
-        self._is_started, self.is_blank = True, False
-
-    def on_fit_start(self) -> None:
-        self.start_run()
-        if self.trainer.lr_scheduler_configs:
-            raise ConfigError("A scheduler from configure_optimizers would never be stepped. Use lr_schedule.")
-        optimizers, losses = self.trainer.optimizers, self.losses()
-        if len(optimizers) != len(losses):
-            raise ConfigError(f"There are {len(optimizers)} optimisers for the losses {list(losses)}. Give one each.")
-        if self._data.clock.steps and not self._resumed:
-            # The model is being fitted a second time, and goes on from where it stopped.
-            for optimizer, update in zip(optimizers, self.updates.values(), strict=True):
-                optimizer.load_state_dict(optimizer.state_dict() | {"state": update.optimizer.state_dict()["state"]})
-        compiled, auto, hooks = self._should_compile(), self.compile_update == "auto", step_hooks(self.trainer)
-        self.updates = {
-            name: Update(name, loss, optimizer, self.max_grad_norm, compiled, auto, hooks, self if auto else None)
-            for (name, loss), optimizer in zip(losses.items(), optimizers, strict=True)
-        }
-        self._threads = torch.get_num_threads()
-        # Noted before a checkpoint overwrites them, because what the user asks for now wins.
-        self._optimizer_settings = [dict(group) for optimizer in optimizers for group in optimizer.param_groups]
-
-    def _should_compile(self) -> bool:
-        if self.compile_update != "auto":
-            if self.compile_update and not has_compiler():
-                raise ConfigError("compile=true needs a C++ compiler, and none was found. Install g++, or use auto.")
-            return bool(self.compile_update)
-        feed, clock = self._data.feed, self._data.clock
-        per_batch = self.updates_per_batch(feed.round_steps(clock.total_steps) // self.trainer.world_size)
-        updates = feed.count_batches(clock.steps + clock.steps_left) * per_batch
-        pays = updates >= MIN_UPDATES_TO_COMPILE and not self.trainer.fast_dev_run  # type: ignore[attr-defined]
-        # A resumed run keeps its mode, since the two round differently.
-        return bool(self._resumed.get("compiled", pays)) and has_compiler()
-
-    def on_train_start(self) -> None:
-        keep_freed_memory()
-        self._groups = [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
-        for group, settings in zip(self._groups, self._optimizer_settings, strict=True):
-            group.update(settings)
+    def prepare_to_train(self) -> None:
         self._schedules = [module for module in self.modules() if isinstance(module, Schedule)]
-        self.steps = self._data.clock.steps
-        self._follow_schedules(self._data.clock.progress)
-        self._is_watched = watches_rounds(self.trainer) or type(self).training_step is not Algorithm.training_step
-        config = run_config(self)
-        parameters = {f"model.{name}": value for name, value in describe_hparams(self).items()}
-        parameters["model"] = type(self).__name__
-        for logger in self.loggers:
-            logger.log_hyperparams(config | parameters)
-            logger.log_metrics({"train/lr": self._groups[0]["lr"]}, step=self.steps)
-        if self._resumed.get("random"):
-            randomness.restore_global_state(self._resumed["random"], self.device)
-        elif self.trainer.world_size > 1:
-            randomness.seed_globals(randomness.derive_seed(self._data.run_seed, "rank", self.global_rank, self.steps))
-        self._last_point = self.steps, time.perf_counter()
 
-    # Training.
-
-    def training_step(self, round: Round) -> None:
-        clock, rounds = self._data.clock, cast(Rounds, self.trainer.train_dataloader)
-        for each in [round] if self._is_watched else rounds.starting_with(round):
-            self.steps = each.end
-            self.learn(each)
-            for update in self.updates.values():
-                update.check_finite(self.steps)
-            if clock.log_due:
-                self._log_training_curves()
-            self._follow_schedules(clock.progress)
-
-    def _follow_schedules(self, progress: float) -> None:
-        share = remaining(self.lr_schedule, progress) * min(1, (self.steps + 1) / (self.lr_warmup_steps + 1))
-        for group, settings in zip(self._groups, self._optimizer_settings, strict=True):
-            group["lr"] = settings["lr"] * share
+    def follow_schedules(self, progress: float) -> float:
+        """Move every `Schedule`, and return the share of the learning rate that applies now."""
         for schedule in self._schedules:
             schedule.move_to(progress)
+        return remaining(self.lr_schedule, progress) * min(1, (self.steps + 1) / (self.lr_warmup_steps + 1))
 
-    def _log_training_curves(self) -> None:
-        (steps, moment), self._last_point = self._last_point, (self.steps, time.perf_counter())
-        episodes = self._data.training_episodes
-        metrics = {f"train/{name}": mean for name, mean in (episodes.pop_means() if episodes else {}).items()}
-        for update in self.updates.values():
-            metrics |= update.pop_means()
-        metrics["train/lr"] = self._groups[0]["lr"]
-        metrics["speed/steps_per_second"] = (self.steps - steps) / (self._last_point[1] - moment)
-        # `self.log` costs more per key than a small update does.
-        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
-        for logger in self.loggers:
-            logger.log_metrics(metrics, step=self.steps)
-
-    # Evaluating.
-
-    def on_validation_epoch_start(self) -> None:
-        self.episodes, self._held_out = [], []
-        if self.trainer.state.fn != "fit":
-            show_steps(self.trainer, self.steps)
+    def training_step(self, round: Round) -> None:
+        is_overridden = type(self).training_step is not Algorithm.training_step
+        for each in RunCoordinator.of(self.trainer).rounds(self, round, alone=is_overridden):
+            self.learn(each)
 
     def validation_step(self, episodes: list[Episode] | HeldOutEpisode) -> None:
         if isinstance(episodes, HeldOutEpisode):
-            self._held_out += episodes.score(self.held_out_loss, self.device)
+            self.held_out += episodes.score(self.held_out_loss, self.device)
         else:
             self.episodes += episodes
-
-    def on_validation_epoch_end(self) -> None:
-        self._report("val")
-        # The speed curve is about training.
-        self._last_point = self.steps, time.perf_counter()
-
-    def on_test_epoch_start(self) -> None:
-        Algorithm.on_validation_epoch_start(self)
 
     def test_step(self, episodes: list[Episode] | HeldOutEpisode) -> None:
         Algorithm.validation_step(self, episodes)
 
-    def on_test_epoch_end(self) -> None:
-        self._report("test")
+    def call_own_hook(self, name: str, *args: Any) -> None:
+        """What a subclass does in one of the shared hooks, without the coordinator's step."""
+        getattr(type(self), name).own(self, *args)
 
-    def _report(self, stage: str) -> None:
-        played, held_out = (
-            sorted((episode for share in shares for episode in share), key=lambda episode: episode["episode"])
-            for shares in zip(*ranks.gather((self.episodes, self._held_out)), strict=True)
-        )
-        self.episodes = played or held_out
-        metrics = {f"{stage}/{name}": mean for name, mean in (summarize(played) | summarize(held_out)).items()}
-        # The ranks already agree, but Lightning warns unless it reduces. A maximum does not round.
-        self.log_dict(metrics, sync_dist=True, reduce_fx="max")
-
-    # Saving and loading.
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        persistence.save(self, checkpoint)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._resumed = persistence.restore(self, checkpoint)
+    # Loading.
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -346,7 +237,11 @@ class Algorithm(LightningModule, ABC):
 
     def _take_weights(self, checkpoint: dict[str, Any]) -> None:
         with randomness.forked(torch.device("cpu")):
-            self.build(Spaces.rebuild(checkpoint[KEY]["spaces"]))
+            self.build_for(Spaces.rebuild(checkpoint[KEY]["spaces"]))
+            self.call_own_hook("configure_model")
+        # A model that 0.1.0 logged to MLflow has none of the keys that a subclass saved.
+        if "global_step" in checkpoint:
+            self.call_own_hook("on_load_checkpoint", checkpoint)
         persistence.check_weights(self, checkpoint)
         self.load_state_dict(checkpoint["state_dict"])
         persistence.restore_history(self, checkpoint)

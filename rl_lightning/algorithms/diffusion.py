@@ -69,6 +69,7 @@ class DiffusionPolicy(Algorithm):
 
     policy: DenoisingPolicy
     bound_arguments = ("activation", "noise_levels", "prediction", "scaling", "action_origin", "relative_observations")
+    live_arguments = Algorithm.live_arguments - {"gamma"} | {"mask_padding", "ema_decay", "ema_power"}
 
     def __init__(
         self,

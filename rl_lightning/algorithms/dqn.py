@@ -40,6 +40,7 @@ class DQN(NStepAlgorithm):
     """
 
     policy: EpsilonGreedyPolicy
+    live_arguments = NStepAlgorithm.live_arguments | {"target_update_every"}
 
     def __init__(
         self,

@@ -76,6 +76,8 @@ class DreamerV3(ReplayAlgorithm):
 
     policy: DreamerPolicy
     bound_arguments = ("num_classes",)
+    live_arguments = ReplayAlgorithm.live_arguments | {"horizon", "td_lambda", "tau", "free_nats"}
+    live_arguments |= {"entropy_coef", "representation_coef", "replay_value_coef"}
 
     def __init__(
         self,
@@ -259,7 +261,7 @@ class DreamerV3(ReplayAlgorithm):
             features.append(state.features)
         return self.world.autoencoder.read(later(batch)), self.world.autoencoder.reconstruct(torch.stack(features, 1))
 
-    def on_validation_end(self) -> None:
+    def illustrate(self) -> None:
         if self._latest is None or not self.trainer.is_global_zero:
             return
         # The sequence of the latest batch that stays longest in one episode.

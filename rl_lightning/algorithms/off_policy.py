@@ -43,8 +43,8 @@ class ReplayAlgorithm(Algorithm):
             warmup_steps=checks.count("warmup_steps", warmup_steps, 0),
         )
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
+    def prepare_to_train(self) -> None:
+        super().prepare_to_train()
         # Only now, because Lightning warns of any module that starts a fit without dropout and batch statistics.
         self.target.eval()
 

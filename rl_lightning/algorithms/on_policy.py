@@ -48,6 +48,7 @@ class OnPolicyAlgorithm(Algorithm):
 
     policy: ActorCriticPolicy
     bound_arguments = ("activation", "bound_mean")
+    live_arguments = Algorithm.live_arguments | {"gae_lambda", "entropy_coef", "value_coef", "normalize_advantages"}
 
     def __init__(
         self,
@@ -108,11 +109,11 @@ class OnPolicyAlgorithm(Algorithm):
     def experience(self) -> Rollouts:
         return Rollouts(self.rollout_steps, recorded=("state",) if self.recurrent else ())
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
+    def prepare_to_train(self) -> None:
+        super().prepare_to_train()
         # A recording has a line for each step, and a rollout's length varies with the episodes that end in it.
         is_short = self.rollout_steps <= _MAX_REPLAYED_STEPS
-        self._estimate = Traced(self._estimate_advantages, self) if is_short else None
+        self._estimate = Traced(self._estimate_advantages, self) if is_short and self.policy.may_replay else None
 
     def with_advantages(self, rollout: Tensors) -> Tensors:
         """The rollout's decisions [env, rollout_steps], with `value`, `log_probs`, `advantage` and `target`."""

@@ -51,6 +51,9 @@ class PlanningAlgorithm(ReplayAlgorithm):
     """
 
     policy: PlanningPolicy
+    # The planner keeps its own gamma.
+    live_arguments = ReplayAlgorithm.live_arguments - {"gamma"} | {"tau", "rho"}
+    live_arguments |= {"consistency_coef", "reward_coef", "value_coef"}
 
     def __init__(
         self,

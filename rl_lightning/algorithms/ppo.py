@@ -32,6 +32,8 @@ class PPO(OnPolicyAlgorithm):
         max_grad_norm: Scale gradients down to this norm.
     """
 
+    live_arguments = OnPolicyAlgorithm.live_arguments | {"batch_size", "epochs", "target_kl"}
+
     def __init__(
         self,
         *,

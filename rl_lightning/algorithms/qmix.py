@@ -47,10 +47,11 @@ class QMIX(OffPolicyAlgorithm):
         epsilon_fraction: The share of `total_steps` over which it falls.
         max_episode_steps: Pad every batch to this many steps, as compiling needs. By default, to its longest episode.
         max_grad_norm: Scale gradients down to this norm.
-        compile: Compile the update, through every step of `max_episode_steps`. That takes seconds for each step.
+        compile: `true` compiles the update through every step of `max_episode_steps`, which takes seconds for each.
     """
 
     policy: RecurrentAgentsPolicy
+    live_arguments = OffPolicyAlgorithm.live_arguments | {"td_lambda", "target_update_every"}
     target: FactoredQ
 
     def __init__(
@@ -73,7 +74,7 @@ class QMIX(OffPolicyAlgorithm):
         epsilon_fraction: float = 0.05,
         max_episode_steps: int | None = None,
         max_grad_norm: float | None = 10.0,
-        compile: bool | Literal["auto"] = False,
+        compile: bool | Literal["auto"] = "auto",
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -94,8 +95,8 @@ class QMIX(OffPolicyAlgorithm):
         self.target_update_every = checks.count("target_update_every", target_update_every)
         self.epsilon = epsilon_schedule(epsilon_start, epsilon_end, epsilon_fraction)
         self._rows = None if max_episode_steps is None else checks.count("max_episode_steps", max_episode_steps) + 1
-        if compile and not self._rows:
-            raise ConfigError("Compiling needs batches of one shape. Set max_episode_steps, or compile to false.")
+        if compile is True and not self._rows:
+            raise ConfigError("Compiling needs batches of one shape. Set max_episode_steps, or compile to auto.")
 
     def experience(self) -> Replay:
         buffer = partial(ReplayBuffer, capacity=250_000, storage_unit="episodes")
@@ -120,6 +121,10 @@ class QMIX(OffPolicyAlgorithm):
 
     def configure_optimizers(self) -> Any:
         return self.adam(self) if self.optimizer_name == "adam" else self.rmsprop(self)
+
+    def updates_per_batch(self, rows: int) -> int:
+        """Compiling is too slow for `auto` to choose it."""
+        return 0
 
     def update_target(self) -> None:
         follow(self.target, self.online)

@@ -36,6 +36,7 @@ class SAC(NStepAlgorithm):
     """
 
     policy: SquashedGaussianPolicy
+    live_arguments = NStepAlgorithm.live_arguments | {"tau", "entropy_coef", "target_entropy"}
 
     def __init__(
         self,

@@ -32,6 +32,8 @@ class TDMPC(PlanningAlgorithm):
         uncertainty_penalty: Plans lose this many deviations of the Q ensemble at every step.
     """
 
+    live_arguments = PlanningAlgorithm.live_arguments | {"expectile", "advantage_scale", "actor_coef"}
+
     target: ScalarModel
 
     def __init__(

@@ -36,6 +36,8 @@ class TDMPC2(PlanningAlgorithm):
         dropout: In each Q network's first layer.
     """
 
+    live_arguments = PlanningAlgorithm.live_arguments | {"entropy_coef"}
+
     target: Ensemble
 
     def __init__(

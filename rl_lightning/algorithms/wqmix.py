@@ -26,6 +26,8 @@ class WQMIX(QMIX):
         star_size: The unrestricted mixer's width.
     """
 
+    live_arguments = QMIX.live_arguments | {"weighting", "alpha"}
+
     def __init__(
         self,
         *,

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import logging
 import os
 import sys
 import traceback
@@ -10,7 +11,6 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from rl_lightning import __version__
-from rl_lightning.cli.arguments import read_arguments
 from rl_lightning.cli.presets import describe_presets
 from rl_lightning.errors import ConfigError, EnvError, RLLightningError, did_you_mean
 from rl_lightning.memory import paused_collector
@@ -27,7 +27,11 @@ COMMANDS = {
     "presets": "List the tuned configs that --config takes by name.",
 }
 
-_TRAINER_COMMANDS = ("fit", "validate", "test")
+_BANNER_LOGGERS = ("fabric.utilities.rank_zero", "pytorch.utilities.rank_zero", "pytorch.accelerators.cuda")
+_BANNERS = (
+    *("GPU available", "TPU available", "LOCAL_RANK", "💡 Tip", "You are using a CUDA device"),
+    *("Restoring states from", "Restored all states from", "Loaded model weights from"),
+)
 _COMMAND_LINES = "\n".join(f"  {command:10}{summary}" for command, summary in COMMANDS.items())
 _HELP = f"""\
 usage: rl-lightning COMMAND [--config PRESET_OR_FILE] [--KEY VALUE ...]
@@ -43,12 +47,23 @@ usage: rl-lightning COMMAND [--config PRESET_OR_FILE] [--KEY VALUE ...]
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command line, `sys.argv[1:]` by default. A failure that the user can mend ends in SystemExit."""
-    with reporting_errors():
+    with running_command():
         _run(*(sys.argv[1:] if argv is None else argv))
 
 
 @contextmanager
-def reporting_errors() -> Iterator[None]:
+def running_command() -> Iterator[None]:
+    """Report errors briefly, and hide the lines that Lightning prints on every run, so that the rest get read."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith(_BANNERS)
+
+    loggers = [logging.getLogger(f"lightning.{name}") for name in _BANNER_LOGGERS]
+    for logger in loggers:
+        logger.addFilter(is_news)
+    # As under `python -m`, but last, so that a stray `random.py` shadows nothing.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
     try:
         yield
     except RLLightningError as error:
@@ -60,6 +75,9 @@ def reporting_errors() -> Iterator[None]:
         if not error.is_shared or os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
             print(error, file=sys.stderr)
         raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_news)
 
 
 def _import_quickly() -> None:
@@ -78,21 +96,12 @@ def _run(command: str = "--help", *argv: str) -> None:
         print(f"rl-lightning {__version__}")
     elif command == "presets":
         print(describe_presets())
-    elif command == "sync":
-        import_module(f"{__name__}.sync").main(argv)
-    elif command in COMMANDS:
-        arguments = read_arguments(argv)
+    elif command in ("fit", "validate", "test"):
         _import_quickly()
-        from rl_lightning.cli.training import TrainingCLI, without_banners
-
-        # As under `python -m`, but last, so that a stray `random.py` shadows nothing.
-        if os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())
-        with without_banners():
-            if command in _TRAINER_COMMANDS:
-                TrainingCLI(command, arguments).run()
-            else:
-                import_module(f"{__name__}.{command}").run(arguments)
+        import_module(f"{__name__}.training").TrainingCLI(args=[command, *argv], parser_kwargs={"prog": "rl-lightning"})
+    elif command in COMMANDS:
+        _import_quickly()
+        import_module(f"{__name__}.{command}").run(argv)
     else:
         hint = "" if command.startswith("-") else did_you_mean(command, COMMANDS)
         raise ConfigError(f"Start with a command ({', '.join(COMMANDS)}), not {command!r}.{hint}")

@@ -29,11 +29,15 @@ class Arguments:
     print_config: bool = False
 
 
-def read_arguments(argv: Sequence[str]) -> Arguments:
+def read_arguments(argv: Sequence[str], positional: str | None = None) -> Arguments:
+    """Words that follow no flag are listed under the key `positional`, if there is one."""
     arguments = Arguments()
     words = deque({"-h": "--help", "-c": "--config"}.get(word, word) for word in argv)
     while words:
         word = words.popleft()
+        if positional and not word.startswith("--"):
+            arguments.layers.append(Value.of(word).under(f"{positional}+"))
+            continue
         if not word.startswith("--"):
             raise ConfigError(
                 f"Unexpected {word!r}. A value follows its flag, as in `--config ppo/cartpole` or "

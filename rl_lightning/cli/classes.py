@@ -1,34 +1,15 @@
-"""Finds the classes that a config names, and what their constructors take."""
+"""Finds the classes that a config names."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
 from typing import Any
-
-# Unlike `inspect`, it follows **kwargs into base classes. jsonargparse has no public name for it.
-from jsonargparse._parameter_resolvers import ParamData, get_signature_parameters
 
 from rl_lightning import ALGORITHMS
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.cli.values import Value
 from rl_lightning.errors import ConfigError, did_you_mean
-from rl_lightning.naming import import_named
+from rl_lightning.naming import import_named, look_up
 from rl_lightning.runtime.config import class_path
-
-
-@cache
-def parameters(function: Callable[..., Any]) -> dict[str, ParamData]:
-    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-    found = get_signature_parameters(function, logger=False)
-    return {each.name: each for each in found if each.kind not in variadic and not each.name.startswith("_")}
-
-
-def is_ours(function: Callable[..., Any]) -> bool:
-    return _package(function) == "rl_lightning"
-
-
-def _package(function: Callable[..., Any]) -> str:
-    return function.__module__.partition(".")[0]
 
 
 def _family(base: type[Any]) -> Iterator[type]:
@@ -37,33 +18,29 @@ def _family(base: type[Any]) -> Iterator[type]:
         yield from _family(subclass)
 
 
-def short_names(bases: Sequence[type]) -> dict[str, str]:
-    """Import paths of the classes that go by a bare name: our public ones, then Lightning's own."""
-    if Algorithm in bases:
-        return dict(ALGORITHMS)
-    family = [member for base in bases for member in _family(base) if not member.__name__.startswith("_")]
-    ours = [member for member in family if class_path(member) == f"rl_lightning.{member.__name__}"]
-    stock = [member for member in family if _package(member) == _package(bases[0]) and not is_ours(member)]
-    return {member.__name__: class_path(member) for member in ours + stock}
-
-
 def import_path(name: Value, bases: Sequence[type], key: str) -> str:
     """The import path that a name stands for. Nothing is imported."""
     text = name.text or str(name.plain())
-    known = short_names(bases)
-    if text in known:
-        return known[text]
-    for short, path in known.items():
-        if text.lower() in (short.lower(), path.rpartition(".")[2].lower()):
-            return path
+    family = [each for base in bases for each in _family(base) if each.__qualname__.isidentifier()]
+    # Ours come last, so that they win over Lightning's of the same name in another letter case.
+    known = {each.__name__: class_path(each) for each in sorted(family, key=is_ours, reverse=True)}
+    offered = ALGORITHMS if Algorithm in bases else known
+    if name.is_bare_flag:
+        raise name.error(f"--{key} needs a value, such as {next(iter(offered))}.")
+    if path := known.get(text) or look_up(text, offered):
+        return path
     parts = text.replace(":", ".", 1).split(".")
     if len(parts) > 1 and all(part.isidentifier() for part in parts) and parts[-1] != "py":
         return ".".join(parts)
-    choices = f"one of {', '.join(known)}, or " if len(known) <= 12 else ""
+    choices = f"one of {', '.join(offered)}, or " if len(offered) <= 12 else ""
     raise name.error(
-        f"{key}: {text!r} is unknown.{did_you_mean(text, known)} "
+        f"{key}: {text!r} is unknown.{did_you_mean(text, offered)} "
         f"Give {choices}an import path such as my_module.My{bases[0].__name__}."
     )
+
+
+def is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("rl_lightning.")
 
 
 def import_class(path: str, name: Value, bases: Sequence[type], key: str) -> type:

@@ -1,12 +1,10 @@
 """`collect`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from rl_lightning.cli.arguments import Arguments
-from rl_lightning.cli.options import describe_command
-from rl_lightning.cli.plan import Plan
-from rl_lightning.cli.recipes import build
+from rl_lightning.cli.options import Command
 from rl_lightning.data.demonstrations.collecting import collect
 from rl_lightning.errors import ConfigError
 
@@ -30,20 +28,18 @@ class Recording:
     deterministic: bool = True
 
 
-def run(arguments: Arguments) -> None:
-    plan = Plan("collect", arguments.layers, Recording)
-    if describe_command(plan, arguments):
-        return
-    options = plan.options
+def run(argv: Sequence[str]) -> None:
+    command = Command("collect", Recording, argv)
+    options, plan = command.options, command.plan
     if options.scripted == bool(plan.start.ckpt_path):
         raise ConfigError("collect records one policy. Give either --ckpt_path RUN/best.ckpt or --scripted.")
     if not options.output:
         raise ConfigError("Add --output, a new folder for the dataset.")
-    data, policy = build(plan.data), "scripted"
+    data, policy = command.build("data"), "scripted"
     if not options.scripted:
-        model = build(plan.model)
+        model = command.build("model")
         model.load_weights(plan.start.ckpt_path)
         policy = model.policy
-    settings = {"noise": options.noise, "deterministic": options.deterministic, "seed": plan.seed}
+    settings = {"noise": options.noise, "deterministic": options.deterministic, "seed": plan.config["seed_everything"]}
     returns = collect(data, policy, options.output, options.episodes, **settings)  # type: ignore[arg-type]
     print(f"{len(returns):,} episodes with a mean return of {fmean(returns):.5g} are in {options.output}")

@@ -1,13 +1,11 @@
 """`export`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from rl_lightning.cli.arguments import Arguments
-from rl_lightning.cli.options import describe_command
-from rl_lightning.cli.plan import Plan
-from rl_lightning.cli.recipes import build
+from rl_lightning.cli.options import Command
 from rl_lightning.errors import ConfigError
 from rl_lightning.shipping.mlflow_model import log_policy
 from rl_lightning.shipping.onnx_export import export_onnx
@@ -28,17 +26,14 @@ class Export:
     register: str | None = None
 
 
-def run(arguments: Arguments) -> None:
-    plan = Plan("export", arguments.layers, Export, needs_env=False)
-    if describe_command(plan, arguments):
-        return
-    plan.check_complete()
-    options, checkpoint = plan.options, Path(plan.start.ckpt_path or "")
+def run(argv: Sequence[str]) -> None:
+    command = Command("export", Export, argv)
+    options, plan, checkpoint = command.options, command.plan, Path(command.config["ckpt_path"])
     if options.output if options.format == "mlflow" else options.register:
         raise ConfigError("--output goes with --format onnx, and --register with --format mlflow. Remove one.")
     if options.format == "mlflow":
         assert plan.saved is not None
-        saved, now = (config["model"]["init_args"] for config in (plan.saved.config, plan.config()))
+        saved, now = (config["model"]["init_args"] for config in (plan.saved.config, plan.run_config()))
         changed = {name: value for name, value in now.items() if name in saved and saved[name] != value}
         # The plan has refused any code that the user did not name.
         uri = log_policy(checkpoint, options.register, trust=True, **changed)
@@ -47,7 +42,7 @@ def run(arguments: Arguments) -> None:
     path = Path(options.output or checkpoint.with_name("policy.onnx")).expanduser()
     if path.suffix != ".onnx":
         raise ConfigError(f"--output must end in .onnx, as policy.onnx does, and {path} does not.")
-    model = build(plan.model)
+    model = command.build("model")
     model.load_weights(checkpoint)
     tensors = export_onnx(model.policy, path)
     print(f"{path} acts in onnxruntime as {checkpoint} does. Its inputs and outputs:")

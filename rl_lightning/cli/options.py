@@ -1,27 +1,39 @@
-"""--help and --print_config, for the commands that have options of their own."""
+"""The commands that take `fit`'s flags beside options of their own."""
 
-from jsonargparse import ArgumentParser
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
 
-from rl_lightning.cli import COMMANDS
-from rl_lightning.cli.arguments import Arguments
-from rl_lightning.cli.plan import Plan, Start
-from rl_lightning.yaml_text import write_yaml
+from jsonargparse import Namespace
+from lightning.pytorch.cli import LightningArgumentParser
 
-USAGE = "%(prog)s [--config PRESET_OR_FILE] [--KEY VALUE ...]"
-
-
-def print_options(command: str, options: type, from_checkpoint: bool = False) -> None:
-    parser = ArgumentParser(prog=f"rl-lightning {command}", usage=USAGE, description=COMMANDS[command])
-    parser.add_class_arguments(options)
-    if from_checkpoint:
-        parser.add_class_arguments(Start, skip={"init_from"})
-    parser.print_help()
+from rl_lightning.cli.parsing import instantiate, show_help, without_text
+from rl_lightning.cli.saved import Start
+from rl_lightning.cli.training import TrainingCLI
 
 
-def describe_command(plan: Plan, arguments: Arguments) -> bool:
-    """For a command with options of its own: answer --help or --print_config, and say whether one was asked."""
-    if arguments.help is not None:
-        print_options(plan.command, type(plan.options), from_checkpoint=plan.command != "sweep")
-    elif arguments.print_config:
-        print(write_yaml(vars(plan.options) | plan.places() | plan.config()), end="")
-    return arguments.help is not None or arguments.print_config
+class Command(TrainingCLI):
+    """Parses a command line, and builds only what is asked for.
+
+    Attributes:
+        options: The command's own top-level keys, as an instance of the dataclass that it gave.
+    """
+
+    def __init__(self, command: str, options: type, args: Sequence[str]) -> None:
+        self.command, self._options = command, options
+        super().__init__(args=list(args), run=False)
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(self._options, instantiate=False)
+        super().add_core_arguments_to_parser(parser)
+        parser.required_args.discard("model")
+
+    def show_help(self, key: str) -> None:
+        show_help(self.command, {self._options: None, Start: None})
+
+    def instantiate_classes(self) -> None:
+        values = {each.name: self.plan.config[each.name] for each in fields(self._options)}
+        self.options: Any = self._options(**without_text(values))
+
+    def build(self, key: str) -> Any:
+        return instantiate(self.parser, Namespace({key: self.config[key]}), self.plan.merger, groups=key == "data")[key]

@@ -1,136 +1,81 @@
-"""From a command's layers to everything that its run needs, checked but not yet built."""
+"""From a command's layers, and any checkpoint that they name, to the one config that the parser gets."""
 
 import inspect
 import os
 import secrets
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict
 from typing import Any
 
-from lightning import Trainer
+from jsonargparse import ArgumentParser
 
 from rl_lightning import ALGORITHMS
-from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.checks import count
-from rl_lightning.cli.arguments import SECTIONS
-from rl_lightning.cli.classes import ParamData, parameters
-from rl_lightning.cli.recipes import Call, plain
-from rl_lightning.cli.resolver import Resolver, entries, split_class
-from rl_lightning.cli.saved import SavedRun
-from rl_lightning.cli.values import Value
+from rl_lightning.cli.merging import Merger, entries
+from rl_lightning.cli.parsing import link_targets, schema_of, without_text
+from rl_lightning.cli.saved import SavedRun, Start
+from rl_lightning.cli.values import Saved, Value
 from rl_lightning.errors import ConfigError
-from rl_lightning.runtime.datamodule import EnvDataModule
 from rl_lightning.runtime.trainer import make_trainer
 from rl_lightning.yaml_text import read_scalar
 
 MAX_SEED = 2**32 - 1
+# The arguments of `make_trainer` that are top-level keys.
+RUN_KEYS = [name for name in inspect.signature(make_trainer).parameters if not name.startswith(("config", "trainer"))]
 
 _EXAMPLES = {"model": f"one of {', '.join(ALGORITHMS)}", "data.env": "such as CartPole-v1"}
 
 
-@dataclass
-class Start:
-    """Where a run starts from.
+class Plan:
+    """A merged command line. `layers` start with the parser's defaults, and a checkpoint's config goes over those.
 
     Args:
-        ckpt_path: The checkpoint to resume or evaluate. Its config applies, except where you set a value.
-        init_from: A checkpoint whose weights start a new run (fit and sweep).
-        trust_checkpoint: Let the checkpoint import and call the code that it names.
-    """
-
-    ckpt_path: str | None = None
-    init_from: str | None = None
-    trust_checkpoint: bool = False
-
-
-def run_parameters() -> dict[str, ParamData]:
-    """The arguments of `make_trainer` that are top-level keys."""
-    own = inspect.signature(make_trainer).parameters
-    known = {name: each for name, each in parameters(make_trainer).items() if name in own and name != "config"}
-    # MLflow keeps tags as text, so `--tags.build 010` is no number.
-    return known | {"tags": replace(known["tags"], annotation=dict[str, str] | None)}
-
-
-class Plan:
-    """A resolved command line.
+        subclass_keys: The top-level keys that a subclass of the CLI added.
 
     Attributes:
-        model: The algorithm's call, or None if none is named. `data`, `trainer` and `run` are calls too.
-        calls: Every call, nested ones included.
-        options: The command's own top-level keys, as an instance of the dataclass that it gave.
-        notes: What the user should know about how the layers merged.
+        config: Plain data, before any link is applied.
     """
 
-    def __init__(self, command: str, layers: list[Value], options: type | None = None, needs_env: bool = True) -> None:
-        self.command, self._needs_env = command, needs_env
-        self.saved: SavedRun | None = None
-        self._resolver = resolver = Resolver(self._before_import, command)
-        self.notes, self.calls = resolver.notes, resolver.calls
-        resolver.valid_keys += [*SECTIONS, "seed_everything", "config", "print_config", "help"]
-
-        start_keys = [each.name for each in fields(Start)]
-        given = entries(layers, "")
-        self.start: Start = resolver.call(Start, {key: given[key] for key in start_keys if key in given}, "").make()
-        if self.start.init_from and (self.start.ckpt_path or command not in ("fit", "sweep")):
+    def __init__(self, command: str, parser: ArgumentParser, layers: list[Value], subclass_keys: set[str]) -> None:
+        self._command, self._linked, schema = command, link_targets(parser), schema_of(parser)
+        self.start = start = Start(**Merger().section({key: schema[key] for key in asdict(Start())}, entries(layers)))
+        if start.init_from and (start.ckpt_path or command not in ("fit", "sweep")):
             raise ConfigError(
                 "--init_from starts a new run: use it with fit or sweep, and without --ckpt_path, which continues one."
             )
-        if path := self.start.ckpt_path or self.start.init_from:
-            self.saved = SavedRun(path, layers, self.start.trust_checkpoint)
-            given = entries([self.saved.layer(command, bool(self.start.init_from)), *layers], "")
-        model, data, trainer, seed = (given.pop(key, []) for key in (*SECTIONS, "seed_everything"))
-        own = {each.name: given.pop(each.name, []) for each in fields(options)} if options else {}
-        self.options: Any = options and resolver.call(options, own, "").make()
-        run = {key: values for key, values in given.items() if key not in start_keys}
+        self.saved = saved = (
+            SavedRun(start, command, layers, subclass_keys) if start.ckpt_path or start.init_from else None
+        )
+        self.merger = merger = Merger(saved.check_import) if saved else Merger()
+        layers = [layers[0], Saved.of(saved.config, saved.path), *layers[1:]] if saved else layers
+        given, typed = entries(layers), entries(layer for layer in layers if not isinstance(layer, Saved))
+        for key in sorted(given.keys() - typed.keys() - schema.keys()):
+            merger.notes.append(f"This command does not take the run's {key}: left out.")
+            del given[key]
+        self.config = {"seed_everything": _seed(given.pop("seed_everything")[-1])} | merger.section(schema, given)
+        merger.check_unknown(command)
+        for key in self._linked & {key for key, value in merger.given.items() if not value.origin}:
+            raise ConfigError(f"{key} is computed from other arguments. Set those, and leave --{key} out.")
+        if saved:
+            saved.check(self.config, merger.classes["model"])
 
-        name, _, _ = split_class(model, Value.plain)
-        self.model: Call | None = resolver.instance([Algorithm], model, "model") if name else None
-        self.data = resolver.call(EnvDataModule, entries(data, "data"), "data")
-        self.trainer = resolver.call(Trainer, entries(trainer, "trainer"), "trainer", fill_defaults=False)
-        self.run = resolver.call(make_trainer, run, "", known=run_parameters())
-        self.seed = _seed(seed[-1] if seed else Value(0))
-        resolver.check_unknown()
-        if model and not name and any(layer.data for layer in model):
-            self.check_complete()
-        if self.saved:
-            self._check_against(self.saved)
-
-    def config(self) -> dict[str, Any]:
-        """The run as plain data: enough to start it afresh, so with no folder and no checkpoint."""
-        run = {key: value for key, value in plain(self.run).items() if key != "run_dir"}
-        sections = {"model": self.model, "data": self.data, "trainer": self.trainer}
-        return {"seed_everything": self.seed, **run, **plain(sections)}
-
-    def places(self) -> dict[str, Any]:
-        """What was set of the keys that `config` leaves out."""
-        places = {"run_dir": plain(self.run).get("run_dir"), **vars(self.start)}
-        return {key: value for key, value in places.items() if value}
+    def run_config(self) -> dict[str, Any]:
+        """Enough to start the run afresh, so with no folder and no checkpoint."""
+        keys = ("seed_everything", *RUN_KEYS, "model", "data", "trainer")
+        return without_text({key: self.config[key] for key in keys if key != "run_dir"})
 
     def check_complete(self) -> None:
-        if self.command not in ("fit", "sweep") and not self.start.ckpt_path:
-            raise ConfigError(f"{self.command} needs a trained policy. Add --ckpt_path RUN/best.ckpt.")
-        if missing := ([] if self.model else ["model"]) + ["data.env"] * self._lacks_env() + self._resolver.missing:
+        if self._command in ("validate", "test", "export") and not self.start.ckpt_path:
+            raise ConfigError(f"{self._command} needs a trained policy. Add --ckpt_path RUN/best.ckpt.")
+        data, was_lost = self.config["data"], self.saved and "env" not in self.saved.config["data"]
+        # Demonstrations need no env, unless the checkpoint's run had one that it could not record.
+        needs_env = self._command != "export" and (was_lost or not data.get("demonstrations"))
+        missing = ["model"] * (not self.config["model"] and self._command != "collect")
+        missing += ["data.env"] * bool(needs_env and not data.get("env")) + self.merger.missing
+        if missing := [key for key in missing if key not in self._linked]:
             flags = " and ".join(f"--{key} ({_EXAMPLES[key]})" if key in _EXAMPLES else f"--{key}" for key in missing)
             if self.saved:
                 raise ConfigError(f"Add {flags}, which {self.saved.path} does not record.")
             raise ConfigError(f"Add {flags}, or start from a preset, as in `--config ppo/cartpole`.")
-
-    def _lacks_env(self) -> bool:
-        """Demonstrations need none, unless the checkpoint's run had one that it could not record."""
-        data = self.data.arguments
-        was_lost = self.saved is not None and "env" not in self.saved.config["data"]
-        return self._needs_env and data.get("env") is None and (was_lost or data.get("demonstrations") is None)
-
-    def _before_import(self, value: Value, key: str, path: str) -> None:
-        if self.saved:
-            self.saved.check_import(value, key, path)
-
-    def _check_against(self, saved: SavedRun) -> None:
-        config = self.config()
-        saved.check_code(config if self._needs_env else {"model": config["model"]})
-        if self.start.ckpt_path and self.model:
-            saved.check_algorithm(self.model.function, resuming=self.command == "fit")
-        if self.start.ckpt_path and self.command == "fit":
-            saved.check_seed(self.seed)
 
 
 def _seed(value: Value) -> int:

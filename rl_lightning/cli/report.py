@@ -1,17 +1,16 @@
 """`report`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from rl_lightning.cli.arguments import Arguments
-from rl_lightning.cli.options import print_options
-from rl_lightning.cli.resolver import Resolver, entries
+from rl_lightning.cli.arguments import read_arguments
+from rl_lightning.cli.parsing import read_options
 from rl_lightning.errors import ConfigError
 from rl_lightning.runtime.tracking.store import Store
 from rl_lightning.studies.report import Report
 from rl_lightning.studies.runs import group_runs, read_runs
-from rl_lightning.yaml_text import write_yaml
 
 
 @dataclass
@@ -37,17 +36,8 @@ class Comparison:
     output: str = "report"
 
 
-def run(arguments: Arguments) -> None:
-    if arguments.help is not None:
-        print_options("report", Comparison)
-        return
-    resolver = Resolver(lambda *_: None, "report")
-    call = resolver.call(Comparison, entries(arguments.layers, ""), "")
-    resolver.check_unknown()
-    options: Comparison = call.make()
-    if arguments.print_config:
-        print(write_yaml(vars(options)), end="")
-        return
+def run(argv: Sequence[str]) -> None:
+    options = read_options("report", Comparison, read_arguments(argv))
     store, metric = Store(), options.metric.removeprefix("val/").removeprefix("test/")
     if not (runs := read_runs(store, options.experiment or (), options.filter, options.sweep or (), metric)):
         raise ConfigError(f"No training run in {store} matches. Check --experiment, --sweep and --filter.")

@@ -1,27 +1,22 @@
 """`sweep`."""
 
-import re
 import shlex
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
-
 from rl_lightning import checks
 from rl_lightning.cli.arguments import Arguments
-from rl_lightning.cli.options import describe_command
-from rl_lightning.cli.plan import MAX_SEED, Plan
-from rl_lightning.cli.recipes import build
-from rl_lightning.cli.resolver import entries
+from rl_lightning.cli.options import Command
+from rl_lightning.cli.plan import MAX_SEED
 from rl_lightning.cli.values import Value
 from rl_lightning.errors import ConfigError, RLLightningError
 from rl_lightning.naming import import_extra
-from rl_lightning.runtime.folder import numbered
+from rl_lightning.runtime.folder import lock_folder, numbered
 from rl_lightning.runtime.keeper import choose_monitor
 from rl_lightning.runtime.resources import Resources
 from rl_lightning.runtime.tracking.records import flatten
@@ -62,42 +57,34 @@ class Tuning:
     storage: str | None = None
 
 
-def run(arguments: Arguments) -> None:
-    plan = Plan("sweep", arguments.layers, Tuning)
-    if describe_command(plan, arguments):
-        return
-    options: Tuning = plan.options
+def run(argv: Sequence[str]) -> None:
+    command = Command("sweep", Tuning, argv)
+    options, given, layers = command.options, command.plan.config, command.arguments.layers
     space = Space(options.grid or {}, options.search or {})
-    seeds = _check(plan, arguments.layers, space)
+    seeds, origin = _check(command, space), "--search" if space.is_search else "--grid"
 
-    def plan_of(settings: Settings) -> Plan:
-        layers = [Value.of(value).under(key) for key, value in settings.items()]
-        try:
-            (trial := Plan("sweep", [*arguments.layers, *layers], Tuning)).check_complete()
-        except ConfigError as error:
-            if not str(error).startswith("Unknown flag"):
-                raise
-            # The user wrote these keys with a prefix.
-            prefix = "search." if space.is_search else "grid."
-            raise ConfigError(re.sub(r"(?<=^Unknown flag --)|(?<=mean ')(?=\w+\.)", prefix, str(error))) from None
-        return trial
+    def merge(settings: Settings) -> dict[str, Any]:
+        varied = [Value.of(value, origin).under(key) for key, value in settings.items()]
+        command.parse_arguments(command.parser, Arguments([*layers, *varied]))
+        return command.plan.run_config() | {"name": None}
 
     def configure(settings: Settings) -> dict[str, Any]:
-        if error := _refusal(trial := plan_of(settings)):
-            raise error
-        return trial.config() | {"name": None}
+        """What the constructors say of a trial is quicker to hear here than from its process."""
+        config = merge(settings)
+        command.build("model"), command.build("data")
+        return config
 
-    samples = [plan_of(settings) for settings in space.samples()]
-    # A value that only some trials have fails just those.
-    if all(refusals := [_refusal(sample) for sample in samples]) and refusals[0]:
-        raise refusals[0]
-    config, given = samples[0].config(), plan.run.arguments
+    samples = [merge(settings) for settings in space.samples()]
+    _check_any(configure, space)
+    config = samples[0]
     monitor, mode = choose_monitor(config["monitor"], config["monitor_mode"], config["data"]["env"] is not None)
-    workers = max(sample.data.arguments["num_env_workers"] for sample in samples)
-    slots = plan_slots(build(given["resources"]) or Resources(), config["trainer"], workers, options.jobs)
+    workers = max(sample["data"]["num_env_workers"] for sample in samples)
+    slots = plan_slots(Resources(**given["resources"] or {}), config["trainer"], workers, options.jobs)
     asked = {"seeds": seeds, "space": space.axes, "score": f"{options.score} {monitor} {mode}"}
     definition = essentials(flatten(config)) | {key: str(value) for key, value in asked.items()}
-    with _claim(given["run_dir"]) as folder, _stop_signal() as received:
+    fresh = numbered(Path("runs", f"sweep-{time.strftime('%Y%m%d-%H%M%S')}"))
+    folder = Path(given["run_dir"] or next(path for path in fresh if not path.exists())).expanduser()
+    with lock_folder(folder), _stop_signal() as received:
         name = given["name"] or folder.resolve().name
         ledger = Ledger(name if options.storage else "sweep", folder, options.storage, mode, definition)
         sweep = Sweep(
@@ -112,7 +99,7 @@ def run(arguments: Arguments) -> None:
             score=options.score,
             prunes=space.is_search if options.prune is None else options.prune,
             slots=slots,
-            flags={"monitor": monitor, "test": options.test, "init_from": plan.start.init_from},
+            flags={"monitor": monitor, "test": options.test, "init_from": given["init_from"]},
         )
         again = f"Run the same command with --run_dir {shlex.quote(str(folder))} to go on after a stop."
         print(f"Trials: {sweep.limit}. Seeds of each: {len(seeds)}. Runs at once: {len(slots)}. {again}", flush=True)
@@ -129,28 +116,31 @@ def run(arguments: Arguments) -> None:
     )
 
 
-def _refusal(plan: Plan) -> ConfigError | None:
-    """What the constructors say of a trial, which is quicker to hear here than from its process."""
-    try:
-        build([plan.model, plan.data])
-    except ConfigError as error:
-        return error
-    return None
+def _check_any(configure: Callable[[Settings], object], space: Space) -> None:
+    """A value that only some trials have fails just those."""
+    refusals = []
+    for settings in space.samples():
+        try:
+            configure(settings)
+            return
+        except ConfigError as error:
+            refusals.append(error)
+    raise refusals[0]
 
 
-def _check(plan: Plan, layers: list[Value], space: Space) -> list[int]:
+def _check(command: Command, space: Space) -> list[int]:
     """Returns the seeds."""
-    options, given = plan.options, entries(layers, "")
+    options, given, layers = command.options, command.plan.config, command.arguments.layers
     import_extra("optuna", "sweep", "sweep")
-    if plan.start.ckpt_path:
+    if given["ckpt_path"]:
         raise ConfigError("A sweep starts new runs. Resume one with its --run_dir, or fine-tune with --init_from.")
-    if any(not value.origin for value in given.get("seed_everything", ())) or plan.data.arguments["seed"] is not None:
+    if any("seed_everything" in each.data and not each.origin for each in layers) or given["data"]["seed"] is not None:
         raise ConfigError("A sweep sets each run's seed. Use --seeds '[0, 1, 2]'.")
-    if plan.trainer.arguments.get("enable_checkpointing") is False:
+    if given["trainer"].get("enable_checkpointing") is False:
         raise ConfigError("A sweep needs its runs' checkpoints. Remove enable_checkpointing.")
     if options.trials is not None and not space.is_search:
         raise ConfigError("trials is the length of a --search. A grid runs each of its points, so remove it.")
-    if options.storage and not plan.run.arguments["name"]:
+    if options.storage and not given["name"]:
         raise ConfigError("A shared storage finds a sweep by its name. Add the same --name on every machine.")
     for name in ("trials", "jobs"):
         if getattr(options, name) is not None:
@@ -159,24 +149,6 @@ def _check(plan: Plan, layers: list[Value], space: Space) -> list[int]:
     if not seeds or len(set(seeds)) < len(seeds):
         raise ConfigError(f"seeds must list different seeds, such as '[0, 1, 2]', not {seeds}.")
     return [checks.count("Each of seeds", seed, 0, MAX_SEED) for seed in seeds]
-
-
-@contextmanager
-def _claim(run_dir: str | None) -> Iterator[Path]:
-    fresh = numbered(Path("runs", f"sweep-{time.strftime('%Y%m%d-%H%M%S')}"))
-    folder = Path(run_dir).expanduser() if run_dir else next(path for path in fresh if not path.exists())
-    lock = FileLock(folder / ".lock")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise ConfigError(f"Another process is running in {folder}. Give each machine its own run_dir.") from None
-    except OSError as error:
-        raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Choose another run_dir.") from None
-    try:
-        yield folder
-    finally:
-        lock.release()
 
 
 @contextmanager

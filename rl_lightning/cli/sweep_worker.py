@@ -12,10 +12,9 @@ from typing import Any
 from filelock import FileLock
 from lightning import Callback, Trainer
 
-from rl_lightning.cli import reporting_errors
-from rl_lightning.cli.arguments import Arguments, read_arguments
-from rl_lightning.cli.training import TrainingCLI, without_banners
-from rl_lightning.cli.values import Value
+from rl_lightning.cli import running_command
+from rl_lightning.cli.training import TrainingCLI
+from rl_lightning.runtime.coordinator import RunCoordinator
 from rl_lightning.runtime.folder import BEST, CONFIG, LAST
 from rl_lightning.studies.seed_run import SeedRun
 
@@ -38,18 +37,18 @@ def _stop_with_the_sweep() -> None:
 
 def _train(run: SeedRun, flags: dict[str, Any], is_first: bool) -> None:
     monitor, tests, last = flags.pop("monitor"), flags.pop("test"), run.folder / LAST
+    flags["run_dir"] = str(run.folder)
     if last.exists():
-        flags["ckpt_path"] = str(last)
+        flags |= {"ckpt_path": str(last), "init_from": None}
     elif is_first:
         # What a kill before the first checkpoint left.
         (run.folder / CONFIG).unlink(missing_ok=True)
-    start = {key: value for key, value in flags.items() if key != "init_from" or not last.exists()}
-    layers = read_arguments(["--config", str(run.folder.parent / CONFIG)]).layers
-    cli = TrainingCLI("fit", Arguments([*layers, Value.of(start | {"run_dir": str(run.folder)})]))
-    trainer: Any = cli.trainer
-    trainer.callbacks.insert(0, Scorekeeper(run, monitor))
-    cli.run()
-    if not cli.datamodule.clock.validates:
+    words = [f"--{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items()]
+    args = ["--config", str(run.folder.parent / CONFIG), *words]
+    cli: Any = TrainingCLI(args=args, run=False, trainer_defaults={"callbacks": Scorekeeper(run, monitor)})
+    trainer = cli.trainer
+    trainer.fit(cli.model, cli.datamodule, ckpt_path=flags.get("ckpt_path"))
+    if not RunCoordinator.of(trainer).clock.validates:
         trainer.validate(cli.model, cli.datamodule)
     if tests and (cli.datamodule.has_env or cli.datamodule.demonstrations.test_fraction):
         trainer.test(cli.model, cli.datamodule, ckpt_path=run.folder / BEST)
@@ -63,7 +62,7 @@ def main(folder: str, flags: str) -> None:
     if is_first:
         threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
     # The process that a killed sweep left behind may still be saving.
-    with FileLock(run.folder / ".worker") if is_first else nullcontext(), reporting_errors(), without_banners():
+    with FileLock(run.folder / ".worker") if is_first else nullcontext(), running_command():
         if not run.is_done:
             _train(run, json.loads(flags), is_first)
 

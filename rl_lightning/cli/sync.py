@@ -1,15 +1,29 @@
 """`sync`."""
 
-import argparse
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from rl_lightning.cli import COMMANDS
+from rl_lightning.cli.arguments import read_arguments
+from rl_lightning.cli.parsing import read_options
 from rl_lightning.errors import ConfigError, RLLightningError
 from rl_lightning.runtime.tracking.outbox import describe
 from rl_lightning.runtime.tracking.spool import Spool
 from rl_lightning.runtime.tracking.store import Store
 from rl_lightning.runtime.tracking.writer import RunWriter
+
+
+@dataclass
+class Sending:
+    """What to send, as in `rl-lightning sync RUN_FOLDER ...`.
+
+    Args:
+        folders: The runs' folders.
+        tracking_uri: The store. By default MLFLOW_TRACKING_URI, or else mlflow.db here.
+    """
+
+    folders: list[str]
+    tracking_uri: str | None = None
 
 
 def send_folder(folder: Path, store: Store) -> None:
@@ -31,11 +45,7 @@ def send_folder(folder: Path, store: Store) -> None:
         print(f"{folder}: sent to run {writer.run_id} at {store}.")
 
 
-def main(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser("rl-lightning sync", description=COMMANDS["sync"])
-    parser.add_argument("folders", nargs="+", type=Path, metavar="RUN_FOLDER")
-    parser.add_argument("--tracking_uri", help="default: MLFLOW_TRACKING_URI, or else mlflow.db here")
-    options = parser.parse_args(arguments)
-    store = Store(options.tracking_uri)
+def run(argv: Sequence[str]) -> None:
+    options = read_options("sync", Sending, read_arguments(argv, positional="folders"))
     for folder in options.folders:
-        send_folder(folder, store)
+        send_folder(Path(folder), Store(options.tracking_uri))

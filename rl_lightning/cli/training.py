@@ -1,121 +1,153 @@
-"""`fit`, `validate` and `test`."""
+"""The LightningCLI behind `fit`, `validate` and `test`."""
 
-import logging
+import inspect
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
+from jsonargparse import Namespace, set_parsing_settings
 from lightning import Trainer, seed_everything
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
-from rl_lightning import ALGORITHMS
-from rl_lightning.cli import COMMANDS
-from rl_lightning.cli.arguments import Arguments
-from rl_lightning.cli.classes import parameters
-from rl_lightning.cli.options import USAGE
-from rl_lightning.cli.plan import Plan, Start, run_parameters
-from rl_lightning.cli.recipes import build
+from rl_lightning import checks
+from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.cli import COMMANDS, parsing, running_command
+from rl_lightning.cli.arguments import Arguments, read_arguments
+from rl_lightning.cli.plan import RUN_KEYS, Plan
+from rl_lightning.cli.saved import Start
+from rl_lightning.cli.values import Value
+from rl_lightning.errors import ConfigError
+from rl_lightning.naming import parameters
+from rl_lightning.runtime.config import class_path
 from rl_lightning.runtime.datamodule import EnvDataModule
 from rl_lightning.runtime.trainer import make_trainer
-from rl_lightning.yaml_text import write_yaml
 
-_BANNER_LOGGERS = ("fabric.utilities.rank_zero", "pytorch.utilities.rank_zero", "pytorch.accelerators.cuda")
-_BANNERS = (
-    "GPU available",
-    "TPU available",
-    "LOCAL_RANK",
-    "💡 Tip",
-    "You are using a CUDA device",
-    "Restoring states from",
-    "Restored all states from",
-    "Loaded model weights from",
-)
-
-
-@contextmanager
-def without_banners() -> Iterator[None]:
-    """Hide the lines that Lightning prints on every run, so that what it does print deserves reading."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return not str(record.msg).startswith(_BANNERS)
-
-    loggers = [logging.getLogger(f"lightning.{name}") for name in _BANNER_LOGGERS]
-    for logger in loggers:
-        logger.addFilter(is_news)
-    try:
-        yield
-    finally:
-        for logger in loggers:
-            logger.removeFilter(is_news)
+_DEFAULTS = {
+    "seed_everything_default": 0,
+    "save_config_callback": None,
+    "auto_configure_optimizers": False,
+    "load_from_checkpoint_support": False,
+}
 
 
 class TrainingCLI(LightningCLI):
-    """LightningCLI's keys, help and hooks over our own merge of flags, files and checkpoints (see `Plan`)."""
+    """A LightningCLI with presets, a checkpoint's config under the flags, short errors, and `make_trainer`'s Trainer.
 
-    def __init__(self, command: str, arguments: Arguments) -> None:
-        self.command = command
-        self.arguments = arguments
-        self.plan = Plan(command, arguments.layers)
-        super().__init__(run=False, auto_configure_optimizers=False, load_from_checkpoint_support=False)
+    It takes LightningCLI's arguments and hooks. The model is always in subclass mode.
+    """
+
+    command = "fit"
+
+    def __init__(
+        self,
+        model_class: type[Algorithm] = Algorithm,
+        datamodule_class: type[EnvDataModule] = EnvDataModule,
+        *,
+        args: ArgsType = None,
+        run: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        set_parsing_settings(instantiate_subclass_spec_in_any=False)
+        with running_command():
+            if kwargs.get("subclass_mode_data"):
+                raise ConfigError("subclass_mode_data cannot work, as runs save data as a section. Pass the class.")
+            arguments = self._read(sys.argv[1:] if args is None else args, run)
+            kwargs = _DEFAULTS | kwargs | {"subclass_mode_model": True, "args": arguments, "run": run}
+            super().__init__(model_class, datamodule_class, **kwargs)
+
+    def _read(self, args: Any, has_command: bool) -> Arguments:
+        if isinstance(args, dict | Namespace):
+            config = args.as_dict() if isinstance(args, Namespace) else args
+            if has_command:
+                self.command = checks.one_of("The command", next(iter(config), None), self.subcommands())
+            return Arguments([Value.of(config[self.command] if has_command else config)])
+        if has_command and args[:1] not in (["-h"], ["--help"]):
+            self.command, args = checks.one_of("The command", next(iter(args), None), self.subcommands()), args[1:]
+        return read_arguments(args)
+
+    # The parser.
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        stock = LightningCLI.subcommands()
+        return {command: stock[command] | {"ckpt_path", "weights_only"} for command in ("fit", "validate", "test")}
 
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
-        parser = self.parser_class(
-            prog=f"rl-lightning {self.command}",
-            usage=USAGE,
-            description=f"{COMMANDS[self.command]} Configs and flags apply from left to right.",
-            **kwargs,
-        )
-        parser.add_argument("-c", "--config", help="A preset's name or a YAML file. May be given several times.")
-        parser.add_argument("--print_config", action="store_true", help="Print the resolved config and exit.")
+        return super().init_parser(**{"usage": parsing.USAGE} | kwargs | {"exit_on_error": False})
+
+    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
+        if subcommand != self.command:
+            # Building one takes a noticeable part of a start.
+            return self.init_parser(**kwargs)
+        parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+        parser.description = f"{COMMANDS.get(subcommand, '')} Configs and flags apply from left to right."
+        self._subcommand_method_arguments[subcommand] += ["ckpt_path"]
         return parser
 
-    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--seed_everything", type=int, default=0, help="The run's seed; true draws one.")
-
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        # Only the help reads them, and parsing this many docstrings would slow every start.
-        if self.arguments.help is None:
-            return
-        topic = self.arguments.help
-        if asked := [call for call in self.plan.calls if topic and call.key.rstrip(".0123456789") == topic]:
-            parser.add_class_arguments(asked[-1].function, topic, fail_untyped=False)
-            return
-        if self.plan.model:
-            parser.add_class_arguments(self.plan.model.function, "model", fail_untyped=False)
-        else:
-            choices = f"One of {', '.join(ALGORITHMS)}, or an import path."
-            parser.add_argument("--model", help=f"{choices} With --help, lists the algorithm's arguments.")
-        parser.add_class_arguments(Start)
-        parser.add_function_arguments(make_trainer, skip={*parameters(make_trainer).keys() - run_parameters()})
-        parser.add_lightning_class_args(EnvDataModule, "data")
-        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.add_class_arguments(Start, instantiate=False)
+        parser.add_function_arguments(make_trainer, skip={*parameters(make_trainer).keys() - RUN_KEYS})
+        super().add_core_arguments_to_parser(parser)
+        self._core_keys = parsing.schema_of(parser).keys()
 
-    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        if self.arguments.help is not None:
-            parser.print_help()
-            parser.exit()
-        for note in self.plan.notes:
+    # From the command line to `self.config`.
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        """Merge the layers as plain data, and hand the parser the result."""
+        self.arguments, has_command = args, hasattr(self, "_subcommand_parsers")
+        self._own_parser = own = self._parser(self.command if has_command else None)
+        defaults = parsing.defaults_of(own)
+        defaults["trainer"] = parsing.without_defaults(Trainer, defaults["trainer"])
+        if not defaults["model"] and not inspect.isabstract(self._model_class):
+            defaults["model"] = class_path(self._model_class)  # type: ignore[arg-type]
+        self._subclass_keys = parsing.schema_of(own).keys() - self._core_keys
+        self.plan = plan = Plan(self.command, own, [Value.of(defaults), *args.layers], self._subclass_keys)
+        if args.help is not None:
+            self.show_help(args.help)
+        for note in plan.merger.notes:
             print(note, file=sys.stderr)
-        if self.arguments.print_config:
-            print(write_yaml(self.plan.places() | self.plan.config()), end="")
-            parser.exit()
-        self.plan.check_complete()
-        self.config = parser.parse_object({"seed_everything": self.plan.seed})
+        if args.print_config:
+            unset = [key for key in ("run_dir", *asdict(Start())) if not plan.config[key]]
+            parsing.show_config({key: value for key, value in plan.config.items() if key not in unset})
+        plan.check_complete()
+        with parsing.one_line_errors(plan.merger):
+            self.config = parser.parse_object({self.command: plan.config} if has_command else plan.config)
+
+    def show_help(self, key: str) -> None:
+        """The whole command with the chosen algorithm, or the one class that `--KEY.help` asks for."""
+        chosen = {place.rstrip(".0123456789"): cls for place, cls in self.plan.merger.classes.items()}
+        if key not in chosen:
+            self._own_parser.print_help()
+        key = key if key in chosen else "model"
+        if key in chosen:
+            parsing.show_help(self.command, {chosen[key]: key})
+        raise SystemExit(0)
+
+    def _parse_ckpt_path(self) -> None:
+        """The plan has the checkpoint's config. Lightning would read the whole file, and lay it over the flags."""
 
     def _set_seed(self) -> None:
-        seed_everything(self.plan.seed, workers=True, verbose=False)
+        seed_everything(self.plan.config["seed_everything"], workers=True, verbose=False)
+
+    # From `self.config` to a run.
 
     def instantiate_classes(self) -> None:
-        self.model = build(self.plan.model)
-        self.datamodule = build(self.plan.data)
+        self.config_init = parsing.instantiate(self.parser, self.config, self.plan.merger)
+        self.model, self.datamodule = self._get(self.config_init, "model"), self._get(self.config_init, "data")
         if self.plan.start.init_from:
             self.model.load_weights(self.plan.start.init_from)
-        self.trainer = self.instantiate_trainer()
+        self._add_configure_optimizers_method_to_model(self.subcommand)
+        with parsing.one_line_errors(self.plan.merger):
+            self.trainer = self.instantiate_trainer()
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        return self.plan.run.make(config=self.plan.config(), **build(self.plan.trainer.arguments), **kwargs)
-
-    def run(self) -> None:
-        run = getattr(self.trainer, self.command)
-        run(self.model, datamodule=self.datamodule, ckpt_path=self.plan.start.ckpt_path)
+        """Through `make_trainer`, whose defaults Lightning's own would replace."""
+        config, merged = self.config_init.get(str(self.subcommand), self.config_init), self.plan.config
+        changed = parsing.without_defaults(Trainer, vars(config["trainer"]), keep=["callbacks", *merged["trainer"]])
+        saved = {key: merged[key] for key in ("trainer", *sorted(self._subclass_keys & merged.keys()))}
+        run = {key: config[key] for key in RUN_KEYS} | {"config": parsing.without_text(saved)}
+        config["trainer"], stock = Namespace(**changed), self.trainer_class
+        self.trainer_class = partial(make_trainer, **run, trainer_class=stock)
+        trainer, self.trainer_class = super().instantiate_trainer(**kwargs), stock
+        return trainer

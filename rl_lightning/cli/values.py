@@ -1,6 +1,8 @@
 """What the user wrote, with where they wrote it: flags, files and checkpoints all become `Value` trees."""
 
 from dataclasses import dataclass
+from numbers import Real
+from os import PathLike
 from typing import Any
 
 from rl_lightning.errors import ConfigError
@@ -26,14 +28,18 @@ class Value:
             return cls({key: cls.of(item, origin) for key, item in data.items()}, origin)
         if isinstance(data, list | tuple):
             return cls([cls.of(item, origin) for item in data], origin)
-        return cls(data, origin, None if data is None else str(data))
+        return cls(data, origin, str(data) if isinstance(data, str | Real | PathLike) else None)
 
-    def plain(self) -> Any:
+    @property
+    def is_bare_flag(self) -> bool:
+        return self.data is True and self.text is None
+
+    def plain(self, text: type[str] = str) -> Any:
         if isinstance(self.data, dict):
-            return {key: item.plain() for key, item in self.data.items()}
+            return {key: item.plain(text) for key, item in self.data.items()}
         if isinstance(self.data, list):
-            return [item.plain() for item in self.data]
-        return self.data
+            return [item.plain(text) for item in self.data]
+        return text(self.data) if isinstance(self.data, str) else self.data
 
     def under(self, dotted_key: str) -> "Value":
         """This value, nested in one dict for each part of the key."""
@@ -44,3 +50,7 @@ class Value:
 
     def error(self, message: str) -> ConfigError:
         return ConfigError(f"{self.origin}: {message}" if self.origin else message)
+
+
+class Saved(Value):
+    """A run's own config, which may hold the flags of another CLI than this one."""

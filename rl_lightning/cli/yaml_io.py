@@ -1,5 +1,6 @@
 """Reads YAML as people and their editors write it, keeping each value's line."""
 
+import io
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -7,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from rl_lightning.cli.values import Value
+from rl_lightning.cli.values import Saved, Value
 from rl_lightning.errors import ConfigError
-from rl_lightning.yaml_text import read_scalar
+from rl_lightning.yaml_text import RUN_MARK, read_scalar
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
@@ -25,7 +26,7 @@ class _Reader(yaml.BaseLoader):
     """Turns PyYAML's node graph into values. No tag ever constructs an object."""
 
     def __init__(self, text: str, source: str) -> None:
-        super().__init__(text)
+        super().__init__(io.StringIO(text))
         self.source = source
         self.depth = 0
         self.count = 0
@@ -69,8 +70,10 @@ class _Reader(yaml.BaseLoader):
             return Value(self.convert_mapping(node, depth), origin)
         if isinstance(node, yaml.SequenceNode):
             return Value([self.convert(item, depth + 1) for item in node.value], origin)
-        data = read_scalar(node.value) if node.tag in _READ_AS_UNQUOTED else node.value
-        return Value(data, origin, node.value)
+        if node.tag not in _READ_AS_UNQUOTED:
+            return Value(node.value, origin, node.value)
+        # YAML keeps a pasted no-break space.
+        return Value(read_scalar(text := node.value.strip()), origin, text)
 
     def convert_mapping(self, node: yaml.MappingNode, depth: int) -> dict[Any, Value]:
         entries: dict[Any, Value] = {}
@@ -96,23 +99,9 @@ def read_yaml(text: str, source: str) -> Value | None:
     """The one document in `text`, or None if there is none. Errors name `source` and the line."""
     try:
         return _Reader(text, source).read()
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        character = text[error.position]
-        raise ConfigError(f"{source}, line {line}: remove the control character {character!r}.") from None
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        assert mark is not None
-        if text[mark.index : mark.index + 1] == "\t":
-            problem = "YAML allows no tab here. Use spaces."
-        elif "\N{NO-BREAK SPACE}" in text:
-            line = text.count("\n", 0, text.index("\N{NO-BREAK SPACE}")) + 1
-            problem = f"not valid YAML. Replace the no-break spaces, from line {line} on, with plain ones."
-        else:
-            began = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
-            context = f"{error.context}{began}, " if error.context else ""
-            problem = f"not valid YAML: {context}{error.problem}."
-        raise ConfigError(f"{source}, line {mark.line + 1}, column {mark.column + 1}: {problem}") from None
+    except yaml.YAMLError as error:
+        problem = " ".join(str(error).replace('"<file>", ', "").split())
+        raise ConfigError(f"{source} is not valid YAML: {problem}") from None
 
 
 def read_config(path: Path, source: str) -> Value:
@@ -122,18 +111,15 @@ def read_config(path: Path, source: str) -> Value:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read {source}: {error.strerror}.") from None
-    if content.startswith(b"PK\x03\x04"):
-        raise ConfigError(f"{source} is an archive, not YAML. If it is a checkpoint, give it to --ckpt_path.")
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{source} is larger than {MAX_BYTES // 1024} KiB, the limit for a config.")
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{source}, line {line}: not Unicode text. Save the file as UTF-8.") from None
+        raise ConfigError(f"{source} is not Unicode text ({error}). Save it as UTF-8.") from None
     config = read_yaml(text, source)
     if config is None or config.data is None:
         raise ConfigError(f"{source} is empty. `rl-lightning fit --print_config` prints a config to start from.")
     if not isinstance(config.data, dict):
         raise config.error("a config is made of `key: value` lines, such as `model: PPO`.")
-    return config
+    return Saved(config.data, config.origin) if text.startswith(RUN_MARK) else config

@@ -35,7 +35,8 @@ class Stepper:
             self._lists = self._bind(group)
             self._state = self._current_state()
         has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        if self._lists is None or has_hooks or len(optimizer.param_groups) > 1:
+        gradients = [weight.grad for weight in group["params"] if weight.grad is not None]
+        if self._lists is None or has_hooks or len(optimizer.param_groups) > 1 or len(gradients) < len(self._counts):
             optimizer.step()
             return
         self._counts += 1
@@ -44,7 +45,7 @@ class Stepper:
         settings = {name: group[name] for name in ("lr", "eps", "weight_decay")}
         settings |= {"beta1": first, "beta2": second, "amsgrad": False, "maximize": False}
         with torch.no_grad():
-            kernel(group["params"], [weight.grad for weight in group["params"]], *self._lists, **settings)
+            kernel(group["params"], gradients, *self._lists, **settings)
         if self._counts[0] % _FLUSH_EVERY == 0:
             _flush_subnormals([*self._lists[0], *self._lists[1]])
 

@@ -2,14 +2,14 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rl_lightning import ranks
+from rl_lightning import checks, ranks
 from rl_lightning.errors import ConfigError, NonFiniteError, first_line
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.optim.compiling import Graph, compile_graph
@@ -33,7 +33,7 @@ class Update:
         max_grad_norm: Scales the gradient down to this norm.
         compiled: Compile the loss, its gradient and the clipping as one graph. On a GPU it is a CUDA graph.
         may_fall_back: Go on eagerly if compiling fails.
-        before_step: Called once the gradients are in place.
+        before_step: Hooks, called once the gradients are in place.
         replayable: The module that the loss reads. Given one, a small update is replayed in NumPy instead.
     """
 
@@ -45,22 +45,31 @@ class Update:
         max_grad_norm: float | None = None,
         compiled: bool = False,
         may_fall_back: bool = False,
-        before_step: Callable[[Optimizer], None] | None = None,
+        before_step: Sequence[Callable[[Optimizer], None]] = (),
         replayable: nn.Module | None = None,
     ) -> None:
         self.name, self.optimizer, self.compiled = name, optimizer, compiled
-        self._loss, self._max_grad_norm = loss, max_grad_norm
+        self._loss, self._max_grad_norm, self._replayable = loss, max_grad_norm, replayable
         self._may_fall_back, self._before_step = may_fall_back, before_step
         self._parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         # One buffer behind every `.grad`, so that clipping and the mean over ranks are one operation each.
         self._gradient = self._parameters[0].new_zeros(sum(p.numel() for p in self._parameters))
+        self._addresses: list[int] = []
         self._world_size = ranks.world_size()
         self._step = Stepper(optimizer)
         self._compiled_graph: Graph | None = None
-        self._graph: Graph = Traced(self._differentiate, replayable, self._in_torch) if replayable else self._in_torch
+        self._graph = self._new_graph()
         self._names: list[str] = []
         self._sums: Tensor | None = None
         self._count = self._checked = 0
+
+    def _new_graph(self) -> Graph:
+        return Traced(self._differentiate, self._replayable, self._in_torch) if self._replayable else self._in_torch
+
+    def clip_to(self, max_grad_norm: float | None) -> None:
+        if max_grad_norm != self._max_grad_norm:
+            self._max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
+            self._graph = self._new_graph()
 
     def __call__(self, batch: Tensors) -> Tensors:
         """Take one step, and return the loss's metrics."""
@@ -87,16 +96,20 @@ class Update:
             metrics |= dict(zip(self._names[2:], scalars[2:], strict=True))
         self._sums = scalars if self._sums is None else self._sums + scalars
         self._count += 1
+        self._link_gradients()
         return metrics
 
-    def step(self) -> None:
-        # Lightning drops gradients before it validates.
-        if self._parameters[0].grad is None:
+    def _link_gradients(self) -> None:
+        """Lightning drops gradients before it validates, and a hook may have replaced any of them."""
+        if [None if (grad := p.grad) is None else grad.data_ptr() for p in self._parameters] != self._addresses:
             views = self._gradient.split([p.numel() for p in self._parameters])
             for parameter, view in zip(self._parameters, views, strict=True):
                 parameter.grad = view.view(parameter.shape)
-        if self._before_step:
-            self._before_step(self.optimizer)
+            self._addresses = [view.data_ptr() for view in views]
+
+    def step(self) -> None:
+        for hook in self._before_step:
+            hook(self.optimizer)
         self._step()
         torch.clear_autocast_cache()
 
@@ -111,8 +124,6 @@ class Update:
 
     def _differentiate(self, batch: Tensors) -> Tensors:
         """Fill the gradient buffer. Returns the metrics, with a vector of gradient norm, loss and scalar metrics."""
-        if not all(weight.requires_grad for weight in self._parameters):
-            raise ConfigError("A parameter was frozen during the fit. Freeze it before, or fit again from there.")
         loss, metrics = self._loss(batch)
         gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
         parts = [torch.zeros_like(p) if g is None else g for p, g in zip(self._parameters, gradients, strict=True)]

@@ -84,7 +84,11 @@ def check_format(checkpoint: Any, name: str) -> None:
 
 def saved_config(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The run's config, as the command line takes it."""
-    return copy.deepcopy(checkpoint[KEY]["config"])
+    config = copy.deepcopy(checkpoint[KEY]["config"])
+    # 0.1.0 saved what a stock LightningCLI adds to the hyperparameters.
+    for name in ("_class_path", "_instantiator"):
+        config["model"]["init_args"].pop(name, None)
+    return config
 
 
 def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:

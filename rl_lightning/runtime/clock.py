@@ -61,7 +61,8 @@ class StepClock:
             wanted = min(_WANTED_LOG_INTERVAL, self._last_step // _FEWEST_POINTS)
             self._log_every = max(self._log_every, wanted, self._last_step // _MOST_POINTS)
 
-        self._trainer.log_every_n_steps = 0
+        show_steps(trainer, 0)
+        self._trainer.log_every_n_steps = False
         by_time = self._trainer._val_check_time_interval is not None
         self._by_steps = not by_time and not self._trainer.fast_dev_run
         self.validates = bool(trainer.limit_val_batches) and (val_every > 0 or by_time)
@@ -88,13 +89,16 @@ class StepClock:
         """Call once a round is collected, before the Trainer sees it."""
         before, trainer = self.steps, self._trainer
         self.start_at(steps)
+        if not isinstance(trainer.log_every_n_steps, bool):
+            # The clock writes only true and false there, so this number is the user's.
+            self._log_every = self._users["log_every_n_steps"] = trainer.log_every_n_steps
 
         def due(interval: int) -> bool:
             return interval > 0 and (steps // interval > before // interval or not self.steps_left)
 
         self.log_due = due(self._log_every)
         self.validation_due = self.validates and self._by_steps and due(self._val_every)
-        trainer.log_every_n_steps = int(self.log_due)
+        trainer.log_every_n_steps = self.log_due
         if self._by_steps:
             trainer.val_check_batch = 1 if self.validation_due else sys.maxsize
         if not self.steps_left:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning import LightningModule
 
@@ -10,7 +10,9 @@ import rl_lightning
 from rl_lightning import ALGORITHMS
 from rl_lightning.naming import as_config, describe_factory, name_of
 from rl_lightning.networks.encoders import describe_encoder
-from rl_lightning.runtime.datamodule import EnvDataModule
+
+if TYPE_CHECKING:
+    from rl_lightning.runtime.datamodule import EnvDataModule
 
 
 def class_path(cls: type) -> str:
@@ -31,20 +33,20 @@ def outermost_argument_names(model: LightningModule) -> set[str]:
     return names
 
 
-def describe_hparams(model: LightningModule) -> dict[str, Any]:
+def describe_arguments(model: Any) -> dict[str, Any]:
     """An argument that a config cannot hold is left out, and must be given again when the model is loaded."""
-    return _describe(dict(model.hparams), {"encoder": describe_encoder})[0]
+    return describe(model.arguments, encoder=describe_encoder)[0]
 
 
 def describe_model(model: Any) -> dict[str, Any]:
-    path, arguments = class_path(type(model)), describe_hparams(model)
+    path, arguments = class_path(type(model)), describe_arguments(model)
     if path not in ALGORITHMS.values():
         # A subclass may fix some of its parent's arguments, and would not take them again.
         arguments = {name: value for name, value in arguments.items() if name in model.argument_names}
     return {"class_path": path, "init_args": arguments}
 
 
-def describe_data(data: EnvDataModule) -> dict[str, Any]:
+def describe_data(data: "EnvDataModule") -> dict[str, Any]:
     """If any part of the env cannot be written down, the env is left out, so that nobody runs a different one."""
 
     def env(value: Any) -> str:
@@ -57,11 +59,12 @@ def describe_data(data: EnvDataModule) -> dict[str, Any]:
         return {"class_path": class_path(type(value)), "init_args": as_config(value.arguments())}
 
     special = {"env": env, "eval_env": env, "wrappers": wrappers, "eval_wrappers": wrappers, "buffer": buffer}
-    arguments, is_whole = _describe(data.arguments | {"buffer": data.buffer}, special)
+    arguments, is_whole = describe(data.arguments | {"buffer": data.buffer}, **special)
     return {name: value for name, value in arguments.items() if is_whole or name != "env"}
 
 
-def _describe(arguments: dict[str, Any], special: dict[str, Callable[[Any], Any]]) -> tuple[dict[str, Any], bool]:
+def describe(arguments: dict[str, Any], **special: Callable[[Any], Any]) -> tuple[dict[str, Any], bool]:
+    """The arguments that a config can hold, and whether that is all of them."""
     described = {}
     for name, value in arguments.items():
         try:

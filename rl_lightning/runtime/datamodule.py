@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from os import PathLike, fspath
 from typing import Any, Literal, NoReturn
@@ -28,11 +27,8 @@ from rl_lightning.envs.tasks import TASKS
 from rl_lightning.envs.workers import WorkerPool
 from rl_lightning.errors import ConfigError
 from rl_lightning.policies.base import Policy
-from rl_lightning.runtime.clock import StepClock, lift_epoch_limits
-from rl_lightning.runtime.lifeline import Lifeline
-from rl_lightning.runtime.lockstep import keep_in_step
+from rl_lightning.runtime.coordinator import RunCoordinator
 from rl_lightning.runtime.rounds import Rounds
-from rl_lightning.runtime.support import refuse_unsupported_callbacks, refuse_unsupported_options
 
 MAX_ENVS = 65_536
 MAX_WORKERS = 512
@@ -218,7 +214,6 @@ class EnvDataModule(LightningDataModule):
         self._train_envs: Envs | None = None
         self._eval_envs: Envs | None = None
         self._feed: Feed | None = None
-        self._lifeline: Lifeline | None = None
         self._finished_state: dict[str, Any] = {}
 
     @property
@@ -227,13 +222,9 @@ class EnvDataModule(LightningDataModule):
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
-        # Being attached is the only moment that comes before Lightning checks and fixes its own limits.
         self._trainer = trainer
-        if trainer is not None and trainer.state.fn == "fit":
-            refuse_unsupported_options(trainer, self.total_steps)
-            lift_epoch_limits(trainer)
         if trainer is not None:
-            keep_in_step(trainer)
+            RunCoordinator.attach(trainer, self)
 
     @classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> NoReturn:
@@ -262,25 +253,25 @@ class EnvDataModule(LightningDataModule):
         """The mean return of this rank's latest training episodes."""
         return self.training_episodes.recent_return if self.training_episodes else None
 
-    def setup(self, stage: str) -> None:
-        self._lifeline = Lifeline() if ranks.world_size() > 1 else None
+    @property
+    def validation_interval(self) -> int:
+        """Steps between validations, or 0 for none."""
+        if not (self.has_env or self.demonstrations.val_fraction):
+            return 0
+        return max(1, self.total_steps // _VALIDATIONS_PER_RUN) if self.val_every is None else self.val_every
+
+    def open(self, stage: str, evaluates: bool) -> None:
+        """Start a stage's envs, and set `spaces`."""
         # Without `seed_everything`, each rank would have a seed of its own.
         self.run_seed = ranks.gather(randomness.run_seed())[0]
         self._seed = self.run_seed if self.seed is None else self.seed
-        if stage == "predict":
-            raise ConfigError("There is no dataset to predict on. Use `test`, or load_policy(...).act(observation).")
-        if stage == "fit":
-            val_every = max(1, self.total_steps // _VALIDATIONS_PER_RUN) if self.val_every is None else self.val_every
-            can_validate = self.has_env or self.demonstrations.val_fraction > 0
-            self.clock = StepClock(self.trainer, self.total_steps, val_every if can_validate else 0)
-            self._is_fitting = True
         if not self.has_env:
             recorded = self.demonstrations.spaces(self.drop_observations, self.image_size)
             self.spaces = self._prepared(recorded, recorded.masked)
             return
         if stage == "fit":
             self._start_training_envs()
-        if stage != "fit" or self.clock.validates:
+        if evaluates:
             self._start_evaluation_envs(stage)
 
     def _start_evaluation_envs(self, stage: str) -> None:
@@ -339,11 +330,9 @@ class EnvDataModule(LightningDataModule):
             # They have given their spaces, which is all that imitation asks of them.
             self._train_envs.close()
             self._train_envs = None
-        refuse_unsupported_callbacks(self.trainer, self._feed.round_steps(self.total_steps))
-        self.clock.start_at(0)
         if continues:
-            self.load_state_dict(self._finished_state)
-        self._finished_state = {}
+            self.restore(self._finished_state)
+        self._is_fitting, self._finished_state = True, {}
 
     @property
     def feed(self) -> Feed:
@@ -351,7 +340,8 @@ class EnvDataModule(LightningDataModule):
         return self._feed
 
     def train_dataloader(self) -> Rounds:
-        return Rounds(self.feed, self.clock)
+        coordinator = RunCoordinator.of(self.trainer)
+        return Rounds(self.feed, coordinator.clock, coordinator.before_first_round)
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         """A round puts each of its batches on the device as it is sampled."""
@@ -390,39 +380,29 @@ class EnvDataModule(LightningDataModule):
             info_metrics=self.info_metrics,
         )
 
-    def state_dict(self) -> dict[str, Any]:
+    def snapshot(self) -> dict[str, Any]:
         """This rank's share of the run. A buffer's columns are not copied."""
-        if not self._is_fitting or self._feed is None:
+        if not self._is_fitting:
             return self._finished_state
-        return {"seed": self._seed, "steps": self.clock.steps, "feed": self._feed.state_dict()}
+        return {"seed": self._seed, "steps": self.trainer.global_step, "feed": self.feed.state_dict()}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if ("collector" in state_dict["feed"]) != isinstance(self.feed, CollectingFeed):
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        if ("collector" in snapshot["feed"]) != isinstance(self.feed, CollectingFeed):
             raise ConfigError("A resumed run cannot gain or lose its env. Start a new one with --init_from.")
-        self._seed = state_dict["seed"]
-        self.clock.start_at(state_dict["steps"])
-        self.feed.load_state_dict(state_dict["feed"])
+        self._seed = snapshot["seed"]
+        RunCoordinator.of(self.trainer).clock.start_at(snapshot["steps"])
+        self.feed.load_state_dict(snapshot["feed"])
 
-    def teardown(self, stage: str) -> None:
-        # The run can still be saved or continued once its envs are gone.
-        self._finished_state = self.state_dict()
-        self._close()
+    def keep_run(self) -> None:
+        """The run can then be saved or continued once its envs are gone."""
+        self._finished_state = self.snapshot()
 
-    def on_exception(self, exception: BaseException) -> None:
-        with suppress(Exception):
-            self._close(exception)
-
-    def _close(self, error: BaseException | None = None) -> None:
-        if self._lifeline:
-            self._lifeline.close(error)
-            self._lifeline = None
+    def close(self) -> None:
         opened = self._train_envs, self._eval_envs
         self._train_envs = self._eval_envs = None
         self._is_fitting = False
         if self._feed:
             self._feed.close()
-        if self.trainer.state.fn == "fit" and hasattr(self, "clock"):
-            self.clock.release()
         for envs in filter(None, opened):
             envs.close()
 

@@ -4,6 +4,7 @@ import itertools
 import re
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,9 @@ from filelock import FileLock, Timeout
 
 from rl_lightning.errors import CheckpointError, ConfigError
 from rl_lightning.runtime.checkpoint import read_checkpoint, write_atomically
-from rl_lightning.yaml_text import write_yaml
+from rl_lightning.yaml_text import RUN_MARK, write_yaml
 
 CONFIG, LAST, BEST = "config.yaml", "last.ckpt", "best.ckpt"
-# The first line of config.yaml says whose folder it is.
-_OWNER = "# rl-lightning run "
 
 
 def numbered(path: Path, suffix: str = "") -> Iterator[Path]:
@@ -31,7 +30,7 @@ def _owner(folder: Path) -> str | None:
             line = file.readline(200)
     except OSError:
         return None
-    return line.removeprefix(_OWNER).strip() if line.startswith(_OWNER) else ""
+    return line.removeprefix(RUN_MARK).strip() if line.startswith(RUN_MARK) else ""
 
 
 def home_of(checkpoint: Path, run_id: str) -> Path | None:
@@ -42,19 +41,24 @@ def home_of(checkpoint: Path, run_id: str) -> Path | None:
     return checkpoint.parent if checkpoint.name == LAST and _owner(checkpoint.parent) is None else None
 
 
+def lock_folder(path: Path) -> AbstractContextManager[object]:
+    """Make a folder, and hold it against other processes."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        return FileLock(path / ".lock", thread_local=False).acquire(blocking=False)
+    except Timeout:
+        raise ConfigError(f"Another process is running in {path}. Stop it, or choose another run_dir.") from None
+    except OSError as error:
+        raise CheckpointError(f"Cannot write to {path}: {error.strerror}. Choose another run_dir.") from None
+
+
 class RunFolder:
     """A folder that this process holds, so that not even the same run resumed twice can write to it at once."""
 
     def __init__(self, path: Path, run_id: str, is_home: bool = False) -> None:
         self.path, self._run_id = path, run_id
-        self._lock = FileLock(path / ".lock", thread_local=False)
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(blocking=False)
-        except Timeout:
-            raise ConfigError(f"Another process is running in {path}. Stop it, or choose another run_dir.") from None
-        except OSError as error:
-            raise CheckpointError(f"Cannot write to {path}: {error.strerror}. Choose another run_dir.") from None
+        self._lock = ExitStack()
+        self._lock.enter_context(lock_folder(path))
         if not is_home and _owner(path) != run_id and any((path / name).exists() for name in (CONFIG, LAST, BEST)):
             self.release()
             resume = f", or continue it with --ckpt_path {path / LAST}" if (path / LAST).exists() else ""
@@ -88,8 +92,8 @@ class RunFolder:
             )
 
     def write_config(self, config: dict[str, Any]) -> None:
-        text = f"{_OWNER}{self._run_id}\n{write_yaml(config)}"
+        text = f"{RUN_MARK}{self._run_id}\n{write_yaml(config)}"
         write_atomically(self.path / CONFIG, lambda file: file.write(text.encode()))
 
     def release(self) -> None:
-        self._lock.release()
+        self._lock.close()

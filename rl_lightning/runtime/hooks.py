@@ -2,11 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
+
+C = TypeVar("C", bound=Callback)
+
+
+def find_callback(trainer: Any, kind: type[C]) -> C | None:
+    return next((callback for callback in trainer.callbacks if isinstance(callback, kind)), None)
 
 
 def listeners(trainer: Trainer, hook: str) -> list[Callback | LightningModule]:
@@ -18,30 +24,22 @@ def listeners(trainer: Trainer, hook: str) -> list[Callback | LightningModule]:
 def watches_rounds(trainer: Any) -> bool:
     """Whether anything could tell that one batch of the Trainer's held several rounds.
 
-    A callback that only looks at the time says so with `needs_every_round = False`.
+    A callback can answer for itself with `needs_every_round`. One that only looks at the time does not.
     """
     hooks = "on_train_batch_start", "on_train_batch_end"
-    is_heard = any(getattr(each, "needs_every_round", True) for hook in hooks for each in listeners(trainer, hook))
+    heard = [each for hook in hooks for each in listeners(trainer, hook)]
+    is_heard = any(getattr(each, "needs_every_round", each in heard) for each in (*trainer.callbacks, *heard))
     counts = isinstance(trainer.limit_train_batches, int) or trainer.limit_train_batches != 1
     return is_heard or counts or trainer.world_size > 1 or trainer.precision != "32-true"
 
 
-def step_hooks(trainer: Trainer) -> Callable[[Optimizer], None]:
-    """Calls the hooks before an optimiser's step, but only those that someone implements: it runs very often."""
+def step_hooks(trainer: Trainer) -> list[Callable[[Optimizer], None]]:
+    """The hooks before an optimiser's step, but only those that someone implements: it runs very often."""
 
-    def bound(hook: str) -> list[Callable[..., None]]:
-        context = (trainer, trainer.lightning_module)
-        return [
-            partial(getattr(listener, hook), *(context if isinstance(listener, Callback) else ()))
-            for listener in listeners(trainer, hook)
-        ]
+    def bind(listener: Any, hook: str) -> Callable[[Optimizer], None]:
+        context = (trainer, trainer.lightning_module) if isinstance(listener, Callback) else ()
+        method = partial(getattr(listener, hook), *context)
+        return method if hook == "on_before_optimizer_step" else lambda _: method()
 
-    after_backward, before_step = bound("on_after_backward"), bound("on_before_optimizer_step")
-
-    def call(optimizer: Optimizer) -> None:
-        for hook in after_backward:
-            hook()
-        for hook in before_step:
-            hook(optimizer)
-
-    return call
+    hooks = "on_after_backward", "on_before_optimizer_step"
+    return [bind(listener, hook) for hook in hooks for listener in listeners(trainer, hook)]

@@ -1,22 +1,21 @@
-"""Makes the ranks of any Trainer stop, validate and answer signals together, and only between rounds.
+"""Makes the ranks of any Trainer stop, validate, save and answer signals together, and only between rounds.
 
-Lightning lets each rank decide alone, and runs collectives and saves inside its signal handlers: the first hangs the
-other ranks, and the second saves half a round. It has no hook that comes after every callback, hence a subclass of
-its loop; `tests/runtime/test_distributed.py` pins what that relies on.
+Lightning lets each rank decide alone, which hangs the others. It has no hook that comes after every callback, hence a
+subclass of its loop; `tests/runtime/test_distributed.py` pins what that relies on.
 """
 
-import signal
-from types import FrameType
+from itertools import compress
 from typing import Any
 
 from lightning import Trainer
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
-from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from rl_lightning import ranks
 from rl_lightning.errors import ConfigError
 from rl_lightning.runtime.cluster import requeue_signal
+from rl_lightning.runtime.hooks import find_callback
+from rl_lightning.runtime.keeper import RunKeeper
+from rl_lightning.runtime.signals import StopSignals
 
 NO_SPAWNING = (
     "The Trainer option strategy cannot work: ddp_spawn, ddp_fork and ddp_notebook train in other processes, and "
@@ -25,32 +24,13 @@ NO_SPAWNING = (
 
 
 def keep_in_step(trainer: Trainer) -> None:
-    """Call before the Trainer runs. One rank with no scheduler above it is left as it is."""
+    """Call before the Trainer runs. One rank with no scheduler above it and no run folder is left as it is."""
     if getattr(trainer.strategy, "_start_method", "popen") != "popen":
         raise ConfigError(NO_SPAWNING)
-    if trainer.world_size > 1 or requeue_signal(trainer):
-        trainer._signal_connector = _DeferredSignals(trainer)
+    if trainer.world_size > 1 or requeue_signal(trainer) or find_callback(trainer, RunKeeper):
+        trainer._signal_connector = StopSignals(trainer)
         # The loop already holds the Trainer's limits and counters, so it cannot be replaced.
         trainer.fit_loop.epoch_loop.__class__ = _LockstepLoop
-
-
-class _DeferredSignals(_SignalConnector):
-    is_terminated = is_preempted = False
-
-    def _sigterm_notifier_fn(self, signum: Any, _: FrameType) -> None:
-        if self.trainer.state.fn != "fit":
-            raise SystemExit(128 + signum)
-        self.is_terminated = True
-
-    def _slurm_sigusr_handler_fn(self, signum: Any, _: FrameType) -> None:
-        self.is_preempted = True
-
-    def requeue(self) -> None:
-        """Lightning's own save and requeue, whose checkpoint it finds again when the job restarts."""
-        number = requeue_signal(self.trainer) or signal.SIGTERM
-        super()._slurm_sigusr_handler_fn(number, None)  # type: ignore[arg-type]
-        self.trainer.strategy.barrier()
-        raise SystemExit(128 + number)
 
 
 class _LockstepLoop(_TrainingEpochLoop):
@@ -60,21 +40,24 @@ class _LockstepLoop(_TrainingEpochLoop):
         """It passes on only rank 0's signal, and swallows the error of a lost rank."""
 
     def on_advance_end(self, data_fetcher: Any) -> None:
-        trainer, signals = self.trainer, self.trainer._signal_connector
-        assert isinstance(signals, _DeferredSignals)
+        signals: Any = self.trainer._signal_connector
         # A rank that wants to stop, or whose timer is up, wants to validate.
-        wishes = trainer.should_stop, super()._should_check_val_fx(data_fetcher)
-        pooled = ranks.total([*wishes, signals.is_terminated, signals.is_preempted]).astype(bool).tolist()
-        trainer.should_stop, self._validates, is_terminated, is_preempted = pooled
+        saves, reasons = self._agree(signals, validates=super()._should_check_val_fx(data_fetcher))
         super().on_advance_end(data_fetcher)
         if self._validates:
-            trainer.should_stop = bool(ranks.total(trainer.should_stop))
-        self._validates = False
-        if is_preempted and not trainer.should_stop:
-            signals.requeue()
-        if is_terminated:
-            signals.received_sigterm = True
-            raise SIGTERMException
+            saves, reasons = self._agree(signals, validates=False)
+        if reasons:
+            signals.answer(reasons[0])
+        if saves:
+            signals.keeper.save_last(self.trainer)
+
+    def _agree(self, signals: StopSignals, validates: bool) -> tuple[bool, list[Any]]:
+        """The ranks pool their wishes. Returns whether to save, and the signals that any of them has received."""
+        trainer, received = self.trainer, [reason == signals.received for reason in signals.reasons]
+        saves = signals.keeper is not None and signals.keeper.is_due(trainer.global_step)
+        pooled = ranks.total([trainer.should_stop, validates, saves, *received]).astype(bool).tolist()
+        trainer.should_stop, self._validates, saves, *received = pooled
+        return saves, list(compress(signals.reasons, received))
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         return self._validates

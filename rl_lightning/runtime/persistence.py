@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rl_lightning import __version__, randomness, ranks
+from rl_lightning import __version__
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import CheckpointError, ConfigError
 from rl_lightning.naming import import_named
 from rl_lightning.runtime.artifacts import trackers
 from rl_lightning.runtime.checkpoint import FORMAT, KEY, check_format, check_integrity, is_remote, saved_config
 from rl_lightning.runtime.config import class_path, run_config
-from rl_lightning.runtime.tracking import MLflowLogger
-from rl_lightning.runtime.trust import foreign_code
+from rl_lightning.runtime.trust import check_trust
 
 if TYPE_CHECKING:
     from rl_lightning.algorithms.base import Algorithm
@@ -35,7 +34,6 @@ _FIXED_AT_THE_START = (
 
 
 def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
-    trainer: Any = model.trainer
     config = run_config(model)
     record = checkpoint[KEY] = {
         "format": FORMAT,
@@ -49,17 +47,8 @@ def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     # The step count is all that a resumed loop needs, and Lightning's own counters can repeat or skip a batch.
     checkpoint["epoch"] = 0
     del checkpoint["loops"]
-    # Lightning files the DataModule's state under its class name, and keeps only rank 0's.
-    data = checkpoint.pop(type(trainer.datamodule).__qualname__, None)
-    if tracker := _tracker(trainer):
+    for tracker in trackers(model.trainer)[:1]:
         record["tracking"] = tracker.state_dict()
-    if data and checkpoint.get("optimizer_states"):
-        own = {"data": data, "random": randomness.global_state(trainer.strategy.root_device)}
-        record["run"] = {
-            "ranks": ranks.gather_on_first(own),
-            "compiled": any(update.compiled for update in model.updates.values()),
-            "threads": model._threads,
-        }
 
 
 def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -74,10 +63,11 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
         raise CheckpointError(f"{trainer.ckpt_path} holds a run of {saved_name}. Resume it with one. {_FINE_TUNE}")
     check_spaces(spaces, model.adapt_spaces(trainer.datamodule.spaces), training=resuming)
     if not resuming and spaces.describe() != model.policy.spaces.describe():
-        model.build(spaces)
+        model.build_for(spaces)
+        model.call_own_hook("configure_model")
     check_weights(model, checkpoint)
     restore_history(model, checkpoint)
-    if (tracker := _tracker(trainer)) and "tracking" in record:
+    for tracker in trackers(trainer)[:1] if "tracking" in record else ():
         tracker.load_state_dict(record["tracking"])
     if not resuming:
         return {}
@@ -95,12 +85,12 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
             *now,
         )
     own = run["ranks"][trainer.global_rank % len(run["ranks"])]
-    checkpoint[type(trainer.datamodule).__qualname__] = own["data"]
+    if subclass_state := {key: own["data"][key] for key in own["data"].keys() - {"seed", "steps", "feed"}}:
+        # 0.1.0 kept the `state_dict` of a DataModule's subclass here.
+        checkpoint[type(trainer.datamodule).__qualname__] = subclass_state
     # An added rank starts from a copy of another's envs and buffer, and must not copy its random numbers too.
-    return {
-        "compiled": run["compiled"],
-        "random": own["random"] if trainer.global_rank < len(run["ranks"]) else None,
-    }
+    random = own["random"] if trainer.global_rank < len(run["ranks"]) else None
+    return {"data": own["data"], "random": random, "compiled": run["compiled"], "changed": run.get("changed", {})}
 
 
 def restore_history(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
@@ -120,10 +110,6 @@ def _refuse_changes_that_cannot_act(saved: dict[str, Any], now: dict[str, Any]) 
             )
 
 
-def _tracker(trainer: Any) -> MLflowLogger | None:
-    return next(iter(trackers(trainer)), None)
-
-
 def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:
     """For evaluation, the policy brings its own frame stacking and normalisation."""
     if difference := policy.difference(env):
@@ -137,7 +123,7 @@ def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:
 
 
 def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
-    before, now = checkpoint["hyper_parameters"], model.hparams
+    before, now = checkpoint["hyper_parameters"], model.arguments
     for key in model.bound_arguments:
         if key in before and key in now and before[key] != _listed(now[key]):
             raise CheckpointError(f"The checkpoint's weights were learned with {key} {before[key]}. Keep it.")
@@ -160,15 +146,10 @@ def instantiate(cls: type["Algorithm"], checkpoint: dict[str, Any], trust: bool,
     """The checkpoint's model, unbuilt. A caller who names its class, or replaces its encoder, need not trust it."""
     model = saved_config(checkpoint)["model"]
     arguments = {name: value for name, value in model["init_args"].items() if name not in overrides}
-    foreign = foreign_code({"model": {**model, "init_args": arguments}})
     is_named = model["class_path"].rpartition(".")[2] == cls.__name__ or model["class_path"] == class_path(cls)
-    if is_named:
-        foreign.pop("model", None)
-    if foreign and not trust:
-        raise CheckpointError(
-            f"The checkpoint names code that is not part of rl-lightning: {', '.join(foreign.values())}. "
-            "If you trust where it came from, open it with trust=True."
-        )
+    if not trust:
+        named = [model["class_path"]] * is_named
+        check_trust({"model": model | {"init_args": arguments}}, named, "The checkpoint", "open it with trust=True")
     saved_class = cls if is_named else import_named(model["class_path"], "algorithm")
     if isinstance(saved_class, type) and issubclass(saved_class, cls):
         cls = saved_class

@@ -1,7 +1,7 @@
 """The training loader, which hands out rounds."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rl_lightning import ranks
 from rl_lightning.data.feeds import CollectingFeed, Feed
@@ -16,8 +16,8 @@ _SHARED_SECONDS = 0.1
 class Rounds:
     """Collects a round whenever the Trainer asks for a batch, until the clock says stop."""
 
-    def __init__(self, feed: Feed, clock: StepClock) -> None:
-        self._feed, self._clock = feed, clock
+    def __init__(self, feed: Feed, clock: StepClock, before_first: Callable[[], None]) -> None:
+        self._feed, self._clock, self._before_first = feed, clock, before_first
         self._length = feed.count_rounds(clock.steps, clock.steps + clock.steps_left)
 
     def __len__(self) -> int:
@@ -26,6 +26,7 @@ class Rounds:
         return self._length + 1
 
     def __iter__(self) -> Iterator[Round]:
+        self._before_first()
         while self._clock.steps_left:
             yield self._collect()
         self._clock.stop()

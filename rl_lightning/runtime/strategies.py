@@ -21,6 +21,7 @@ from lightning.pytorch.strategies.launchers.launcher import _Launcher
 
 from rl_lightning.errors import RankError
 from rl_lightning.runtime.datamodule import EnvDataModule
+from rl_lightning.runtime.hooks import find_callback
 from rl_lightning.runtime.keeper import RunKeeper
 from rl_lightning.runtime.lifeline import GRACE_SECONDS, RESUME, is_lost_contact
 
@@ -93,15 +94,20 @@ class _Runner(_Launcher):
         if data is None:
             return self._run(function, *args)
         data.trainer = trainer
-        for keeper in trainer.callbacks:
-            if isinstance(keeper, RunKeeper) and trainer.state.fn == "fit":
-                model, *loaders, ckpt_path, weights_only = args
-                args = (model, *loaders, keeper.starting_point(trainer, model, data, ckpt_path), weights_only)
+        if (keeper := find_callback(trainer, RunKeeper)) and trainer.state.fn == "fit":
+            model, *loaders, ckpt_path, weights_only = args
+            args = (model, *loaders, keeper.starting_point(trainer, model, data, ckpt_path), weights_only)
         with self._reserve(trainer, data):
             return self._run(function, *args)
 
     def _run(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
+
+    def limit_threads(self, model: torch.nn.Module) -> None:
+        """Give a small network one thread, until the run ends. More only wait for each other on a busy machine."""
+        is_small = all(each.ndim < 4 and each.numel() < _WEIGHTS_WORTH_THREADS for each in model.parameters())
+        if is_small and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(1)
 
     def kill(self, signum: Any) -> None:
         """Ranks learn of each other's signals between rounds."""
@@ -132,17 +138,6 @@ class _RankRunner(_Runner):
                 # The lifeline then says which rank, and why.
                 raise RankError(f"Lost contact with another rank. {RESUME}") from error
             raise
-
-
-def limit_threads(trainer: Trainer, model: torch.nn.Module) -> None:
-    """Give a small network one thread. More only wait for each other, many times over on a busy machine.
-
-    Only under these strategies, which put the count back when the run ends.
-    """
-    if isinstance(trainer.strategy, OneRank | ManyRanks) and "OMP_NUM_THREADS" not in os.environ:
-        convolves = any(parameter.ndim > 3 for parameter in model.parameters())
-        if not convolves and all(parameter.numel() < _WEIGHTS_WORTH_THREADS for parameter in model.parameters()):
-            torch.set_num_threads(1)
 
 
 def _watch_children_start(children: list[subprocess.Popen[bytes]]) -> None:

@@ -1,6 +1,7 @@
 """The Trainer that the command line uses."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
@@ -15,6 +16,7 @@ from rl_lightning.naming import as_config
 from rl_lightning.runtime.keeper import RunKeeper
 from rl_lightning.runtime.progress import StepProgressBar
 from rl_lightning.runtime.resources import Resources
+from rl_lightning.runtime.summary import RunSummary
 from rl_lightning.runtime.tracking import MLflowLogger
 from rl_lightning.runtime.tracking.logger import DEFAULT_EXPERIMENT
 from rl_lightning.runtime.video import VideoRecorder
@@ -27,7 +29,7 @@ def make_trainer(
     *,
     name: str | None = None,
     experiment: str = DEFAULT_EXPERIMENT,
-    tags: dict[str, Any] | None = None,
+    tags: dict[str, str] | None = None,
     monitor: str | None = None,
     monitor_mode: Literal["max", "min"] | None = None,
     checkpoint_every: int | None = None,
@@ -35,6 +37,7 @@ def make_trainer(
     video: bool = False,
     resources: Resources | None = None,
     config: dict[str, Any] | None = None,
+    trainer_class: Callable[..., Trainer] = Trainer,
     **trainer_kwargs: Any,
 ) -> Trainer:
     """A stock Trainer with a run folder, MLflow, safe checkpoints, a progress bar in steps and an orderly stop.
@@ -51,6 +54,7 @@ def make_trainer(
         video: Write an MP4 of the first episode of each validation and test into `videos/`, and log it.
         resources: The devices to ask for. By default one, or one for each rank that torchrun or srun started.
         config: More sections for `config.yaml`, beside the model's and the data's.
+        trainer_class: A subclass of the Trainer to make.
         trainer_kwargs: Passed to the Trainer. A `logger` replaces MLflow's, and `callbacks` are added.
     """
     settings: dict[str, Any] = {
@@ -92,8 +96,9 @@ def make_trainer(
             checkpoint_minutes,
             as_config(settings) | (config or {}),
         )
-        callbacks.append(keeper)
+        callbacks += [RunSummary(keeper), keeper]
     # Lightning's own use of a torch API, which no user can mend.
     warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
     defaults = {"enable_model_summary": False, "num_sanity_val_steps": 0}
-    return Trainer(callbacks=callbacks, **(resources or Resources()).trainer_kwargs(**defaults | trainer_kwargs))
+    placed = (resources or Resources()).trainer_kwargs(**defaults | trainer_kwargs)
+    return trainer_class(callbacks=callbacks, **placed)

@@ -1,13 +1,23 @@
 """A checkpoint is data: what it names is imported only if it is ours, or the user says so."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from lightning.pytorch import callbacks
+
 from rl_lightning import ALGORITHMS
+from rl_lightning.errors import CheckpointError
 from rl_lightning.networks.encoders import ENCODERS
 
 _BUFFERS = ("ReplayBuffer", "ReservoirReplayBuffer", "PrioritizedReplayBuffer")
-_OURS = {
+# Their arguments name no code, and no place to write but those in `_PLACES`.
+_STOCK = ("EarlyStopping", "ModelCheckpoint", "Timer", "LearningRateMonitor", "DeviceStatsMonitor")
+_STOCK += ("ModelSummary", "RichModelSummary", "TQDMProgressBar", "RichProgressBar")
+_PLACES = {"dirpath", "filename", "tracking_uri"}
+_TRUSTED = {
+    "trainer.callbacks": {"rl_lightning.StepProgressBar"}
+    | {f"{module}.{name}" for name in _STOCK for module in (callbacks.__name__, getattr(callbacks, name).__module__)},
+    "trainer.logger": {"rl_lightning.MLflowLogger"},
     "model": set(ALGORITHMS.values()),
     "model.init_args.encoder": set(ENCODERS),
     "data.buffer": {f"rl_lightning.{name}" for name in _BUFFERS},
@@ -19,12 +29,16 @@ _ENVS = ("data.env", "data.eval_env")
 
 
 def foreign_code(config: Mapping[str, Any]) -> dict[str, str]:
-    """Each place in a config that names code other than ours, by dotted key, with what it names."""
-    found: dict[str, list[str]] = {}
-    for key, name in _named_code(config, ""):
-        if name not in _OURS.get(key, ()):
-            found.setdefault(key, []).append(name)
-    return {key: ", ".join(names) for key, names in found.items()}
+    """Each name in a config that is not trusted, with its dotted key."""
+    return {name: key for key, name in _named_code(config, "") if name not in _TRUSTED.get(key, ())}
+
+
+def check_trust(config: Mapping[str, Any], named: Collection[str], source: str, mend: str) -> None:
+    """Refuse a checkpoint's config if it brings in code that the user has not named."""
+    if code := [f"{name} ({key})" for name, key in foreign_code(config).items() if name not in named]:
+        raise CheckpointError(
+            f"{source} names code that is not part of rl-lightning: {', '.join(code)}. If you trust it, {mend}."
+        )
 
 
 def _named_code(value: Any, key: str) -> Iterator[tuple[str, str]]:
@@ -32,6 +46,8 @@ def _named_code(value: Any, key: str) -> Iterator[tuple[str, str]]:
         for name, item in value.items():
             if name == "class_path" or str(name).endswith(".class_path"):
                 yield key, str(item)
+            elif str(name).rpartition(".")[2] in _PLACES and key.startswith("trainer") and item:
+                yield f"{key}.{name}", str(item)
             elif name == "pickle" and key.startswith("model"):
                 yield key, "a pickled object"
             else:
@@ -40,7 +56,7 @@ def _named_code(value: Any, key: str) -> Iterator[tuple[str, str]]:
         for item in value:
             yield from _named_code(item, key)
     elif isinstance(value, str) and (
-        key in _OURS
+        key in _TRUSTED
         or key in _CODE
         or (key in _CODE_IF_DOTTED and "." in value)
         or (key in _ENVS and ":" in value)

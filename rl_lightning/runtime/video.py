@@ -15,6 +15,7 @@ from rl_lightning.envs.rendering import Camera, render_without_display
 from rl_lightning.errors import ConfigError
 from rl_lightning.naming import import_extra
 from rl_lightning.runtime.artifacts import run_folder, trackers
+from rl_lightning.runtime.coordinator import RunCoordinator
 from rl_lightning.runtime.folder import numbered
 
 # Players blur a smaller frame as they enlarge it.
@@ -31,7 +32,7 @@ class VideoRecorder(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """An env that cannot render is refused before any training."""
         data = trainer.datamodule
-        if not data.has_env or (stage == "fit" and not data.clock.validates):
+        if not data.has_env or (stage == "fit" and not RunCoordinator.of(trainer).clock.validates):
             raise ConfigError("video films validation and test episodes, and this run has none. Set env and val_every.")
         if trainer.is_global_zero:
             with randomness.forked(pl_module.device), closing(Camera(data.eval_recipe)) as camera:

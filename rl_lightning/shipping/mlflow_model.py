@@ -90,7 +90,7 @@ def _save(checkpoint: dict[str, Any], scratch: Path, trust: bool, overrides: dic
     data, folder = scratch / "policy", scratch / "model"
     data.mkdir()
     record = {name: value for name, value in checkpoint[KEY].items() if name not in ("run", "tracking")}
-    kept = {name: checkpoint[name] for name in ("state_dict", "hyper_parameters")}
+    kept = {name: value for name, value in checkpoint.items() if name not in ("callbacks", "optimizer_states")}
     torch.save(kept | {KEY: record}, data / _CHECKPOINT)
     try:
         (data / _SETTINGS).write_text(json.dumps({"trust": trust, "overrides": overrides}), encoding="utf-8")

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from rl_lightning import PPO, ConfigError, NonFiniteError
-from rl_lightning.algorithms import base
 from rl_lightning.algorithms.schedules import Schedule
+from rl_lightning.optim import optimization
 from rl_lightning.optim.update import Update
 from tests.support import SMALL, fit, quiet_trainer, small, small_data
 
@@ -64,7 +64,7 @@ def test_auto_compiles_long_runs_only_and_only_with_a_compiler(monkeypatch):
 
 
 def test_a_loss_that_cannot_compile_runs_eagerly_under_auto_and_is_refused_under_true(monkeypatch, caplog):
-    monkeypatch.setattr(base, "MIN_UPDATES_TO_COMPILE", 1)
+    monkeypatch.setattr(optimization, "MIN_UPDATES_TO_COMPILE", 1)
     assert fit(Untraceable(rollout_steps=8, epochs=1), "CartPole-v1", 16).global_step == 16
     assert caplog.text.count("runs eagerly") == 1
     with pytest.raises(ConfigError, match="Set compile to false"):

@@ -59,7 +59,7 @@ def test_last_is_written_at_the_start_by_steps_and_at_the_end():
 def test_last_is_written_by_time(monkeypatch):
     saved, seconds = SavedSteps(), itertools.count(step=25)
     monkeypatch.setattr(keeper, "time", type("Clock", (), {"monotonic": seconds.__next__}))
-    monkeypatch.setattr("rl_lightning.data.rounds._SHARED_SECONDS", 0)
+    monkeypatch.setattr("rl_lightning.runtime.rounds._SHARED_SECONDS", 0)
     train(checkpoint_minutes=1, callbacks=[saved])
     assert saved.steps == [0, 30, 60, 90, 100]
 

@@ -83,7 +83,7 @@ def test_ranks_agree_and_resume_exactly(name):
         start = train(stock(max_steps=0), name, **arguments)
         train(ours(max_steps=96), name, **arguments)
         train(ours(), name, "run/last.ckpt", **arguments)
-        return weights, start, whole.datamodule.state_dict()["feed"]
+        return weights, start, whole.datamodule.snapshot()["feed"]
 
     (first, start, feed), (second, _, other_feed) = results(run)
     assert same_weights(first, second)

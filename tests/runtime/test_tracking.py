@@ -21,7 +21,7 @@ from werkzeug.serving import make_server
 
 from rl_lightning import CheckpointError, ConfigError, MLflowLogger, RLLightningError
 from rl_lightning.cli import main
-from rl_lightning.cli.sync import main as send_later
+from rl_lightning.cli.sync import run as send_later
 from rl_lightning.runtime.tracking import outbox
 from rl_lightning.runtime.tracking.records import clean_name
 from rl_lightning.runtime.tracking.store import Store, sqlite_uri

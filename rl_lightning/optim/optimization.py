@@ -1,0 +1,96 @@
+"""A fit's optimisers: an `Update` for each, whether those are compiled, and their learning rates."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch.optim import Optimizer
+
+from rl_lightning import checks
+from rl_lightning.errors import ConfigError
+from rl_lightning.optim.compiling import has_compiler
+from rl_lightning.optim.update import Update
+
+if TYPE_CHECKING:
+    from rl_lightning.algorithms.base import Algorithm
+
+# Compiling takes up to a minute, and saves about a millisecond an update.
+MIN_UPDATES_TO_COMPILE = 20_000
+
+
+def should_compile(mode: bool | str, updates: int, was_compiled: bool | None) -> bool:
+    """Under `auto`, a resumed run stays as it was, since the two modes round differently."""
+    if mode == "auto":
+        return (updates >= MIN_UPDATES_TO_COMPILE if was_compiled is None else was_compiled) and has_compiler()
+    if mode and not has_compiler():
+        raise ConfigError("compile=true needs a C++ compiler, and none was found. Install g++, or use auto.")
+    return bool(mode)
+
+
+class Optimization:
+    """Sets `model.updates`. Make it before a checkpoint overwrites the optimisers, and `configure` them afterwards.
+
+    Each parameter group gains three keys, which are saved with it: `initial_lr` is the rate that the schedule scales,
+    `scheduled_lr` is what it wrote last, and `configured` holds the settings that the model asked for.
+    """
+
+    def __init__(
+        self, model: "Algorithm", optimizers: list[Optimizer], compiled: bool, hooks: list[Callable[[Optimizer], None]]
+    ) -> None:
+        self._model, self._optimizers, self._compiled, self._lr = model, optimizers, compiled, model.lr
+        # A hook may freeze a weight between two updates.
+        self._hooks = hooks and [*hooks, lambda _: self.check_weights()]
+        self._configured = [_with_rate(group, float(group["lr"])) for group in self._groups()]
+        self.configure()
+        self._weights = [(name, weight, weight.requires_grad) for name, weight in model.named_parameters()]
+        self._make_updates()
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def _make_updates(self) -> None:
+        model, losses, auto = self._model, self._model.losses(), self._model.compile_update == "auto"
+        if len(self._optimizers) != len(losses):
+            raise ConfigError(f"There are {len(self._optimizers)} optimisers for {list(losses)}. Give each loss one.")
+        model.updates = {
+            name: Update(name, loss, optimizer, None, self._compiled, auto, self._hooks, model if auto else None)
+            for (name, loss), optimizer in zip(losses.items(), self._optimizers, strict=True)
+        }
+
+    def accept_freezing(self) -> None:
+        """Until the first round, a hook may still freeze weights."""
+        if any(was and not weight.requires_grad for _, weight, was in self._weights):
+            self._weights = [(name, weight, was and weight.requires_grad) for name, weight, was in self._weights]
+            self._make_updates()
+
+    def check_weights(self) -> None:
+        mend = "Do that in `configure_model`, or fine-tune a checkpoint in a new run."
+        for name, weight, was_trainable in self._weights:
+            if weight.requires_grad is not was_trainable:
+                raise ConfigError(f"{name} was {'frozen' if was_trainable else 'unfrozen'} during the fit. {mend}")
+        if len(self._groups()) != len(self._configured):
+            raise ConfigError("add_param_group was called during the fit. Call it in `configure_optimizers`.")
+
+    def configure(self) -> None:
+        """What the model asks for anew wins. Otherwise a group keeps what a callback or a checkpoint put there."""
+        for group, now in zip(self._groups(), self._configured, strict=False):
+            before = group.get("configured", {})
+            group.update({name: now[name] for name in now if before.get(name, ...) != now[name]}, configured=now)
+
+    def follow(self, share: float) -> None:
+        """Take up the model's `lr` and `max_grad_norm`, and scale each group's rate by the schedule's `share`."""
+        model = self._model
+        if model.lr != self._lr:
+            before, self._lr = self._lr, checks.positive("lr", model.lr)
+            self._configured = [_with_rate(each, self._lr * (each["lr"] / before)) for each in self._configured]
+            self.configure()
+        for group in self._groups():
+            if group["lr"] != group.get("scheduled_lr"):
+                group["initial_lr"] = float(group["lr"])
+            group["lr"] = group["scheduled_lr"] = group["initial_lr"] * share
+        for update in model.updates.values():
+            update.clip_to(model.max_grad_norm)
+
+
+def _with_rate(group: dict[str, Any], lr: float) -> dict[str, Any]:
+    settings = {name: value for name, value in group.items() if name not in ("params", "configured")}
+    return settings | dict.fromkeys(("lr", "initial_lr", "scheduled_lr"), lr)

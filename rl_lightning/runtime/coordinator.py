@@ -1,0 +1,215 @@
+"""The one owner of a run's lifecycle: attach, build, restore, train and close, in that order."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from typing import Any, Self
+
+import torch
+from lightning import Callback
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from rl_lightning import randomness, ranks
+from rl_lightning.data.rounds import Round
+from rl_lightning.errors import ConfigError
+from rl_lightning.memory import keep_freed_memory
+from rl_lightning.optim.optimization import Optimization, should_compile
+from rl_lightning.runtime import persistence
+from rl_lightning.runtime.changes import ChangeGuard, change_again, changed_arguments
+from rl_lightning.runtime.checkpoint import KEY, AtomicCheckpointIO
+from rl_lightning.runtime.clock import StepClock, lift_epoch_limits, show_steps
+from rl_lightning.runtime.hooks import find_callback, step_hooks, watches_rounds
+from rl_lightning.runtime.lifeline import Lifeline
+from rl_lightning.runtime.lockstep import keep_in_step
+from rl_lightning.runtime.metrics import Curves, report_episodes
+from rl_lightning.runtime.support import refuse_unsupported_callbacks, refuse_unsupported_options
+
+
+class RunCoordinator(Callback):
+    """The first of a Trainer's callbacks, which an `EnvDataModule` puts there. It saves no state of its own.
+
+    No callback can stand in for `configure_model`, `on_load_checkpoint` or `on_save_checkpoint`, so `Algorithm` calls
+    `build`, `restore` and `save` from those, whatever a subclass does in them.
+
+    Attributes:
+        clock: The latest fit's.
+    """
+
+    clock: StepClock
+    needs_every_round = False
+
+    def __init__(self) -> None:
+        self._lifeline: Lifeline | None = None
+        self._opened = ExitStack()
+
+    @classmethod
+    def of(cls, trainer: Any) -> Self:
+        if (coordinator := find_callback(trainer, cls)) is None:
+            raise ConfigError("An algorithm learns from an env. Pass the Trainer an EnvDataModule.")
+        return coordinator
+
+    # 1. Attach. It is the only moment before Lightning checks and fixes its own limits.
+
+    @classmethod
+    def attach(cls, trainer: Any, data: Any) -> None:
+        if trainer.state.fn == "predict":
+            raise ConfigError("There is no dataset to predict on. Use `test`, or load_policy(...).act(observation).")
+        if trainer.state.fn == "fit":
+            refuse_unsupported_options(trainer, data.total_steps)
+            lift_epoch_limits(trainer)
+        keep_in_step(trainer)
+        others = [callback for callback in trainer.callbacks if not isinstance(callback, cls)]
+        trainer.callbacks = [find_callback(trainer, cls) or cls(), *others]
+
+    # 2. Build: the envs before other callbacks are set up, and then the networks and the feed.
+
+    def setup(self, trainer: Any, model: Any, stage: str) -> None:
+        data = trainer.datamodule
+        self._lifeline = Lifeline() if ranks.world_size() > 1 else None
+        self._opened.callback(data.close)
+        if stage == "fit":
+            self.clock = StepClock(trainer, data.total_steps, data.validation_interval)
+            self._opened.callback(self.clock.release)
+        data.open(stage, evaluates=stage != "fit" or self.clock.validates)
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+
+    def build(self, model: Any) -> None:
+        trainer, data = model.trainer, model.trainer.datamodule
+        spaces, is_fit = model.adapt_spaces(data.spaces), trainer.state.fn == "fit"
+        if hasattr(model, "policy"):
+            persistence.check_spaces(model.policy.spaces, spaces, training=is_fit)
+        else:
+            # Lightning makes its device the default here. On the CPU, a seed gives the same weights for any device.
+            with torch.device("cpu"):
+                model.build_for(spaces)
+        if hasattr(trainer.strategy.launcher, "limit_threads"):
+            trainer.strategy.launcher.limit_threads(model)
+        if is_fit:
+            self._resumed: dict[str, Any] = {}
+            self._threads, self._device = torch.get_num_threads(), trainer.strategy.root_device
+            data.connect(model.policy, model.experience(), model.gamma)
+            refuse_unsupported_callbacks(trainer, data.feed.round_steps(data.total_steps))
+
+    # 3. Restore a checkpoint, or begin a new run.
+
+    def restore(self, model: Any, checkpoint: dict[str, Any]) -> None:
+        if run := persistence.restore(model, checkpoint):
+            self._resumed = run
+            model.trainer.datamodule.restore(run["data"])
+            change_again(model, run["changed"])
+
+    def on_fit_start(self, trainer: Any, model: Any) -> None:
+        data, last_fit = trainer.datamodule, list(model.updates.values())
+        if trainer.lr_scheduler_configs:
+            raise ConfigError("A scheduler from configure_optimizers would never be stepped. Use lr_schedule.")
+        if not self._resumed:
+            model.initialize(data.feed.demonstrations())
+        if (demonstrations := data.demonstrations).path:
+            seen = {*model.trained_on.get(demonstrations.name, ()), *demonstrations.split["train"]}
+            model.trained_on[demonstrations.name] = sorted(seen)
+        model.steps, model.is_blank = self.clock.steps, False
+        compiled = should_compile(model.compile_update, self._count_updates(trainer), self._resumed.get("compiled"))
+        self._optimization = Optimization(model, trainer.optimizers, compiled, step_hooks(trainer))
+        if model.steps and not self._resumed:
+            # The model is being fitted a second time, and goes on from where it stopped.
+            for optimizer, update in zip(trainer.optimizers, last_fit, strict=True):
+                optimizer.load_state_dict(update.optimizer.state_dict())
+        self._guard = ChangeGuard(trainer)
+
+    def _count_updates(self, trainer: Any) -> int:
+        feed, clock = trainer.datamodule.feed, self.clock
+        rows = feed.round_steps(clock.total_steps) // trainer.world_size
+        batches = 0 if trainer.fast_dev_run else feed.count_batches(clock.steps + clock.steps_left)
+        return batches * trainer.lightning_module.updates_per_batch(rows)
+
+    # 4. Train, evaluate and save.
+
+    def on_train_start(self, trainer: Any, model: Any) -> None:
+        keep_freed_memory()
+        model.prepare_to_train()
+        self._optimization.configure()
+        self._follow_schedules(model)
+        self._curves, self._is_watched = Curves(model), watches_rounds(trainer)
+        if trainer.world_size > 1:
+            seed = randomness.derive_seed(trainer.datamodule.run_seed, "rank", trainer.global_rank, model.steps)
+            randomness.seed_globals(seed)
+
+    def before_first_round(self) -> None:
+        """Every hook that starts a fit has run, so none can move the generators that a resumed run goes on with."""
+        self._optimization.accept_freezing()
+        if state := self._resumed.pop("random", None):
+            randomness.restore_global_state(state, self._device)
+
+    def rounds(self, model: Any, first: Round, alone: bool) -> Iterator[Round]:
+        """The rounds of one `training_step`, which learns from each. Short ones share it, unless anyone could tell."""
+        for round in [first] if alone or self._is_watched else model.trainer.train_dataloader.starting_with(first):
+            self._guard.check()
+            self._optimization.check_weights()
+            self._optimization.follow(self._lr_share)
+            model.steps = round.end
+            yield round
+            for update in model.updates.values():
+                update.check_finite(model.steps)
+            if self.clock.log_due:
+                self._curves.log()
+            self._follow_schedules(model)
+
+    def _follow_schedules(self, model: Any) -> None:
+        self._lr_share = model.follow_schedules(self.clock.progress)
+        self._optimization.follow(self._lr_share)
+
+    def on_train_batch_end(self, trainer: Any, model: Any, *_: Any) -> None:
+        if model.steps != self.clock.steps:
+            raise ConfigError("training_step must call super().training_step(round). Make your updates in `learn`.")
+
+    def on_validation_start(self, trainer: Any, model: Any) -> None:
+        model.episodes, model.held_out = [], []
+        if trainer.state.fn != "fit":
+            show_steps(trainer, model.steps)
+
+    def on_test_start(self, trainer: Any, model: Any) -> None:
+        self.on_validation_start(trainer, model)
+
+    def on_validation_epoch_end(self, trainer: Any, model: Any) -> None:
+        report_episodes(model, "val")
+
+    def on_test_epoch_end(self, trainer: Any, model: Any) -> None:
+        report_episodes(model, "test")
+
+    def on_validation_end(self, trainer: Any, model: Any) -> None:
+        model.illustrate()
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._curves.restart_stopwatch()
+
+    def save(self, model: Any, checkpoint: dict[str, Any]) -> None:
+        persistence.save(model, checkpoint)
+        if checkpoint.get("optimizer_states") and (data := model.trainer.datamodule.snapshot()):
+            own = {"data": data, "random": self._resumed.get("random") or randomness.global_state(self._device)}
+            checkpoint[KEY]["run"] = {
+                "ranks": ranks.gather_on_first(own),
+                "compiled": any(update.compiled for update in model.updates.values()),
+                "threads": self._threads,
+                "changed": changed_arguments(model),
+            }
+
+    # 5. Close: the ranks, the envs and the Trainer's settings.
+
+    def teardown(self, trainer: Any, model: Any, stage: str) -> None:
+        trainer.datamodule.keep_run()
+        self._close(None)
+
+    def on_exception(self, trainer: Any, model: Any, exception: BaseException) -> None:
+        def close(*_: Any) -> None:
+            trainer.callbacks.pop()
+            with suppress(Exception):
+                self._close(exception)
+
+        # After the other callbacks, which may still need the envs, as to stop a robot.
+        trainer.callbacks.append(LambdaCallback(on_exception=close))
+
+    def _close(self, error: BaseException | None) -> None:
+        lifeline, self._lifeline = self._lifeline, None
+        with self._opened:
+            if lifeline:
+                lifeline.close(error)

@@ -1,0 +1,53 @@
+"""What a run logs: its settings, the curves of training, and the means of evaluation episodes."""
+
+import time
+from typing import Any
+
+import torch
+
+from rl_lightning import ranks
+from rl_lightning.data.evaluation import summarize
+from rl_lightning.runtime.config import describe_arguments, run_config
+
+
+class Curves:
+    """Logs a fit's settings as it is made, and a point of each curve at every `log`."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        parameters = {f"model.{name}": value for name, value in describe_arguments(model).items()}
+        for logger in model.loggers:
+            logger.log_hyperparams(run_config(model) | parameters | {"model": type(model).__name__})
+            logger.log_metrics(self._rate(), step=model.steps)
+        self.restart_stopwatch()
+
+    def restart_stopwatch(self) -> None:
+        self._since = self._model.steps, time.perf_counter()
+
+    def log(self) -> None:
+        model, (steps, moment) = self._model, self._since
+        self.restart_stopwatch()
+        episodes = model.trainer.datamodule.training_episodes
+        metrics = {f"train/{name}": mean for name, mean in (episodes.pop_means() if episodes else {}).items()}
+        for update in model.updates.values():
+            metrics |= update.pop_means()
+        metrics |= self._rate() | {"speed/steps_per_second": (model.steps - steps) / (self._since[1] - moment)}
+        # `self.log` costs more per key than a small update does.
+        model.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
+        for logger in model.loggers:
+            logger.log_metrics(metrics, step=model.steps)
+
+    def _rate(self) -> dict[str, float]:
+        return {"train/lr": float(self._model.trainer.optimizers[0].param_groups[0]["lr"])}
+
+
+def report_episodes(model: Any, stage: str) -> None:
+    """Gather every rank's episodes into `model.episodes`, and log their means."""
+    played, held_out = (
+        sorted((episode for share in shares for episode in share), key=lambda episode: episode["episode"])
+        for shares in zip(*ranks.gather((model.episodes, model.held_out)), strict=True)
+    )
+    model.episodes = played or held_out
+    metrics = {f"{stage}/{name}": mean for name, mean in (summarize(played) | summarize(held_out)).items()}
+    # The ranks already agree, but Lightning warns unless it reduces. A maximum does not round.
+    model.log_dict(metrics, sync_dist=True, reduce_fx="max")

@@ -1,0 +1,68 @@
+"""What a run tells its user at the end: where the results are, and a row for each test episode."""
+
+import csv
+import shlex
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback
+
+from rl_lightning.errors import CheckpointError
+from rl_lightning.runtime.artifacts import trackers
+from rl_lightning.runtime.coordinator import RunCoordinator
+from rl_lightning.runtime.folder import BEST, numbered
+from rl_lightning.runtime.keeper import RunKeeper
+from rl_lightning.runtime.tracking.store import TESTED_TAG
+
+
+class RunSummary(Callback):
+    def __init__(self, keeper: RunKeeper) -> None:
+        self._keeper = keeper
+
+    def on_train_start(self, trainer: Any, model: Any) -> None:
+        if trainer.ckpt_path and not (clock := RunCoordinator.of(trainer).clock).steps_left:
+            limit = "data.total_steps" if clock.progress == 1 else "trainer.max_steps"
+            trainer.print(f"The run has already taken {trainer.global_step:,} steps. Raise {limit} to extend it.")
+
+    def on_fit_end(self, trainer: Any, model: Any) -> None:
+        trainer.print(f"Finished at step {trainer.global_step:,}. Results are in {self._keeper.run_dir}")
+        trainer.print(f"  {BEST}: {self._keeper.describe_best()}", flush=True)
+        for tracker in trackers(trainer):
+            store = tracker.store
+            here = store.database == Path("mlflow.db").resolve()
+            command = "mlflow ui" if here else f"mlflow ui --backend-store-uri {shlex.quote(str(store))}"
+            place = f"in `{command}`" if store.database else f"at {store}"
+            trainer.print(f"  Curves: run {tracker.run_name!r} {place}", flush=True)
+
+    def on_validation_start(self, trainer: Any, model: Any) -> None:
+        for tracker in trackers(trainer) if trainer.ckpt_path and trainer.state.fn != "fit" else ():
+            tracker.spool_dir = self._folder(trainer)
+
+    def on_test_start(self, trainer: Any, model: Any) -> None:
+        self.on_validation_start(trainer, model)
+
+    def _folder(self, trainer: Any) -> Path:
+        return self._keeper.run_dir or Path(trainer.ckpt_path or Path(trainer.default_root_dir) / BEST).parent
+
+    def on_test_end(self, trainer: Any, model: Any) -> None:
+        """Write a row per episode beside the tested checkpoint, and keep any earlier test's."""
+        if not trainer.is_global_zero:
+            return
+        path = next(path for path in numbered(self._folder(trainer) / "test_episodes", ".csv") if not path.exists())
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("x", newline="", encoding="utf-8") as file:
+                writer = csv.DictWriter(file, list(dict.fromkeys(name for row in model.episodes for name in row)))
+                writer.writeheader()
+                writer.writerows(model.episodes)
+        except OSError as error:
+            raise CheckpointError(f"Cannot write {path}: {error.strerror}. Give a run_dir to write to.") from None
+        for tracker in trackers(trainer):
+            tracker.log_artifact(path)
+            tracker.set_tag(TESTED_TAG, Path(trainer.ckpt_path).name if trainer.ckpt_path else "final weights")
+        trainer.print(f"A row for each episode is in {path}", flush=True)
+
+    def on_exception(self, trainer: Any, model: Any, exception: BaseException) -> None:
+        if isinstance(exception, SystemExit) and getattr(trainer._signal_connector, "received", None):
+            for tracker in trackers(trainer):
+                tracker.finalize("killed")
