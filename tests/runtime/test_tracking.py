@@ -7,10 +7,12 @@ import pickle
 import random
 import shutil
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 
 import lightning as L
@@ -272,6 +274,9 @@ def test_runs_start_at_once_on_a_database_whose_first_creator_was_killed():
         ({"tracking_uri": "mlruns"}, "file store"),
         ({"tracking_uri": "http://"}, "no host"),
         ({"tracking_uri": "sqlite://mlflow.db"}, "no database file"),
+        ({"tracking_uri": "sqlite://runs/mlflow.db"}, "no database file"),
+        ({"tracking_uri": "sqlite:mlflow.db"}, "no database file"),
+        ({"tracking_uri": "sqlite://C:/mlflow.db"}, "no database file"),
         ({"tracking_uri": "sqlite:///:memory:"}, "no database file"),
         ({"experiment": " "}, "experiment must be"),
         ({"tags": ["a"]}, "tags must be"),
@@ -287,6 +292,17 @@ def test_the_argument_beats_the_variable_which_beats_the_default(monkeypatch, tm
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///variable.db")
     assert MLflowLogger().store.database == tmp_path / "variable.db"
     assert MLflowLogger(tracking_uri="sqlite:///argument.db").store.database == tmp_path / "argument.db"
+
+
+@pytest.mark.parametrize("name", ["a b", "50%", "a%20b", "what?", "#1", "a+b@c:d", "é"])
+def test_a_database_is_opened_where_its_path_says(name, database, tmp_path):
+    path = database.rename(tmp_path / f"{name}.db")
+    store = Store(f"{sqlite_uri(Path(path.name))}?timeout=9")
+    assert (store.database, store.uri) == (path, f"{sqlite_uri(path)}?timeout=9")
+    store.connect().create_experiment("mine")
+    assert list(tmp_path.glob("*.db")) == [path]
+    with closing(sqlite3.connect(path)) as connection:
+        assert ("mine",) in connection.execute("SELECT name FROM experiments").fetchall()
 
 
 def test_telemetry_is_off_unless_the_user_turned_it_on(monkeypatch):

@@ -5,12 +5,11 @@ import re
 import sqlite3
 import threading
 import warnings
-from contextlib import closing
-from importlib.metadata import entry_points, version
+from contextlib import closing, suppress
+from importlib.metadata import entry_points
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote, unquote
 
 from filelock import FileLock
 
@@ -28,7 +27,6 @@ EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 SCHEMES = {"http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks", "databricks-uc"}
 PROBE_SECONDS = 5
 
-_SQLITE = re.compile(r"sqlite(?:\+\w+)?:///([^?]*)(\?.*)?", re.DOTALL)
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=[?&;])(?:password|pwd|token)=[^&;\s]*", re.IGNORECASE)
 
 # A child forked in the middle of an import inherits that module's lock, with no thread to release it.
@@ -49,28 +47,32 @@ def without_secrets(text: str) -> str:
     return _SECRETS.sub("", text)
 
 
-def _uris_are_quoted() -> bool:
-    """SQLAlchemy decodes the percent escapes in a database's path from 2.1 on."""
-    return not version("sqlalchemy").startswith(("1.", "2.0."))
-
-
 def sqlite_uri(database: Path) -> str:
-    path = database.as_posix()
-    return f"sqlite:///{quote(path, safe='/:') if _uris_are_quoted() else path}"
+    from sqlalchemy import URL
+
+    return str(URL.create("sqlite", database=database.as_posix()))
 
 
-def _check_scheme(uri: str) -> None:
+def _check_uri(uri: str) -> Path | None:
+    """Refuse a URI that cannot work, and return its database if that is a local file."""
     scheme = re.split(r"[+:]", uri)[0] if ":" in uri or uri in SCHEMES else "file"
     if scheme == "file":
         if os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() in ("true", "1"):
-            return
+            return None
         cause = "is a folder, and MLflow no longer accepts its file store"
     elif scheme in ("http", "https") and not re.match(r"https?://[^/:\s]", uri):
         cause = "names no host"
-    elif scheme == "sqlite" and not ((match := _SQLITE.fullmatch(uri)) and match[1] not in ("", ":memory:")):
+    elif scheme == "sqlite":
+        from sqlalchemy import exc, make_url
+
+        with suppress(exc.ArgumentError, ValueError):
+            url = make_url(uri)
+            if url.database and url.database != ":memory:" and not url.host:
+                # Absolute, since the working directory may change before the first write.
+                return Path(url.database).absolute()
         cause = "names no database file"
     elif scheme in SCHEMES or scheme in entry_points(group="mlflow.tracking_store").names:
-        return
+        return None
     else:
         cause = f"has the unknown scheme {scheme!r}"
     raise ConfigError(
@@ -86,17 +88,16 @@ class Store:
         named = uri or os.environ.get("MLFLOW_TRACKING_URI")
         self.is_default = not named
         self.uri = str(named or sqlite_uri(Path.cwd() / "mlflow.db"))
-        _check_scheme(self.uri)
-        self.database: Path | None = None
-        if match := _SQLITE.fullmatch(self.uri):
-            # Absolute, since the working directory may change before the first write.
-            self.database = Path(unquote(match[1]) if _uris_are_quoted() else match[1]).absolute()
-            self.uri = sqlite_uri(self.database) + (match[2] or "")
+        self.database = _check_uri(self.uri)
+        if self.database:
+            _, mark, options = self.uri.partition("?")
+            self.uri = sqlite_uri(self.database) + mark + options
 
         # MLflow takes these from the environment alone. The jitter would draw from the global `random`.
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         # What MLflow uses of its own dependencies is nothing that a user can mend.
         warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"mlflow\.")
 

@@ -118,14 +118,10 @@ class RunWriter:
                 self._set_status(run_id, status, time)
 
     def _set_status(self, run_id: str, status: str, time: int) -> None:
-        from mlflow.entities import RunStatus
-
         if status == "RUNNING":
             self.client.update_run(run_id, status)
         else:
-            # The client's own `set_terminated` prints links to standard output.
-            store = self.client._tracking_client.store
-            store.update_run_info(run_id, RunStatus.from_string(status), time, run_name=None)
+            self.client.set_terminated(run_id, status, time)
             self._awaits_first_ending = False
 
     def _log(self, run_id: str, kind: str, items: list[Any], size: int | None = None) -> None:
