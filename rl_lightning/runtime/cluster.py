@@ -24,7 +24,9 @@ def started_ranks() -> tuple[int, int] | None:
 
 
 def cores_per_rank(local_ranks: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    import joblib  # A hundred modules, which a run with OMP_NUM_THREADS set never needs.
+
+    cores = joblib.cpu_count()
     if not TorchElasticEnvironment.detect() and "SLURM_CPUS_PER_TASK" in os.environ and SLURMEnvironment.detect():
         return min(cores, int(os.environ["SLURM_CPUS_PER_TASK"]))
     return cores // local_ranks

@@ -210,7 +210,7 @@ def test_a_fraction_caps_memory_while_the_run_lasts(machine):
 def test_ranks_and_workers_share_the_cores(ranks, workers, variable, expected, monkeypatch, request):
     request.addfinalizer(lambda: torch.set_num_threads(1))
     torch.set_num_threads(12)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 16)
     monkeypatch.setenv("OMP_NUM_THREADS", variable) if variable else monkeypatch.delenv("OMP_NUM_THREADS")
     trainer = make_trainer(accelerator="cpu", devices=ranks, **QUIET)
     assert granted(trainer, cartpole(workers, num_envs=8), lambda _: torch.get_num_threads()) == expected
@@ -268,7 +268,7 @@ def test_gpus_for_no_workers_are_refused(machine):
 def test_a_small_network_gets_one_thread_while_it_runs(width, expected, monkeypatch, request):
     request.addfinalizer(lambda: torch.set_num_threads(1))
     torch.set_num_threads(2)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(2), raising=False)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
     monkeypatch.delenv("OMP_NUM_THREADS")
     seen = []
     look = LambdaCallback(on_train_start=lambda *_: seen.append(torch.get_num_threads()))
