@@ -14,6 +14,7 @@ from rl_lightning.errors import ConfigError, did_you_mean
 
 def import_named(path: str, what: str) -> Any:
     """The object at `module.name` or `module:name`."""
+    # `pkgutil.resolve_name` hides why a submodule fails to import, and refuses a file such as `01_env.py`.
     module_name, _, name = path.partition(":") if ":" in path else path.rpartition(".")
     if not module_name or not name:
         raise ConfigError(f"The {what} {path!r} is no import path. Write it as my_module.MyClass.")

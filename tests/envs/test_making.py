@@ -20,6 +20,16 @@ def test_a_module_gives_a_callable_or_registers_an_id(tmp_path, monkeypatch):
     assert EnvRecipe("tests.probes:Constant", {"length": 4}).make().length == 4
 
 
+def test_any_importable_file_gives_a_wrapper_and_a_broken_one_says_why(tmp_path, monkeypatch):
+    (tmp_path / "01-mine.py").write_text("from gymnasium import Wrapper as Mine")
+    (tmp_path / "my_package").mkdir()
+    (tmp_path / "my_package/broken.py").write_text("import absent")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert type(EnvRecipe(Constant, wrappers=["01-mine.Mine"]).make()) is gym.Wrapper
+    with pytest.raises(ConfigError, match="No module named 'absent'"):
+        EnvRecipe(Constant, wrappers=["my_package.broken.Mine"]).make()
+
+
 def test_wrappers_apply_in_order_in_every_spelling():
     wrappers = [
         {"class_path": "gymnasium.wrappers.ClipReward", "init_args": {"max_reward": 0.5}},
