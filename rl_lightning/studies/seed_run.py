@@ -7,6 +7,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from rl_lightning.runtime.checkpoint import write_atomically
+
 _VALIDATIONS, _DONE, _LOG = "validations.json", "done", "log.txt"
 
 
@@ -31,9 +33,8 @@ class SeedRun:
 
     def add_validation(self, step: int, value: float) -> None:
         earlier = [point for point in self.validations().items() if point[0] < step]
-        draft = self.folder / f".{_VALIDATIONS}"
-        draft.write_text(json.dumps([*earlier, (step, value)]))
-        draft.replace(self.folder / _VALIDATIONS)
+        text = json.dumps([*earlier, (step, value)])
+        write_atomically(self.folder / _VALIDATIONS, lambda file: file.write(text.encode()))
 
     def start(self, flags: Mapping[str, object], environment: Mapping[str, str]) -> None:
         """Its input is a pipe that ends with this process. Its session is its own, so Ctrl-C reaches only us."""
