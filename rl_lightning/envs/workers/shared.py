@@ -15,8 +15,6 @@ _CACHE_LINE = 64
 
 def nameless_file() -> BinaryIO:
     """A file that goes with its last user, however that ends. Named shared memory outlives a SIGKILL."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("rl-lightning"), "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
 
 
