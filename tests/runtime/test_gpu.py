@@ -1,11 +1,22 @@
 """The GPU path: what can be shown without one, and then what needs one."""
 
+from unittest.mock import patch
+
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from rl_lightning import ALGORITHMS, Resources, load_policy, make_trainer
+from rl_lightning import (
+    ALGORITHMS,
+    ConfigError,
+    Policy,
+    PrioritizedReplayBuffer,
+    ReservoirReplayBuffer,
+    Resources,
+    load_policy,
+    make_trainer,
+)
 from rl_lightning.optim.compiling import CudaGraph
 from rl_lightning.optim.update import Update
 from rl_lightning.runtime.checkpoint import read_checkpoint
@@ -15,41 +26,49 @@ QUIET = {"logger": False, "enable_progress_bar": False}
 
 
 class Repeated:
-    """A round that has already happened, on another device."""
+    """A round that has already happened, whose stored columns are prepared again."""
 
-    def __init__(self, round, batches, device):
-        self._batches = [{name: column.to(device) for name, column in batch.items()} for batch in batches]
-        self.start, self.crosses = round.start, lambda _: True
-        # What goes back to the buffer has to reach the host.
-        self.write_back = lambda *_, **__: None
+    def __init__(self, round, stored, policy):
+        self._batches = map(policy.prepare_batch, stored)
+        self.start, self.crosses, self.write_back = round.start, lambda _: True, round.write_back
 
     def __iter__(self):
-        return iter(self._batches)
+        return self._batches
 
 
-def learn_on_meta(name, **arguments):
-    """Meta tensors have no values, so whatever would wait for a GPU raises, as does a tensor left on the CPU."""
-    model, seen = small(name, **arguments), []
-    model.learn = lambda round: seen.append((round, list(round)))
-    quiet_trainer().fit(model, small_data(name))
+def learn_on_meta(name, buffer=None, **arguments):
+    """Meta tensors have no values, so reading one raises, as does a tensor left on the CPU.
+
+    That shows nothing about copies to the device. SGD stands in, since fused Adam refuses meta tensors.
+    """
+    model, rounds = small(name, **arguments), []
+    model.learn = lambda round: rounds.append((round, list(round)))
+    with patch.object(Policy, "prepare_batch", autospec=True, side_effect=Policy.prepare_batch) as prepare:
+        quiet_trainer().fit(model, small_data(name, buffer=buffer))
     del model.learn
     model.to("meta")
     for loss_name, loss in model.losses().items():
         optimizer = torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad])
         model.updates[loss_name] = Update(loss_name, loss, optimizer, max_grad_norm=1.0)
-    model.learn(Repeated(*next(each for each in seen if each[1]), "meta"))
+    _, columns = prepare.call_args.args
+    model.learn(Repeated(rounds[-1][0], [columns], model.policy))
     return model
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_learning_never_waits_for_the_device(name):
-    model = learn_on_meta(name)
+def test_learning_reads_nothing_back_from_the_device(name):
+    # A reservoir takes none of DreamerV3's states back.
+    model = learn_on_meta(name, ReservoirReplayBuffer() if name == "dreamerv3" else None)
     assert all(parameter.grad.is_meta for parameter in model.parameters() if parameter.requires_grad)
 
 
-def test_a_kl_limit_is_the_exception():
-    with pytest.raises(RuntimeError, match="meta"):
-        learn_on_meta("ppo", target_kl=0.1)
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("ppo", {"target_kl": 0.1}), ("dqn", {"buffer": PrioritizedReplayBuffer()}), ("dreamerv3", {})],
+)
+def test_a_kl_limit_priorities_and_stored_states_are_the_exceptions(name, arguments):
+    with pytest.raises((RuntimeError, ConfigError), match="meta tensor"):
+        learn_on_meta(name, **arguments)
 
 
 def test_a_replayed_graphs_outputs_outlive_the_next_replay():
