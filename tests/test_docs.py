@@ -4,21 +4,25 @@ import csv
 import re
 import shlex
 import sys
-from contextlib import suppress
+from contextlib import closing
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from matplotlib.figure import Figure
+from mlflow import MlflowClient
 
-import rl_lightning
-from rl_lightning import EnvDataModule, collect, export_onnx, load_policy, make_policy, make_trainer
+from rl_lightning import EnvDataModule, MLflowLogger, collect, export_onnx, load_policy, make_policy, make_trainer
 from rl_lightning.cli import main
+from rl_lightning.data.demonstrations.formats import open_recording
+from rl_lightning.envs.workers import WorkerPool
 from rl_lightning.runtime.checkpoint import read_checkpoint
 from tests.conftest import ROOT
-from tests.probes import check_action, small_hunt
+from tests.probes import Constant, check_action, small_hunt
 from tests.runtime.two_ranks import results
 from tests.support import bare_env, quiet_trainer, same_weights, small, small_data
 
@@ -125,49 +129,131 @@ def save(name, path="best.ckpt", **data_arguments):
     trainer.save_checkpoint(path)
 
 
-def taken_for_granted(page):
-    """What a page's snippets assume that the reader has."""
-    names = {"L": L, "torch": torch, "env": bare_env("CartPole-v1")}
-    match page.stem:
-        case "algorithms":
-            names["observations"] = torch.zeros(2, 4)
-        case "buffers":
-            names["td_errors"] = torch.ones(256)
-        case "checkpoints":
-            names |= {"model": small("ppo"), "data": small_data("ppo")}
-            make_trainer("runs/a", logger=False).fit(small("ppo"), small_data("ppo"))
-        case "demonstrations":
-            save("sac")
-        case "multi-agent":
-            save("qmix")
-            env = small_hunt()
-            sizes = {"states": (2, 128), "masks": (2, 4, 9), "inputs": (2, 4, 32)}
-            names |= {"env": env, "observations": env.reset()[0]} | {key: torch.ones(sizes[key]) for key in sizes}
-        case "robot-learning":
-            pusht = EnvDataModule("pusht", env_kwargs={"max_steps": 8})
-            collect(pusht, make_policy("ppo", "pusht"), "pushes-v0", episodes=2)
-            save("diffusion", env="pusht", demonstrations="pushes-v0")
-            names["robot"] = Robot()
-        case "shipping":
-            save("sac", "runs/a/best.ckpt")
-            export_onnx(load_policy("runs/a/best.ckpt"), "policy.onnx")
-        case "tracking":
-            names["figure"] = Figure()
-        case "world-models":
-            names["features"] = torch.zeros(2, 1536)
-    return names
+def run_page(stem, **given):
+    """The names after each of a page's snippets. `given` is what the reader brings, and never an import."""
+    after = []
+    for block in blocks(ROOT / f"docs/{stem}.md", "python"):
+        exec(block, given)
+        after.append(SimpleNamespace(**given))
+    return after
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_runs(page):
+def test_every_page_with_python_has_a_test():
     """The README's is in test_public_api.py."""
-    names = {name: getattr(rl_lightning, name) for name in rl_lightning.__all__} | taken_for_granted(page)
-    for block in blocks(page, "python"):
-        # The robot's loop has no end of its own, and there may be no GPU to ask for.
-        with suppress(ConnectionAbortedError, rl_lightning.ResourceError):
-            exec(block, names)
-    if "logger" in names:
-        names["logger"].finalize("success")
+    wanted = {f"test_{page.stem.replace('-', '_')}_page" for page in PAGES[1:] if blocks(page, "python")}
+    assert wanted - globals().keys() == set()
+
+
+def test_algorithms_page():
+    (page,) = run_page("algorithms", env=bare_env("CartPole-v1"), observations=torch.zeros(3, 4))
+    assert ([each.shape for each in page.logits], page.value.shape) == ([(3, 2)], (3,))
+
+
+def test_buffers_page():
+    rows, windows, _, restored = run_page("buffers", td_errors=-torch.full((256,), 3.0))
+    assert rows.buffer.sample(8)["observation"].shape == (8, 2)
+    assert set(map(tuple, windows.buffer.sample(64)["observation"].tolist())) == {(10, 11, 12), (11, 12, 12)}
+    assert restored.buffer.state_dict()["masses"].tolist() == pytest.approx([3**0.6] * 2)
+
+
+def test_checkpoints_page():
+    make_trainer("runs/a", logger=False).fit(small("ppo"), small_data("ppo"))
+    (page,) = run_page("checkpoints", model=small("ppo"), data=small_data("ppo", total_steps=128))
+    assert (page.trainer.global_step, page.model.lr) == (128, 1e-4)
+    assert same_weights(page.policy, page.model.policy)
+
+
+def test_demonstrations_page():
+    save("sac")
+    (page,) = run_page("demonstrations")
+    assert len(page.returns) == 50
+    assert open_recording("expert-v0").lengths == dict.fromkeys(range(50), 200)
+
+
+def test_devices_page(monkeypatch):
+    """The GPU is injected, so the Trainer is placed on it but cannot train."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(L.pytorch.accelerators.CUDAAccelerator, "is_available", lambda: True)
+    (page,) = run_page("devices")
+    assert page.trainer.strategy.root_device == torch.device("cuda", 0)
+    # The last line makes a stock Trainer.
+    assert not isinstance(page.trainer.logger, MLflowLogger)
+
+
+class Solved(Constant):
+    level = 0
+
+    def step(self, action):
+        return *super().step(action)[:4], {"success": True}
+
+
+def test_environments_page():
+    (page,) = run_page("environments")
+    levels = []
+    look = LambdaCallback(on_train_end=lambda trainer, _: levels.extend(trainer.datamodule.call("level")))
+    data = EnvDataModule(Solved, num_envs=2, total_steps=30, val_every=10, val_episodes=1)
+    quiet_trainer(callbacks=[page.Harder(), look]).fit(small("a2c"), data)
+    assert levels == [3, 3]
+
+
+def test_multi_agent_page():
+    save("qmix")
+    env = small_hunt()
+    observations, _ = env.reset(seed=0)
+    tensors = {"states": torch.ones(2, 128), "masks": torch.ones(2, 4, 9), "inputs": torch.ones(2, 4, 32)}
+    acted, mixed = run_page("multi-agent", env=env, observations=observations, **tensors)
+    assert list(acted.actions) == env.agents
+    assert all(observations[agent]["action_mask"][action] for agent, action in acted.actions.items())
+    assert (mixed.total_q.shape, mixed.utilities.shape) == ((2,), (2, 4, 9))
+
+
+def test_robot_learning_page():
+    pusht = EnvDataModule("pusht", env_kwargs={"max_steps": 8})
+    collect(pusht, make_policy("ppo", "pusht"), "pushes-v0", episodes=2)
+    save("diffusion", env="pusht", demonstrations="pushes-v0")
+    playing, controlling = blocks(ROOT / "docs/robot-learning.md", "python")
+    exec(playing, names := {"robot": Robot()})
+    assert len(names["trajectory"].actions) == 300
+    assert (names["policy"].sampling_steps, names["untrained"].planner.horizon) == (10, 3)
+    # The robot's loop has no end of its own.
+    with pytest.raises(ConnectionAbortedError):
+        exec(controlling, names)
+
+
+def test_shipping_page():
+    save("sac", "runs/a/best.ckpt")
+    export_onnx(policy := load_policy("runs/a/best.ckpt"), "policy.onnx")
+    played, served = run_page("shipping")
+    assert played.env.get_wrapper_attr("_elapsed_steps") == 200
+    assert served.actions[0] == pytest.approx(policy.act([1, 0, 0]), abs=1e-5)
+
+
+def test_tracking_page():
+    _, page = run_page("tracking", figure=Figure())
+    page.logger.finalize("success")
+    client = MlflowClient(page.logger.store.uri)
+    run = client.get_run(page.logger.run_id)
+    assert (run.info.run_name, run.data.tags["group"]) == ("wide-critic", "critic")
+    assert [artifact.path for artifact in client.list_artifacts(run.info.run_id)] == ["values.png"]
+
+
+def test_workers_page():
+    (page,) = run_page("workers", MyEnv=lambda size: Constant(length=size))
+    with closing(page.data.open_envs()) as envs:
+        assert envs.call("length") == [9] * 8
+        assert isinstance(envs, WorkerPool)
+
+
+def test_world_models_page():
+    (page,) = run_page("world-models", env=bare_env("CartPole-v1"), features=torch.zeros(3, 1536))
+    assert (page.distribution.sample().shape, page.value.shape) == ((3, 1), (3,))
+
+
+def test_writing_an_algorithm_page():
+    """The tests at the top train both algorithms."""
+    first, second = run_page("writing-an-algorithm")
+    assert first.Reinforce(rollout_steps=7).experience().steps == 7
+    assert second.SmallValues(penalty=0.5).hparams["penalty"] == 0.5
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
