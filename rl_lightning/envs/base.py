@@ -35,9 +35,9 @@ class Envs(ABC):
     restarts_on_step = False
     takes_one_seed = False
 
-    @abstractmethod
     def reset(self, seeds: Sequence[int]) -> Columns:
         """Start an episode in every env, one seed each."""
+        return self.restart(range(self.num_envs), seeds)
 
     @abstractmethod
     def step(self, actions: np.ndarray, active: np.ndarray | None = None) -> Step:

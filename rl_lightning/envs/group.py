@@ -50,9 +50,6 @@ class EnvGroup(Envs):
         self._mask_methods = [None if team else _mask_method(env) for env in envs]
         self._masked: bool | None = None if self.spaces.action.sizes else False
 
-    def reset(self, seeds: Sequence[int]) -> Columns:
-        return self.restart(range(self.num_envs), seeds)
-
     def restart(self, indices: Sequence[int], seeds: Sequence[int]) -> Columns:
         columns = self._allocate()
         for index, seed in zip(indices, seeds, strict=True):

@@ -16,15 +16,12 @@ Size = tuple[int, int]
 
 def check_size(size: Any) -> Size | None:
     """One number is a square."""
+    if size is None:
+        return None
     sides = size if isinstance(size, list | tuple) else [size]
-    if size is not None and len(sides) not in (1, 2):
+    if len(sides) not in (1, 2):
         raise ConfigError(f"image_size must be [height, width], not {size!r}.")
-    height, width = sides[0], sides[-1]
-    return (
-        None
-        if size is None
-        else (checks.count("image_size", height, 3, 8192), checks.count("image_size", width, 3, 8192))
-    )
+    return checks.count("image_size", sides[0], 3, 8192), checks.count("image_size", sides[-1], 3, 8192)
 
 
 def _plane_axes(shape: tuple[int, ...]) -> tuple[int, int]:

@@ -57,6 +57,7 @@ def test_wrappers_apply_in_order_in_every_spelling():
         ({"env": lambda: gym.make_vec("CartPole-v1", 2), "num_envs": 3}, "the vector env has 2"),
         ({"env": "CartPole-v1", "eval_env": "Acrobot-v1", "val_every": 5}, "evaluation envs differ"),
         ({"env": Constant, "num_envs": 10**9}, "at most 65,536"),
+        ({"env": Constant, "env_timeout": 0}, "env_timeout must be a number above 0"),
         ({"env": Constant, "buffer": ReplayBuffer()}, "A2C learns only from its latest steps"),
         ({"env": Constant, "info_metrics": {"cost": "total"}}, "one of sum, mean"),
     ],

@@ -364,8 +364,6 @@ def test_masks_from_one_worker_but_not_another_are_refused():
         (EnvRecipe("CartPole-v1", native_vector=True), {}, ConfigError, "this is a vector env"),
         (EnvRecipe(Puppet, {"trick": threading.Lock()}), {}, ConfigError, "cannot be sent to a worker.*lock"),
         (EnvRecipe(Puppet), {"num_workers": 3}, ConfigError, "num_envs to at least 3"),
-        (EnvRecipe(Puppet), {"timeout": 0}, ConfigError, "env_timeout must be a number above 0"),
-        (EnvRecipe(Puppet), {"visible_devices": ["0", "1"]}, ConfigError, "an entry for each of 1 workers"),
     ],
 )
 def test_what_cannot_work_is_refused(recipe, options, error, message):

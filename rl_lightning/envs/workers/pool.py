@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rl_lightning import checks
 from rl_lightning.envs.base import MASKS_COME_AND_GO, Envs, Step
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.workers.handover import Handover, environment
@@ -46,8 +45,7 @@ class WorkerPool(Envs):
         timeout: float = 300.0,
         visible_devices: Sequence[str] | None = None,
     ) -> None:
-        self.num_envs = num_envs = checks.count("num_envs", num_envs)
-        num_workers = checks.count("num_env_workers", num_workers)
+        self.num_envs = num_envs
         if os.name != "posix":
             raise ConfigError("Env workers need Linux, macOS or WSL. Set --data.num_env_workers 0.")
         if recipe.native_vector:
@@ -57,11 +55,9 @@ class WorkerPool(Envs):
                 f"num_env_workers is {num_workers}, but num_envs is {num_envs}: each worker needs an env. "
                 f"Set --data.num_envs to at least {num_workers}, or use fewer workers."
             )
-        if visible_devices is not None and len(visible_devices) != num_workers:
-            raise ConfigError(f"visible_devices needs an entry for each of {num_workers} workers: {visible_devices}.")
         handover = Handover.of(recipe)
         self._masked: bool | None = None
-        self._crew = Crew(checks.positive("env_timeout", timeout))
+        self._crew = Crew(timeout)
         self._workers = self._crew.workers
         weakref.finalize(self, self._crew.close)
         try:
@@ -75,9 +71,6 @@ class WorkerPool(Envs):
         except BaseException:
             self.close()
             raise
-
-    def reset(self, seeds: Sequence[int]) -> Columns:
-        return self.restart(range(self.num_envs), seeds)
 
     def restart(self, indices: Sequence[int], seeds: Sequence[int]) -> Columns:
         seed_of = dict(zip(map(int, indices), map(int, seeds), strict=True))
