@@ -47,7 +47,7 @@ class Camera:
         self._is_ready = _shared((self._cached_episodes,))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not isinstance(value, _Shared)}
+        return vars(self) | {"_cache": None, "_is_ready": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -93,13 +93,9 @@ class Camera:
         return resized.reshape(-1, *self._shape)[np.minimum(times - first, len(frames) - 1)]
 
 
-class _Shared(np.ndarray):
-    """An array that is left out of a pickle."""
-
-
 def _shared(shape: tuple[int, ...]) -> np.ndarray:
     """Bytes that forked processes share, and that take memory only once they are written."""
-    return _Shared(shape, np.uint8, mmap.mmap(-1, max(1, math.prod(shape))))
+    return np.ndarray(shape, np.uint8, mmap.mmap(-1, max(1, math.prod(shape))))
 
 
 @dataclass(frozen=True)

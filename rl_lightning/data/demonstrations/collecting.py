@@ -1,7 +1,6 @@
 """Records a policy's episodes as a Minari dataset."""
 
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -127,15 +126,14 @@ def _folder(output: Path) -> Iterator[Path]:
     """A hidden folder that takes the name of `output` if all goes well. Minari fails on a relative path."""
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{output.name}.", dir=output.parent)).resolve()
+        scratch = tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent)
     except OSError as error:
         raise ConfigError(f"Cannot write to {output}: {error.strerror}. Choose another folder.") from None
-    try:
-        (scratch / "dataset").mkdir()
-        yield scratch / "dataset"
-        (scratch / "dataset").rename(output)
-    finally:
-        shutil.rmtree(scratch)
+    with scratch:
+        folder = Path(scratch.name, "dataset").resolve()
+        folder.mkdir()
+        yield folder
+        folder.rename(output)
 
 
 def _play(collector: Collector, episodes: int, deterministic: bool, max_steps: int) -> Iterator[Columns]:

@@ -5,7 +5,7 @@ Minari's own reader decodes every image of an episode at once, and may run the e
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +44,9 @@ class MinariRecording(Recording):
                     self._places[name] = (f"{root}s", *place)
         self.lengths = {number: self._length(number) for number in range(metadata["total_episodes"])}
         if self.lengths and "action_mask" not in self.shapes:
-            try:
+            with suppress(KeyError):
                 self.shapes["action_mask"] = self._small(0, {"action_mask": _MASK})["action_mask"].shape[1:]
                 self._places["action_mask"] = _MASK
-            except KeyError:
-                pass
 
     def _length(self, episode: int) -> int:
         with self._open(episode, ["rewards"]) as source:

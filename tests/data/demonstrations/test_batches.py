@@ -1,4 +1,5 @@
 import os
+import pickle
 from contextlib import closing
 
 import av
@@ -87,6 +88,13 @@ def test_images_are_decoded_by_the_workers_and_only_once(monkeypatch, tmp_path):
     decoders = (tmp_path / "decoders").read_text().split()
     assert len(decoders) == len(table.cameras)
     assert str(os.getpid()) not in decoders
+
+
+def test_a_spawned_worker_gets_a_camera_without_its_cache():
+    camera = next(iter(table_of(RECORDED / "lerobot-v3.0-video").cameras.values()))
+    size, frames = len(pickle.dumps(camera)), camera.take(np.arange(3))
+    assert size < camera._cache.nbytes
+    assert np.array_equal(pickle.loads(pickle.dumps(camera)).take(np.arange(3)), frames)
 
 
 def test_a_workers_error_stays_one_line():
