@@ -31,6 +31,7 @@ def parameters(function: Callable[..., Any]) -> dict[str, Any]:
 
 def import_named(path: str, what: str) -> Any:
     """The object at `module.name` or `module:name`."""
+    # `pkgutil.resolve_name` hides why a submodule fails to import, and refuses a file such as `01_env.py`.
     module_name, _, name = path.partition(":") if ":" in path else path.rpartition(".")
     if not module_name or not name:
         raise ConfigError(f"The {what} {path!r} is no import path. Write it as my_module.MyClass.")

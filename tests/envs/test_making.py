@@ -20,6 +20,16 @@ def test_a_module_gives_a_callable_or_registers_an_id(tmp_path, monkeypatch):
     assert EnvRecipe("tests.probes:Constant", {"length": 4}).make().length == 4
 
 
+def test_any_importable_file_gives_a_wrapper_and_a_broken_one_says_why(tmp_path, monkeypatch):
+    (tmp_path / "01-mine.py").write_text("from gymnasium import Wrapper as Mine")
+    (tmp_path / "my_package").mkdir()
+    (tmp_path / "my_package/broken.py").write_text("import absent")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert type(EnvRecipe(Constant, wrappers=["01-mine.Mine"]).make()) is gym.Wrapper
+    with pytest.raises(ConfigError, match="No module named 'absent'"):
+        EnvRecipe(Constant, wrappers=["my_package.broken.Mine"]).make()
+
+
 def test_wrappers_apply_in_order_in_every_spelling():
     wrappers = [
         {"class_path": "gymnasium.wrappers.ClipReward", "init_args": {"max_reward": 0.5}},
@@ -47,6 +57,7 @@ def test_wrappers_apply_in_order_in_every_spelling():
         ({"env": lambda: gym.make_vec("CartPole-v1", 2), "num_envs": 3}, "the vector env has 2"),
         ({"env": "CartPole-v1", "eval_env": "Acrobot-v1", "val_every": 5}, "evaluation envs differ"),
         ({"env": Constant, "num_envs": 10**9}, "at most 65,536"),
+        ({"env": Constant, "env_timeout": 0}, "env_timeout must be a number above 0"),
         ({"env": Constant, "buffer": ReplayBuffer()}, "A2C learns only from its latest steps"),
         ({"env": Constant, "info_metrics": {"cost": "total"}}, "one of sum, mean"),
     ],
