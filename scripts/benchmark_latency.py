@@ -9,18 +9,16 @@ import time
 
 import torch
 
-from rl_lightning import make_policy
-from rl_lightning.cli.arguments import read_arguments
-from rl_lightning.cli.plan import Plan
+from rl_lightning import TrainingCLI, make_policy
 
 PRESETS = ["diffusion/pusht", "diffusion/simxarm", "tdmpc/pusht", "tdmpc/simxarm", "tdmpc2/pendulum"]
 PREDICTIONS = 20
 
 
 def measure(preset: str, device: str) -> str:
-    config = Plan("fit", read_arguments(["--config", preset]).layers).config()
-    algorithm, data = preset.partition("/")[0], config["data"]
-    policy = make_policy(algorithm, data["env"], env_kwargs=data["env_kwargs"], **config["model"]["init_args"])
+    cli = TrainingCLI(args=["--config", preset], run=False)
+    data = cli.datamodule.arguments
+    policy = make_policy(preset.partition("/")[0], data["env"], env_kwargs=data["env_kwargs"], **cli.model.arguments)
     policy.to(device)
     observation, times = policy.spaces.observation.space.sample(), []
     for _ in range(PREDICTIONS):

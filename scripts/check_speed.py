@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 import rl_lightning as rl
-from rl_lightning.cli.training import without_banners
+from rl_lightning.cli import running_command
 from rl_lightning.runtime.rounds import Rounds
 
 REPEATS = 3
@@ -111,7 +111,7 @@ def main() -> None:
     parser.add_argument("--peer-python", type=os.path.abspath, help="a Python that has stable-baselines3")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), without_banners():
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), running_command():
         for name in options.checks:
             checks[name](options.peer_python)
 

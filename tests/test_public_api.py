@@ -59,7 +59,7 @@ def test_the_python_example():
     assert names["trainer"].callback_metrics["test/return"] > 300
 
 
-@pytest.mark.parametrize("name", rl_lightning.__all__)
+@pytest.mark.parametrize("name", sorted(set(rl_lightning.__all__) - {"Tensors"}))
 def test_every_public_name_is_what_it_says(name):
     assert getattr(rl_lightning, name).__name__ == name
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rl_lightning import ALGORITHMS
+from rl_lightning import ALGORITHMS, __all__
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.cli.values import Value
 from rl_lightning.errors import ConfigError, did_you_mean
@@ -21,8 +21,8 @@ def _family(base: type[Any]) -> Iterator[type]:
 def import_path(name: Value, bases: Sequence[type], key: str) -> str:
     """The import path that a name stands for. Nothing is imported."""
     text = name.text or str(name.plain())
-    family = [each for base in bases for each in _family(base) if each.__qualname__.isidentifier()]
-    # Ours come last, so that they win over Lightning's of the same name in another letter case.
+    family = [each for base in bases for each in _family(base) if each.__name__[0] != "_" and _has_short_name(each)]
+    # Ours come first, so that they win over Lightning's of the same name in another letter case.
     known = {each.__name__: class_path(each) for each in sorted(family, key=is_ours, reverse=True)}
     offered = ALGORITHMS if Algorithm in bases else known
     if name.is_bare_flag:
@@ -37,6 +37,10 @@ def import_path(name: Value, bases: Sequence[type], key: str) -> str:
         f"{key}: {text!r} is unknown.{did_you_mean(text, offered)} "
         f"Give {choices}an import path such as my_module.My{bases[0].__name__}."
     )
+
+
+def _has_short_name(cls: type) -> bool:
+    return cls.__name__ in __all__ if is_ours(cls) else cls.__qualname__.isidentifier()
 
 
 def is_ours(cls: type) -> bool:

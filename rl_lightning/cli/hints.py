@@ -15,7 +15,7 @@ from rl_lightning.yaml_text import read_scalar
 # Each member of a union, with its own type arguments. Every container counts as `list` or `dict`.
 Kinds = dict[Any, tuple[Any, ...]]
 
-_SAME = dict.fromkeys((abc.Sequence, abc.Iterable, abc.Collection, tuple), list)
+_SAME: dict[Any, Any] = dict.fromkeys((abc.Sequence, abc.Iterable, abc.Collection, tuple), list)
 _SAME |= {abc.Mapping: dict, object: Any, inspect.Parameter.empty: Any}
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _WORDS |= {list: "a list in square brackets", dict: "a mapping, such as {key: value}"}
@@ -53,7 +53,7 @@ def convert(kinds: Kinds, value: Value) -> Any:
         return float(data)
     if bool in kinds and data in (0, 1):
         return bool(data)
-    return value.text if value.text and (str in kinds or value.text in literals) else data
+    return value.text if value.text and data is not None and (str in kinds or value.text in literals) else data
 
 
 def complaint(kinds: Kinds, key: str, value: Value) -> str:

@@ -13,10 +13,11 @@ from lightning.pytorch.loggers import Logger
 
 from rl_lightning.cli.classes import import_class, import_path, is_ours
 from rl_lightning.cli.hints import PLAIN, Kinds, base_classes, complaint, convert, kinds_of
-from rl_lightning.cli.values import Value
+from rl_lightning.cli.values import Saved, Value
 from rl_lightning.errors import did_you_mean
 from rl_lightning.naming import parameters
 from rl_lightning.runtime.config import class_path, describe
+from rl_lightning.runtime.datamodule import EnvDataModule
 
 Layers = list[Value]
 # Each key's type hint, or the schema of its section.
@@ -70,7 +71,13 @@ class Merger:
     def section(self, schema: Schema, given: dict[str, Layers], key: str = "") -> dict[str, Any]:
         prefix = f"{key}." if key else ""
         self._valid_keys += [prefix + name for name in schema]
-        self._unknown += [(prefix + name, layers[-1]) for name, layers in given.items() if name not in schema]
+        for name in [name for name in given if name not in schema]:
+            # A run saves every argument of the DataModule, those that a subclass fixes included.
+            is_fixed = key == "data" and name in parameters(EnvDataModule) and given[name][-1].origin
+            if all(isinstance(layer, Saved) for layer in given[name]) or is_fixed:
+                self.notes.append(f"This command does not take {prefix}{name}: left out.")
+            else:
+                self._unknown.append((prefix + name, given[name][-1]))
         return {name: self._value(schema[name], given[name], prefix + name) for name in schema if name in given}
 
     def _value(self, hint: Any, layers: Layers, key: str) -> Any:
@@ -86,11 +93,13 @@ class Merger:
             return self._mapping(entry, layers, key)
         if Any in kinds:
             return last.plain(Text)
-        if data is None or (type(data) in kinds and type(data) is not list) or data in kinds.get(Literal, ()):
+        if data is None and (bases or not last.text):
+            return None
+        if (type(data) in kinds and type(data) is not list) or data in kinds.get(Literal, ()):
             return data
         is_lone = not any(isinstance(layer, Appended) or isinstance(layer.data, list) for layer in layers)
         # A lone logger stays one, but a lone callback, wrapper or width becomes a list.
-        if list in kinds and not last.is_bare_flag and not (is_lone and Logger in bases):
+        if list in kinds and data is not None and not last.is_bare_flag and not (is_lone and Logger in bases):
             return self._sequence(kinds, layers, key)
         if bases and not isinstance(data, list) and (isinstance(data, dict) or not is_dataclass(bases[0])):
             return self._instance(bases, layers, key)

@@ -26,7 +26,6 @@ class Command(TrainingCLI):
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(self._options, instantiate=False)
         super().add_core_arguments_to_parser(parser)
-        parser.required_args.discard("model")
 
     def show_help(self, key: str) -> None:
         show_help(self.command, {self._options: None, Start: None})

@@ -40,7 +40,8 @@ def defaults_of(parser: ArgumentParser) -> dict[str, Any]:
 
 
 def link_targets(parser: ArgumentParser) -> set[str]:
-    return {action.target[0].replace(".init_args", "") for action in parser._actions if hasattr(action, "target")}
+    links = parser._links_group._group_actions if hasattr(parser, "_links_group") else []
+    return {link.target[0].replace(".init_args", "") for link in links}  # type: ignore[attr-defined]
 
 
 def without_defaults(cls: type, arguments: dict[str, Any], keep: Collection[str] = ()) -> dict[str, Any]:
@@ -88,10 +89,9 @@ def one_line_errors(merger: Merger) -> Iterator[None]:
         raise next((value for value in named if value.origin), Value(None)).error(str(error)) from None
     except ArgumentError as error:
         keys = ".".join(re.findall(r'key "([^"]+)"', str(error)))
-        # For a union, it has a line for each member.
-        lines = [line.strip(" -") for line in str(error).splitlines()]
-        reasons = [line for line in lines if not line.endswith(":") and "NoneType" not in line]
-        raise ConfigError(f"{keys}{': ' * bool(keys)}{' '.join(reasons)[:300]}") from None
+        # For a union, it has a line for each member, between an opening and the whole value.
+        reasons = re.findall(r"^[ -]*(?![ -]|Does not validate|Given value|.*NoneType)(.*[^:\n])$", str(error), re.M)
+        raise ConfigError(f"{keys}{': ' * bool(keys)}{' '.join(reasons[:2])}") from None
     except Exception as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         # Lightning refuses arguments with built-in exceptions, which from any other code would be bugs.

@@ -42,16 +42,13 @@ class Plan:
             raise ConfigError(
                 "--init_from starts a new run: use it with fit or sweep, and without --ckpt_path, which continues one."
             )
-        self.saved = saved = (
-            SavedRun(start, command, layers, subclass_keys) if start.ckpt_path or start.init_from else None
-        )
+        has_checkpoint = start.ckpt_path or start.init_from
+        self.saved = saved = SavedRun(start, command, layers, subclass_keys) if has_checkpoint else None
         self.merger = merger = Merger(saved.check_import) if saved else Merger()
         layers = [layers[0], Saved.of(saved.config, saved.path), *layers[1:]] if saved else layers
-        given, typed = entries(layers), entries(layer for layer in layers if not isinstance(layer, Saved))
-        for key in sorted(given.keys() - typed.keys() - schema.keys()):
-            merger.notes.append(f"This command does not take the run's {key}: left out.")
-            del given[key]
-        self.config = {"seed_everything": _seed(given.pop("seed_everything")[-1])} | merger.section(schema, given)
+        given = entries(layers)
+        seed = _seed(given.pop("seed_everything")[-1])
+        self.config: dict[str, Any] = {"seed_everything": seed, **merger.section(schema, given)}
         merger.check_unknown(command)
         for key in self._linked & {key for key, value in merger.given.items() if not value.origin}:
             raise ConfigError(f"{key} is computed from other arguments. Set those, and leave --{key} out.")
@@ -68,7 +65,7 @@ class Plan:
             raise ConfigError(f"{self._command} needs a trained policy. Add --ckpt_path RUN/best.ckpt.")
         data, was_lost = self.config["data"], self.saved and "env" not in self.saved.config["data"]
         # Demonstrations need no env, unless the checkpoint's run had one that it could not record.
-        needs_env = self._command != "export" and (was_lost or not data.get("demonstrations"))
+        needs_env = self._command != "export" and "env" in data and (was_lost or not data.get("demonstrations"))
         missing = ["model"] * (not self.config["model"] and self._command != "collect")
         missing += ["data.env"] * bool(needs_env and not data.get("env")) + self.merger.missing
         if missing := [key for key in missing if key not in self._linked]:

@@ -38,7 +38,7 @@ class SavedRun:
         self._named = {text for layer in layers for text in (*_texts(layer), *foreign_code(layer.plain()))}
         saved = saved_config(read_checkpoint(self.path))
         trainer = saved.get("trainer", {})
-        self.config = {key: saved[key] for key in saved if key in ("model", "data", *subclass_keys)}
+        self.config = {key: saved[key] for key in saved if key.partition(".")[0] in ("model", "data", *subclass_keys)}
         if start.ckpt_path and command == "fit":
             # Where to write is the user's choice, never a checkpoint's.
             self.config = {key: saved[key] for key in saved if key not in ("run_dir", *vars(start))}
@@ -51,7 +51,7 @@ class SavedRun:
         """Refuse what is about to be imported on the checkpoint's word alone."""
         if value.origin != self.path:
             self._named.add(path)
-        elif foreign_code(named := {key: {"class_path": path}}).keys() - self._named:
+        elif foreign_code(named := {key.rstrip(".0123456789"): {"class_path": path}}).keys() - self._named:
             self._check_code(self.config | named)
 
     def _check_code(self, config: dict[str, Any]) -> None:

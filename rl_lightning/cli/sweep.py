@@ -1,5 +1,6 @@
 """`sweep`."""
 
+import re
 import shlex
 import signal
 import time
@@ -19,6 +20,7 @@ from rl_lightning.naming import import_extra
 from rl_lightning.runtime.folder import lock_folder, numbered
 from rl_lightning.runtime.keeper import choose_monitor
 from rl_lightning.runtime.resources import Resources
+from rl_lightning.runtime.tracking.logger import DEFAULT_EXPERIMENT
 from rl_lightning.runtime.tracking.records import flatten
 from rl_lightning.studies.ledger import Ledger
 from rl_lightning.studies.nesting import Nesting
@@ -61,11 +63,16 @@ def run(argv: Sequence[str]) -> None:
     command = Command("sweep", Tuning, argv)
     options, given, layers = command.options, command.plan.config, command.arguments.layers
     space = Space(options.grid or {}, options.search or {})
-    seeds, origin = _check(command, space), "--search" if space.is_search else "--grid"
+    seeds = _check(command, space)
 
     def merge(settings: Settings) -> dict[str, Any]:
-        varied = [Value.of(value, origin).under(key) for key, value in settings.items()]
-        command.parse_arguments(command.parser, Arguments([*layers, *varied]))
+        varied = [Value.of(value).under(key) for key, value in settings.items()]
+        try:
+            command.parse_arguments(command.parser, Arguments([*layers, *varied]))
+        except ConfigError as error:
+            # The user wrote these keys with a prefix.
+            prefix = "search." if space.is_search else "grid."
+            raise ConfigError(re.sub(r"(?<=^Unknown flag --)|(?<=mean ')(?=\w+\.)", prefix, str(error))) from None
         return command.plan.run_config() | {"name": None}
 
     def configure(settings: Settings) -> dict[str, Any]:
@@ -84,6 +91,12 @@ def run(argv: Sequence[str]) -> None:
     definition = essentials(flatten(config)) | {key: str(value) for key, value in asked.items()}
     fresh = numbered(Path("runs", f"sweep-{time.strftime('%Y%m%d-%H%M%S')}"))
     folder = Path(given["run_dir"] or next(path for path in fresh if not path.exists())).expanduser()
+    flags = {"monitor": monitor, "test": options.test, "init_from": given["init_from"]}
+    if is_dry := not any(sample["data"]["total_steps"] for sample in samples):
+        # It leaves the folder, the storage and MLflow as the real sweep will need them.
+        folder, options.storage = next(path for path in numbered(folder / "dry-run") if not path.exists()), None
+        flags |= {"test": False, "trainer.logger": False, "tags": None, "experiment": DEFAULT_EXPERIMENT}
+    is_tracked = config["trainer"].get("logger") in (None, True) and not is_dry
     with lock_folder(folder), _stop_signal() as received:
         name = given["name"] or folder.resolve().name
         ledger = Ledger(name if options.storage else "sweep", folder, options.storage, mode, definition)
@@ -91,21 +104,27 @@ def run(argv: Sequence[str]) -> None:
             name=name,
             folder=folder,
             ledger=ledger,
-            nesting=Nesting(config["experiment"] if config["trainer"].get("logger") in (None, True) else None),
+            nesting=Nesting(config["experiment"] if is_tracked else None),
             space=space,
             configure=configure,
             limit=space.size or options.trials or _SEARCH_TRIALS,
-            seeds=seeds,
+            seeds=seeds[:1] if is_dry else seeds,
             score=options.score,
-            prunes=space.is_search if options.prune is None else options.prune,
+            prunes=not is_dry and (space.is_search if options.prune is None else options.prune),
             slots=slots,
-            flags={"monitor": monitor, "test": options.test, "init_from": given["init_from"]},
+            flags=flags,
         )
         again = f"Run the same command with --run_dir {shlex.quote(str(folder))} to go on after a stop."
-        print(f"Trials: {sweep.limit}. Seeds of each: {len(seeds)}. Runs at once: {len(slots)}. {again}", flush=True)
+        sizes = f"Trials: {sweep.limit}. Seeds of each: {len(seeds)}. Runs at once: {len(slots)}."
+        print(sizes, "This dry run builds each trial, and trains none." if is_dry else again, flush=True)
         if not sweep.run(should_stop=lambda: bool(received())):
             print(f"Stopped and saved. {again}")
             raise SystemExit(128 + received())
+    if is_dry:
+        if failed := ledger.trials("FAIL"):
+            raise RLLightningError(f"{len(failed)} of the {sweep.limit} trials cannot be built. The causes are above.")
+        print("Every trial can be built. Set data.total_steps to train them.")
+        return
     if (best := ledger.best()) is None:
         raise RLLightningError(f"No trial finished. Mend the cause, and sweep into another --run_dir than {folder}.")
     print(

@@ -14,7 +14,6 @@ from lightning import Callback, Trainer
 
 from rl_lightning.cli import running_command
 from rl_lightning.cli.training import TrainingCLI
-from rl_lightning.runtime.coordinator import RunCoordinator
 from rl_lightning.runtime.folder import BEST, CONFIG, LAST
 from rl_lightning.studies.seed_run import SeedRun
 
@@ -48,7 +47,7 @@ def _train(run: SeedRun, flags: dict[str, Any], is_first: bool) -> None:
     cli: Any = TrainingCLI(args=args, run=False, trainer_defaults={"callbacks": Scorekeeper(run, monitor)})
     trainer = cli.trainer
     trainer.fit(cli.model, cli.datamodule, ckpt_path=flags.get("ckpt_path"))
-    if not RunCoordinator.of(trainer).clock.validates:
+    if not (cli.datamodule.validation_interval and trainer.limit_val_batches and trainer.global_step):
         trainer.validate(cli.model, cli.datamodule)
     if tests and (cli.datamodule.has_env or cli.datamodule.demonstrations.test_fraction):
         trainer.test(cli.model, cli.datamodule, ckpt_path=run.folder / BEST)

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -60,10 +61,10 @@ class TrainingCLI(LightningCLI):
         if isinstance(args, dict | Namespace):
             config = args.as_dict() if isinstance(args, Namespace) else args
             if has_command:
-                self.command = checks.one_of("The command", next(iter(config), None), self.subcommands())
+                self.command = checks.one_of("The command", next(iter(config), ""), self.subcommands())
             return Arguments([Value.of(config[self.command] if has_command else config)])
         if has_command and args[:1] not in (["-h"], ["--help"]):
-            self.command, args = checks.one_of("The command", next(iter(args), None), self.subcommands()), args[1:]
+            self.command, args = checks.one_of("The command", next(iter(args), ""), self.subcommands()), args[1:]
         return read_arguments(args)
 
     # The parser.
@@ -112,7 +113,8 @@ class TrainingCLI(LightningCLI):
             parsing.show_config({key: value for key, value in plan.config.items() if key not in unset})
         plan.check_complete()
         with parsing.one_line_errors(plan.merger):
-            self.config = parser.parse_object({self.command: plan.config} if has_command else plan.config)
+            merged = deepcopy({self.command: plan.config} if has_command else plan.config)
+            self.config = parser.parse_object(merged, _skip_required=self.command == "collect")
 
     def show_help(self, key: str) -> None:
         """The whole command with the chosen algorithm, or the one class that `--KEY.help` asks for."""
@@ -146,6 +148,7 @@ class TrainingCLI(LightningCLI):
         config, merged = self.config_init.get(str(self.subcommand), self.config_init), self.plan.config
         changed = parsing.without_defaults(Trainer, vars(config["trainer"]), keep=["callbacks", *merged["trainer"]])
         saved = {key: merged[key] for key in ("trainer", *sorted(self._subclass_keys & merged.keys()))}
+        saved |= {f"data.{key}": merged["data"][key] for key in merged["data"].keys() - parameters(EnvDataModule)}
         run = {key: config[key] for key in RUN_KEYS} | {"config": parsing.without_text(saved)}
         config["trainer"], stock = Namespace(**changed), self.trainer_class
         self.trainer_class = partial(make_trainer, **run, trainer_class=stock)

@@ -53,4 +53,4 @@ class Value:
 
 
 class Saved(Value):
-    """A run's own config, which may hold the flags of another CLI than this one."""
+    """A value from a run's own config, which may be for a flag of another CLI than this one."""

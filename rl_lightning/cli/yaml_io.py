@@ -122,4 +122,6 @@ def read_config(path: Path, source: str) -> Value:
         raise ConfigError(f"{source} is empty. `rl-lightning fit --print_config` prints a config to start from.")
     if not isinstance(config.data, dict):
         raise config.error("a config is made of `key: value` lines, such as `model: PPO`.")
-    return Saved(config.data, config.origin) if text.startswith(RUN_MARK) else config
+    if text.startswith(RUN_MARK):
+        return replace(config, data={key: Saved(**vars(value)) for key, value in config.data.items()})
+    return config

@@ -18,7 +18,7 @@ column. Algorithms receive columns shaped [batch, time, ...].
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from rl_lightning import checks
@@ -90,7 +90,7 @@ class Replay:
     round_steps: int
     replay_ratio: float
     warmup_steps: int
-    default_buffer: Callable[[], "ReplayBuffer"]
+    default_buffer: Callable[[], "ReplayBuffer"] = field(compare=False)
     recorded: tuple[str, ...] = ()
     whole_episodes: bool = False
     catch_up: bool = False

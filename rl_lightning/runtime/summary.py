@@ -1,7 +1,9 @@
 """What a run tells its user at the end: where the results are, and a row for each test episode."""
 
 import csv
+import json
 import shlex
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,12 @@ from lightning import Callback
 
 from rl_lightning.errors import CheckpointError
 from rl_lightning.runtime.artifacts import trackers
+from rl_lightning.runtime.config import describe_data
 from rl_lightning.runtime.coordinator import RunCoordinator
 from rl_lightning.runtime.folder import BEST, numbered
 from rl_lightning.runtime.keeper import RunKeeper
-from rl_lightning.runtime.tracking.store import TESTED_TAG
+from rl_lightning.runtime.tracking.records import flatten
+from rl_lightning.runtime.tracking.store import TEST_TAG
 
 
 class RunSummary(Callback):
@@ -30,7 +34,7 @@ class RunSummary(Callback):
         for tracker in trackers(trainer):
             store = tracker.store
             here = store.database == Path("mlflow.db").resolve()
-            command = "mlflow ui" if here else f"mlflow ui --backend-store-uri {shlex.quote(str(store))}"
+            command = "mlflow ui" if here else f"mlflow ui --backend-store-uri {shlex.quote(store.uri)}"
             place = f"in `{command}`" if store.database else f"at {store}"
             trainer.print(f"  Curves: run {tracker.run_name!r} {place}", flush=True)
 
@@ -57,9 +61,14 @@ class RunSummary(Callback):
                 writer.writerows(model.episodes)
         except OSError as error:
             raise CheckpointError(f"Cannot write {path}: {error.strerror}. Give a run_dir to write to.") from None
+        test = {
+            "checkpoint": Path(trainer.ckpt_path).name if trainer.ckpt_path else "final weights",
+            "data": flatten({"data": describe_data(trainer.datamodule)}),
+            "scores": {name: float(value) for name, value in trainer.callback_metrics.items()},
+        }
         for tracker in trackers(trainer):
             tracker.log_artifact(path)
-            tracker.set_tag(TESTED_TAG, Path(trainer.ckpt_path).name if trainer.ckpt_path else "final weights")
+            tracker.set_tag(f"{TEST_TAG}{time.time_ns()}", json.dumps(test))
         trainer.print(f"A row for each episode is in {path}", flush=True)
 
     def on_exception(self, trainer: Any, model: Any, exception: BaseException) -> None:

@@ -11,8 +11,8 @@ from rl_lightning.networks.encoders import ENCODERS
 
 _BUFFERS = ("ReplayBuffer", "ReservoirReplayBuffer", "PrioritizedReplayBuffer")
 # Their arguments name no code, and no place to write but those in `_PLACES`.
-_STOCK = ("EarlyStopping", "ModelCheckpoint", "Timer", "LearningRateMonitor", "DeviceStatsMonitor")
-_STOCK += ("ModelSummary", "RichModelSummary", "TQDMProgressBar", "RichProgressBar")
+_STOCK = ["EarlyStopping", "ModelCheckpoint", "Timer", "LearningRateMonitor", "DeviceStatsMonitor"]
+_STOCK += ["ModelSummary", "RichModelSummary", "TQDMProgressBar", "RichProgressBar"]
 _PLACES = {"dirpath", "filename", "tracking_uri"}
 _TRUSTED = {
     "trainer.callbacks": {"rl_lightning.StepProgressBar"}
@@ -35,10 +35,8 @@ def foreign_code(config: Mapping[str, Any]) -> dict[str, str]:
 
 def check_trust(config: Mapping[str, Any], named: Collection[str], source: str, mend: str) -> None:
     """Refuse a checkpoint's config if it brings in code that the user has not named."""
-    if code := [f"{name} ({key})" for name, key in foreign_code(config).items() if name not in named]:
-        raise CheckpointError(
-            f"{source} names code that is not part of rl-lightning: {', '.join(code)}. If you trust it, {mend}."
-        )
+    if code := ", ".join(f"{name} ({key})" for name, key in foreign_code(config).items() if name not in named):
+        raise CheckpointError(f"{source} names code that is not part of rl-lightning: {code}. If you trust it, {mend}.")
 
 
 def _named_code(value: Any, key: str) -> Iterator[tuple[str, str]]:

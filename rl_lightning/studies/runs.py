@@ -1,12 +1,13 @@
 """Training runs as MLflow holds them, grouped by what was tried on which task."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rl_lightning.errors import ConfigError, did_you_mean, first_line
-from rl_lightning.runtime.tracking.store import KEY_TAG, PARENT_TAG, TESTED_TAG, Store
+from rl_lightning.runtime.tracking.store import KEY_TAG, PARENT_TAG, TEST_TAG, TESTED_TAG, Store
 from rl_lightning.studies.settings import essentials, names_the_task
 
 
@@ -16,7 +17,7 @@ class Run:
 
     Attributes:
         curve: A metric's validation values by step.
-        test: Its value in the latest test, and `tested` is the name of that test's checkpoint.
+        test: Its value in the latest test on the run's own task, and `tested` is the name of that test's checkpoint.
     """
 
     settings: dict[str, str]
@@ -95,17 +96,25 @@ def _read(client: Any, run: Any, metric: str) -> Run:
         parameters[name] = tags.get(f"changed.{name}", parameters[name]).rpartition(" -> ")[2]
     # A step that was repeated after a resume has its later value.
     curve = dict(sorted({point.step: point.value for point in history(f"val/{metric}")}.items()))
-    tests = history(f"test/{metric}")
     seed = parameters.get("data.seed", "None").replace("None", parameters.get("seed_everything", run.info.run_id))
-    test = tests[-1].value if tests else None
-    return Run(essentials(parameters), seed, run.info.status, curve, test, tags.get(TESTED_TAG, "final weights"))
+    settings, records = essentials(parameters), [json.loads(tags[tag]) for tag in sorted(tags) if TEST_TAG in tag]
+    # The tests of 0.1.0 left no record but their metrics.
+    points, tested = history(f"test/{metric}"), tags.get(TESTED_TAG, "final weights")
+    tests = [(point.value, tested) for point in points[: len(points) - len(records)]]
+    own = [record for record in records if _task(essentials(record["data"])) == _task(settings)]
+    tests += [(record["scores"].get(f"test/{metric}"), record["checkpoint"]) for record in own]
+    return Run(settings, seed, run.info.status, curve, *(tests[-1] if tests else (None, tested)))
+
+
+def _task(settings: dict[str, str]) -> frozenset[Any]:
+    return frozenset(item for item in settings.items() if names_the_task(item[0]))
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
     """A seed that was run twice counts once: its latest finished run, or else its latest."""
     tasks: dict[frozenset[Any], dict[frozenset[Any], dict[str, Run]]] = defaultdict(lambda: defaultdict(dict))
     for run in sorted(runs, key=lambda run: run.status == "FINISHED"):
-        task = frozenset(item for item in run.settings.items() if names_the_task(item[0]))
+        task = _task(run.settings)
         tasks[task][frozenset(run.settings.items()) - task][run.seed] = run
     groups = []
     for configurations, task_name in zip(tasks.values(), _labels(list(tasks), "data.env"), strict=True):

@@ -89,8 +89,9 @@ def test_the_command_groups_real_runs_whatever_their_seed_folder_and_workers(cli
     assert "validation of last.ckpt" in Path("report/report.md").read_text()
     assert np.asarray(Image.open("report/curves.png")).std() > 10
 
-    cli("test --ckpt_path a/best.ckpt --trust_checkpoint --data.test_episodes 1 --data.eval_env_kwargs.length 7")
-    assert "| 7 |  | 1 | 0 | 1 | test of best.ckpt |" in cli("report --stage test")[1]
+    for other_env in ("", "--data.eval_env_kwargs.length 7"):
+        assert cli(f"test --ckpt_path a/best.ckpt --trust_checkpoint --data.test_episodes 1 {other_env}")[0] == 0
+    assert "| 3 |  | 1 | 0 | 1 | test of best.ckpt |" in cli("report --stage test")[1]
     assert "| 5 |  | 1 |" in cli("""report --filter "tags.group = 'odd'" """)[1]
     assert "Did you mean" in refused("report --experiment rl-lightnin")
     assert "A filter looks like" in refused("report --filter 'group is odd'")

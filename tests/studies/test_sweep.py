@@ -157,3 +157,14 @@ def test_runs_share_the_gpus_that_there_are(monkeypatch):
 )
 def test_mistakes_are_refused_before_any_trial(refused, flags, message):
     assert message in refused(f"{SWEEP} {flags}")
+
+
+def test_no_steps_is_a_dry_run_that_builds_each_trial_and_checks_its_resources(cli):
+    dry = "sweep --model a2c --data.env CartPole-v1 --data.total_steps 0 --tags.a b"
+    code, out, _ = cli(f"{dry} --grid.model.lr [0.1,0.2] --run_dir a")
+    assert (code, out.count("finished")) == (0, 2)
+    assert ("Train it" in out, [path.name for path in Path("a").iterdir()]) == (False, ["dry-run"])
+    assert not Path("mlflow.db").exists()
+    assert cli(f"{dry} --resources.num_gpus 64 --run_dir b")[0] == 1
+    code, out, _ = cli(f"{dry} --grid.data.env [CartPole-v1,Absent-v0] --run_dir c")
+    assert (code, "Absent" in out.partition("failed")[2]) == (1, True)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 KEY_TAG = "rl_lightning.key"
 TESTED_TAG = "rl_lightning.tested"
+# With a time after it, what one test scored and on which settings.
+TEST_TAG = "rl_lightning.test."
 PARENT_TAG = "mlflow.parentRunId"
 # Tells the UI that the experiment holds training runs, not the traces of language models.
 EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
