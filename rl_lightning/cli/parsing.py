@@ -41,7 +41,7 @@ def defaults_of(parser: ArgumentParser) -> dict[str, Any]:
 
 def link_targets(parser: ArgumentParser) -> set[str]:
     links = parser._links_group._group_actions if hasattr(parser, "_links_group") else []
-    return {link.target[0].replace(".init_args", "") for link in links}  # type: ignore[attr-defined]
+    return {link.target[0].replace(".init_args", "") for link in links}
 
 
 def without_defaults(cls: type, arguments: dict[str, Any], keep: Collection[str] = ()) -> dict[str, Any]:
