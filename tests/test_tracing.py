@@ -1,6 +1,7 @@
 """A replay in NumPy does what torch would have done."""
 
-from functools import partial
+import copy
+from functools import partial, wraps
 
 import lightning as L
 import numpy as np
@@ -11,11 +12,14 @@ from lightning.pytorch.callbacks import LambdaCallback
 from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
-from rl_lightning import ConfigError
+from rl_lightning import PPO, SAC, ConfigError
+from rl_lightning.algorithms.on_policy import OnPolicyAlgorithm
+from rl_lightning.algorithms.schedules import Schedule
+from rl_lightning.networks.distributions import Categoricals
 from rl_lightning.networks.layers import EnsembleMLP
 from rl_lightning.optim.stepping import Stepper
 from rl_lightning.policies.actor import Actor
-from rl_lightning.tracing import Traced, operations, products, traced
+from rl_lightning.tracing import Traced, guard, products, traceable, traced
 from rl_lightning.tracing.threads import on_one_thread
 from tests.probes import Masked, Recall, Strict, small_hunt
 from tests.support import fit, quiet_trainer, same_weights, small, small_data
@@ -37,14 +41,15 @@ CASES = {
     "dqn": ("dqn", {"double": True, "dueling": True, "lr": 1e-2}, {"env": Masked}, 2),
     "sac": ("sac", {}, {}, 2),
     "wide-sac": ("sac", {"hidden_sizes": [128, 128]}, {}, 2),
+    "fixed-sac": ("sac", {"entropy_coef": 0.1, "n_step": 2}, {}, 2),
     "qmix": ("qmix", {}, {}, 1),
+    "encoder": ("dqn", {"encoder": nn.Sequential(nn.Identity(), nn.Flatten(), nn.Linear(4, 3))}, {}, 2),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_replayed_run_ends_where_one_in_torch_does(case, monkeypatch):
     name, model_arguments, data_arguments, kinds = CASES[case]
-    monkeypatch.setattr(operations, "_DRAWN_AHEAD", 0)
     record, replayed, weights = traced.record, set(), []
 
     def noting(function, *arguments):
@@ -61,11 +66,121 @@ def test_a_replayed_run_ends_where_one_in_torch_does(case, monkeypatch):
     torch.testing.assert_close(*weights, atol=2e-5, rtol=1e-4)
 
 
-def test_noise_that_is_drawn_ahead_is_used_once():
-    replay = Traced(lambda inputs: {"noise": torch.rand_like(inputs["x"])}, nn.Identity()).replay({"x": torch.ones(7)})
-    drawn = np.concatenate([replay.function({"x": np.ones(7, np.float32)})["noise"] for _ in range(200)])
-    assert len(set(drawn)) > 0.99 * len(drawn)
-    assert drawn.mean() == pytest.approx(0.5, abs=0.03)
+def test_every_traceable_module_is_in_a_run_that_is_compared_with_torch():
+    seen = set()
+    for name, model_arguments, data_arguments, _ in CASES.values():
+        model = small(name, **model_arguments)
+        quiet_trainer().fit(model, small_data(name, total_steps=0, **data_arguments))
+        seen |= set(map(type, model.modules()))
+    ours = {kind for kind in guard._REGISTRY if issubclass(kind, nn.Module) and "test" not in kind.__module__}
+    assert ours - seen == set()
+
+
+def test_an_empty_subclass_runs_in_torch_and_reproduces_its_parent():
+    class Same(SAC):
+        pass
+
+    models = []
+    for algorithm in (SAC, Same):
+        L.seed_everything(0)
+        fit(model := algorithm(hidden_sizes=[8], batch_size=8, warmup_steps=16, lr=1e-2), "Pendulum-v1", 40)
+        models.append(model)
+    assert list(map(is_replayed, models)) == [True, False]
+    torch.testing.assert_close(*(model.state_dict() for model in models), atol=1e-4, rtol=0)
+
+
+def is_replayed(module):
+    return Traced(lambda inputs: inputs, module).replay({"x": torch.ones(1)}) is not None
+
+
+def counted(method, calls):
+    @wraps(method)
+    def patch(*args, **kwargs):
+        calls.append(None)
+        return method(*args, **kwargs)
+
+    return patch
+
+
+# Where to patch, and how often a round of two updates on one env's 8 steps calls the method.
+PATCHES = {
+    "class": (lambda model: (Schedule, "forward"), 2),
+    "base": (lambda model: (OnPolicyAlgorithm, "combined_loss"), 2),
+    "inherited": (lambda model: (PPO, "unroll"), 2),
+    "torch": (lambda model: (nn.Tanh, "forward"), 8 + 2 + 2 * 2),
+    "helper": (lambda model: (Categoricals, "sample"), 8),
+    "constructor": (lambda model: (Categoricals, "__init__"), 8 + 1 + 2),
+    "instance": (lambda model: (model.policy, "decide"), 8),
+    "layer": (lambda model: (model.policy.network.critic.head, "forward"), 1 + 2),
+}
+
+
+@pytest.mark.parametrize("step", [0, 8])
+@pytest.mark.parametrize("place", PATCHES)
+def test_a_patched_method_runs_at_every_call_from_then_on(place, step, monkeypatch):
+    (find, per_round), calls = PATCHES[place], []
+
+    def patch(trainer, model, *_):
+        if trainer.global_step == step:
+            owner, name = find(model)
+            monkeypatch.setattr(owner, name, counted(getattr(owner, name), calls))
+
+    callback = LambdaCallback(on_train_start=patch, on_train_batch_end=patch)
+    fit(model := small("ppo"), "CartPole-v1", 32, callbacks=[callback])
+    assert len(calls) == per_round * (32 - step) // 8
+    monkeypatch.undo()
+    assert is_replayed(model)
+
+
+def test_a_base_that_was_patched_before_its_subclass_was_imported_is_not_replayed():
+    base = type("Base", (nn.Module,), {"__module__": "library"})
+    assert is_replayed(traceable(type("Kept", (base,), {}))())
+    base = type("Base", (nn.Module,), {"__module__": "library", "forward": counted(nn.Identity.forward, [])})
+    assert not is_replayed(traceable(type("Patched", (base,), {}))())
+
+
+def test_what_lightning_and_dynamo_leave_behind_is_no_patch(monkeypatch):
+    layer = nn.Linear(1, 1)
+    function = Traced(lambda inputs: inputs, layer)
+    monkeypatch.setattr(nn.Module, "__init__", counted(nn.Module.__init__, []))
+    layer.forward, layer.note = layer.forward, print
+    for table in (np.zeros(2), np.ones(2)):
+        monkeypatch.setattr(nn.Linear, "table", table, raising=False)
+        assert function.replay({"x": torch.ones(1)})
+    layer.forward = nn.Linear(1, 1).forward
+    assert not function.replay({"x": torch.ones(1)})
+
+
+def test_a_string_is_a_setting_and_an_equal_one_needs_no_new_recording():
+    module, inputs = nn.Identity(), {"x": torch.ones(1)}
+    module.phase = "early"
+    function = Traced(lambda inputs: {"y": inputs["x"] * len(module.phase)}, module)
+    first = function.replay(inputs)
+    module.phase = "EARLY".lower()
+    assert function.replay(inputs) is first is not None
+    module.phase = "late"
+    assert function(inputs)["y"] == 4
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])
+def test_a_run_records_each_update_once_and_its_model_can_be_copied(name, monkeypatch):
+    recorded, record = [], traced.record
+    monkeypatch.setattr(traced, "record", lambda *args: recorded.append(args[0]) or record(*args))
+    quiet_trainer().fit(model := small(name), small_data(name, val_every=32))
+    assert sum(getattr(each, "__name__", "") == "_differentiate" for each in recorded) == len(model.updates)
+    assert same_weights(copy.deepcopy(model), model)
+
+
+@pytest.mark.parametrize("may_replay", [True, False])
+def test_a_policy_that_may_not_be_replayed_acts_in_torch(may_replay):
+    fit(model := small("dqn"), "CartPole-v1", 0)
+    model.policy.may_replay, actor = may_replay, Actor(model.policy, 1)
+    row = {"observation": np.zeros((1, 4), np.float32), "first": np.ones(1, bool)}
+    with actor:
+        actor.decide(row, True, False)
+        with torch.profiler.profile() as profiler:
+            actor.decide(row, True, False)
+    assert any(event.key == "aten::addmm" for event in profiler.key_averages()) != may_replay
 
 
 @pytest.mark.parametrize("prefers_torch", [False, True])
@@ -124,9 +239,10 @@ def test_a_replay_follows_new_values_weights_layers_and_hooks():
         lambda: None,
         lambda: network[0].bias.data.add_(1),
         lambda: setattr(network[0], "weight", nn.Parameter(torch.tensor([[-5.0]]))),
+        lambda: setattr(network[0].bias, "data", torch.ones(1)),
         lambda: network.append(nn.Tanh()),
         lambda: network.register_forward_hook(lambda *_: torch.tensor([[len(changes)]])),
-        lambda: changes.append(lambda: None) if len(changes) < 7 else None,
+        lambda: changes.append(lambda: None) if len(changes) < 8 else None,
     ]
     for change in changes:
         change()

@@ -8,8 +8,10 @@ from rl_lightning.algorithms.on_policy import OnPolicyAlgorithm, acted
 from rl_lightning.data.rounds import Round
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.objectives.losses import masked_mean, standardize
+from rl_lightning.tracing import traceable
 
 
+@traceable
 class A2C(OnPolicyAlgorithm):
     """One policy-gradient update per rollout, for any action space.
 

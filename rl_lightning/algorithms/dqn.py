@@ -19,8 +19,10 @@ from rl_lightning.networks.distributions import masked
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.targets import follow, target_copy
 from rl_lightning.policies.model_free import EpsilonGreedyPolicy
+from rl_lightning.tracing import traceable
 
 
+@traceable
 class DQN(NStepAlgorithm):
     """Q-learning with a target network, for one Discrete action. A `PrioritizedReplayBuffer` makes it prioritised.
 

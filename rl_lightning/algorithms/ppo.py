@@ -14,8 +14,10 @@ from rl_lightning.data.rounds import Round
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.objectives.losses import approximate_kl, clipped_surrogate, masked_mean, standardize
+from rl_lightning.tracing import traceable
 
 
+@traceable
 class PPO(OnPolicyAlgorithm):
     """Several epochs of clipped policy-gradient updates per rollout, for any action space.
 

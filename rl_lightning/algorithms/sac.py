@@ -18,8 +18,10 @@ from rl_lightning.networks.heads import GaussianHead
 from rl_lightning.networks.targets import follow, target_copy
 from rl_lightning.optim.update import Loss
 from rl_lightning.policies.model_free import SquashedGaussianPolicy
+from rl_lightning.tracing import traceable
 
 
+@traceable
 class SAC(NStepAlgorithm):
     """Maximises return plus entropy, for bounded continuous actions.
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning import checks
+from rl_lightning.tracing import traceable
 
 Shape = Literal["constant", "linear", "cosine"]
 
@@ -22,6 +23,7 @@ def check_shape(name: str, shape: Shape) -> Shape:
     return checks.one_of(name, shape, get_args(Shape))
 
 
+@traceable
 class Schedule(nn.Module):
     """Moves from `start` to `end` over the first `duration` of `total_steps`.
 

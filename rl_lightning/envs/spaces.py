@@ -8,11 +8,15 @@ from typing import Any
 
 import gymnasium as gym
 
+from rl_lightning import checks
 from rl_lightning.envs import trees
 from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.envs.observations import ObservationCodec
 from rl_lightning.envs.team import Team
 from rl_lightning.errors import ConfigError, did_you_mean
+
+# A Gymnasium space, or else an observation's size or shape, or an action's count or counts of choices.
+SpaceLike = gym.Space | int | Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,22 @@ class Spaces:
             description["team"] and Team.rebuild(description["team"]),
             description["image_size"] and tuple(description["image_size"]),
         )
+
+
+def as_spaces(observation: Spaces | SpaceLike, action: SpaceLike | None) -> Spaces:
+    """What a network that stands alone is given. Sizes stand for floats, and counts for discrete choices."""
+    if isinstance(observation, Spaces):
+        return observation
+    if not isinstance(observation, gym.Space):
+        observation = gym.spaces.Box(-math.inf, math.inf, _sizes("An observation's size", observation))
+    if not isinstance(action, gym.Space):
+        action = gym.spaces.MultiDiscrete(_sizes("A count of actions", action))
+    return Spaces.of(observation, action)
+
+
+def _sizes(name: str, value: Any) -> list[int]:
+    values = value if isinstance(value, list | tuple) and value else [value]
+    return [checks.count(name, each, maximum=checks.MAX_ROWS) for each in values]
 
 
 def without_entries(space: gym.Space, drop: Sequence[str]) -> gym.Space:

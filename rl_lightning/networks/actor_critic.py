@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning import checks
-from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.spaces import SpaceLike, Spaces, as_spaces
 from rl_lightning.networks.distributions import ActionDistribution, full_precision
 from rl_lightning.networks.encoders import EncoderSpec, ObservationEncoder, Tensors
 from rl_lightning.networks.heads import ActionHead, StdMode
 from rl_lightning.networks.layers import MLP, orthogonal
 from rl_lightning.networks.recurrence import Recurrence
+from rl_lightning.tracing import traceable
 
 
 class ActorOutput(NamedTuple):
@@ -33,6 +34,7 @@ class ActorCriticOutput(NamedTuple):
     state: Tensor | None
 
 
+@traceable
 class Tower(nn.Module):
     """The actor or the critic: an encoder, an optional GRU and a head."""
 
@@ -52,6 +54,7 @@ class Tower(nn.Module):
         return torch.cat([features, memory], -1), state
 
 
+@traceable
 class ActorCritic(nn.Module):
     """A policy and a value function for any observation and action space.
 
@@ -61,8 +64,8 @@ class ActorCritic(nn.Module):
     takes one step from each if there is a state for every observation. No state means one step from zeros.
 
     Args:
-        observation_space: A Gymnasium space, or an env's `Spaces`.
-        action_space: A Gymnasium space, unless `Spaces` were given.
+        observation_space: A size, a shape such as `(3, 64, 64)`, a Gymnasium space, or an env's `Spaces`.
+        action_space: A count of choices, a list of counts or a Gymnasium space, unless `Spaces` were given.
         encoder: `auto`, `mlp`, `conv`, `impala` or a user's own; see `ObservationEncoder`.
         share_encoder: Whether the actor and the critic share their encoder and GRU.
         hidden_sizes: Widths of the encoder's MLP.
@@ -80,8 +83,8 @@ class ActorCritic(nn.Module):
 
     def __init__(
         self,
-        observation_space: gym.Space | Spaces,
-        action_space: gym.Space | None = None,
+        observation_space: SpaceLike | Spaces,
+        action_space: SpaceLike | None = None,
         *,
         encoder: EncoderSpec = "auto",
         share_encoder: bool = True,
@@ -98,12 +101,7 @@ class ActorCritic(nn.Module):
         critic_input_size: int = 0,
     ) -> None:
         super().__init__()
-        if isinstance(observation_space, Spaces):
-            spaces = observation_space
-        elif action_space is None:
-            raise TypeError("ActorCritic needs an action space beside the observation space.")
-        else:
-            spaces = Spaces.of(observation_space, action_space)
+        spaces = as_spaces(observation_space, action_space)
         memory = checks.count("recurrent_size", recurrent_size, maximum=checks.MAX_LAYER_WIDTH) if recurrent else 0
         head_sizes = checks.widths("head_sizes", head_sizes)
         self.share_encoder = share_encoder and not critic_input_size

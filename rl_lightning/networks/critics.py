@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from rl_lightning.networks.distributions import full_precision
 from rl_lightning.networks.encoders import ObservationEncoder, Tensors
 from rl_lightning.networks.layers import EnsembleMLP
+from rl_lightning.tracing import traceable
 
 
+@traceable
 class QNetwork(nn.Module):
     """Observations [...] to the value of every discrete action [..., actions].
 
@@ -29,6 +31,7 @@ class QNetwork(nn.Module):
         return value + advantages - advantages.mean(-1, keepdim=True)
 
 
+@traceable
 class QEnsemble(nn.Module):
     """Observations [batch] and continuous actions [batch, size] to each critic's value: [critics, batch]."""
 

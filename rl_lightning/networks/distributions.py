@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rl_lightning.tracing import traceable
+
 # Finite, so that an illegal choice adds 0 × ILLEGAL to the entropy and not NaN.
 ILLEGAL = -1e9
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -22,6 +24,7 @@ def full_precision(values: Tensor) -> Tensor:
     return values.float() if values.element_size() < 4 else values
 
 
+@traceable
 class Categoricals:
     """Independent categorical variables, from their logits and mask side by side: [..., sum(sizes)]."""
 
@@ -63,6 +66,7 @@ class Categoricals:
         return self._log_table
 
 
+@traceable
 @dataclass
 class Gaussian:
     """Independent normal variables: both fields are [..., size]."""
@@ -94,6 +98,7 @@ class Gaussian:
         return value.tanh(), self.log_prob(value) - log_slope.sum(-1)
 
 
+@traceable
 class ActionDistribution:
     """The discrete and the continuous part of an action, independent of each other. Either may be None."""
 

@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 
-import gymnasium as gym
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_lightning import checks
-from rl_lightning.envs.actions import ActionCodec
-from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.spaces import SpaceLike, Spaces, as_spaces
 from rl_lightning.networks.autoencoder import Autoencoder
 from rl_lightning.networks.distributions import ActionDistribution, Categoricals, Gaussian, full_precision
 from rl_lightning.networks.rssm import RSSM, UNIMIX, normed_mlp
@@ -29,22 +27,18 @@ class DreamerActorCritic(nn.Module):
 
     Args:
         feature_size: The recurrent state's size plus the latents'.
-        action_space: Any space, or a number of discrete actions.
+        action_space: A count of choices, a list of counts or a Gymnasium space.
         hidden_sizes: Widths of each one's MLP.
         bins: Of the critic, whose output starts at zero.
     """
 
     def __init__(
-        self,
-        feature_size: int,
-        action_space: gym.Space | int,
-        hidden_sizes: Sequence[int] = (512, 512),
-        bins: int = 255,
+        self, feature_size: int, action_space: SpaceLike, hidden_sizes: Sequence[int] = (512, 512), bins: int = 255
     ) -> None:
         super().__init__()
-        actions = ActionCodec(gym.spaces.Discrete(action_space) if isinstance(action_space, int) else action_space)
-        self.sizes, self._outputs = actions.sizes, [actions.mask_size, actions.num_continuous, actions.num_continuous]
         size, widths = checks.count("feature_size", feature_size), checks.widths("hidden_sizes", hidden_sizes)
+        actions = as_spaces(size, action_space).action
+        self.sizes, self._outputs = actions.sizes, [actions.mask_size, actions.num_continuous, actions.num_continuous]
         self.actor = normed_mlp(size, widths, sum(self._outputs), scale=0.01)
         self.critic, self.bins = normed_mlp(size, widths, bins, scale=0), _bins(bins)
 

@@ -17,6 +17,7 @@ from rl_lightning.errors import ConfigError
 from rl_lightning.naming import call_checked, describe_factory, resolve_factory
 from rl_lightning.networks.layers import MLP, orthogonal
 from rl_lightning.networks.vision import ConvEncoder, ImpalaEncoder
+from rl_lightning.tracing import traceable
 
 Tensors = dict[str, Tensor]
 # A built-in name, an import path, `{class_path, init_args}`, a module, or a callable that makes one.
@@ -25,6 +26,7 @@ EncoderSpec = str | dict[str, Any] | Callable[..., Any]
 ENCODERS = ("auto", "mlp", "conv", "impala")
 
 
+@traceable
 class EntryInput(nn.Module):
     """One entry as floats: images as [..., channels, height, width] in [0, 1], the rest as [..., size].
 
@@ -66,6 +68,7 @@ class EntryInput(nn.Module):
         return value.to(self.like.dtype)
 
 
+@traceable
 class ObservationEncoder(nn.Module):
     """Observation columns [..., *entry shape] to features [..., size].
 

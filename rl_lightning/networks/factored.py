@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
-from rl_lightning.envs.spaces import Spaces
+from rl_lightning import checks
+from rl_lightning.envs.spaces import SpaceLike, Spaces, as_spaces
 from rl_lightning.networks.distributions import full_precision, masked
 from rl_lightning.networks.encoders import ObservationEncoder, Tensors
 from rl_lightning.networks.layers import MLP
 from rl_lightning.networks.mixers import MixerStar, MonotonicMixer
 from rl_lightning.networks.recurrence import Recurrence
+from rl_lightning.tracing import traceable
 
 
+@traceable
 class AgentNetwork(nn.Module):
     """The recurrent network that all agents share: an MLP, a GRU of the last width, and a utility per action.
 
@@ -93,7 +94,7 @@ class WQMIXNetwork(nn.Module):
 
     Args:
         num_agents: Slots in the team.
-        observation: The size of an agent's observation vector, or an agent's `Spaces`.
+        observation: An agent's: a size, a shape, a Gymnasium space, or its `Spaces`.
         global_state_size: The size of the global state.
         num_actions: An agent's choices, unless `Spaces` were given.
         hidden_sizes: Widths of each agent network's MLP.
@@ -105,7 +106,7 @@ class WQMIXNetwork(nn.Module):
     def __init__(
         self,
         num_agents: int,
-        observation: int | Spaces,
+        observation: SpaceLike | Spaces,
         global_state_size: int,
         num_actions: int = 0,
         hidden_sizes: Sequence[int] = (64,),
@@ -114,8 +115,16 @@ class WQMIXNetwork(nn.Module):
         **encoder_arguments: Any,
     ) -> None:
         super().__init__()
-        if not isinstance(observation, Spaces):
-            observation = Spaces.of(Box(-np.inf, np.inf, (observation,)), Discrete(num_actions))
-        first, second = (AgentNetwork(observation, hidden_sizes, **encoder_arguments) for _ in range(2))
-        self.monotonic = FactoredQ(first, MonotonicMixer(num_agents, global_state_size, mixer_size))
-        self.star = FactoredQ(second, MixerStar(num_agents, global_state_size, star_size))
+        # An agent has one utility for each action, so it takes no list of counts.
+        actions = None if isinstance(observation, Spaces) else checks.count("num_actions", num_actions)
+        spaces = as_spaces(observation, actions)
+        sizes = checks.count("num_agents", num_agents), checks.count("global_state_size", global_state_size)
+        first, second = (AgentNetwork(spaces, hidden_sizes, **encoder_arguments) for _ in range(2))
+        self.monotonic = FactoredQ(first, MonotonicMixer(*sizes, mixer_size))
+        self.star = FactoredQ(second, MixerStar(*sizes, star_size))
+
+    def forward(
+        self, columns: Tensors, state: Tensor | None = None, action: Tensor | None = None, *, q_star: bool = False
+    ) -> TeamValue:
+        """Runs `star` if `q_star`, and otherwise `monotonic`. Each has a `state` of its own."""
+        return (self.star if q_star else self.monotonic)(columns, state, action)

@@ -11,10 +11,12 @@ from rl_lightning import checks
 from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.networks.distributions import ActionDistribution, Categoricals, Gaussian, full_precision
 from rl_lightning.networks.layers import MLP
+from rl_lightning.tracing import traceable
 
 StdMode = Literal["independent", "conditioned", "fixed"]
 
 
+@traceable
 class GaussianHead(nn.Module):
     """Features [..., inputs] to a Gaussian over [..., size].
 
@@ -51,6 +53,7 @@ class GaussianHead(nn.Module):
         return Gaussian(mean.tanh() if self.bound_mean else mean, log_std.expand_as(mean))
 
 
+@traceable
 class ActionHead(nn.Module):
     """Features [..., inputs] to a distribution over any action space, with a network for each part."""
 

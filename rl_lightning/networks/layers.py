@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_lightning import checks
+from rl_lightning.tracing import traceable
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -43,6 +44,7 @@ def activation_layer(name: str) -> nn.Module:
     return ACTIVATIONS[checks.one_of("activation", name, ACTIVATIONS)]()
 
 
+@traceable
 class MLP(nn.Sequential):
     """[..., inputs] to [..., size]: activated hidden layers, then a linear one if `outputs` is given."""
 
@@ -64,6 +66,7 @@ class _Members(nn.Module):
         return (self.weight, self.bias) if members is None else (self.weight[members], self.bias[members])
 
 
+@traceable
 class EnsembleLinear(_Members):
     """Independent linear layers as one batched product: [members, batch, inputs] to [members, batch, outputs]."""
 
@@ -91,6 +94,7 @@ class EnsembleNorm(_Members):
         return torch.addcmul(bias, F.layer_norm(inputs, inputs.shape[-1:]), weight)
 
 
+@traceable
 class EnsembleMLP(nn.Module):
     """Independent MLPs on one input: [batch, inputs] to [members, batch, outputs]."""
 

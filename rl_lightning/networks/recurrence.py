@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rl_lightning.tracing import traceable
 
+
+@traceable
 class Recurrence(nn.Module):
     """It unrolls a cell, since `nn.GRU` can neither clear its state on the way nor compile."""
 

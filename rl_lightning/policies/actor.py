@@ -11,7 +11,7 @@ from rl_lightning.envs.observations import Columns
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Policy, acting
 from rl_lightning.tracing import Traced
-from rl_lightning.tracing.recorder import Replay
+from rl_lightning.tracing.recorder import TracedFunction
 
 _MEMORY = "memory."
 
@@ -21,12 +21,12 @@ class Actor:
 
     def __init__(self, policy: Policy, num_envs: int) -> None:
         self._policy, self.memory = policy, policy.initial_memory(num_envs)
-        self._traced: dict[bool, Traced] = {}
-        self._replays: dict[bool, Replay | None] = {}
+        self._traced = {mode: Traced(partial(self._run_flat, mode), policy) for mode in (False, True)}
+        self._replays: dict[bool, TracedFunction | None] = {}
         self._in_torch: ExitStack | None = None
 
     def __enter__(self) -> None:
-        self._replays = {}
+        self._replays = {} if self._policy.may_replay and self._policy.like.is_cpu else dict.fromkeys(self._traced)
         if self.memory:
             self.memory = self._policy.as_tensors(self.memory)
 
@@ -38,7 +38,7 @@ class Actor:
     def decide(self, observation: Columns, deterministic: bool, random: bool) -> np.ndarray:
         """Action vectors [env, size] for raw columns [env, ...] that include `first`."""
         if not random and deterministic not in self._replays:
-            self._replays[deterministic] = self._find_replay(observation, deterministic)
+            self._replays[deterministic] = self._traced[deterministic].replay(self._with_memory(observation))
         if not random and (replay := self._replays[deterministic]):
             outputs = replay.function(self._with_memory(observation))
             self.memory = {name: torch.from_numpy(outputs[_MEMORY + name]) for name in self.memory}
@@ -57,14 +57,6 @@ class Actor:
 
     def _with_memory(self, observation: Columns) -> Columns:
         return observation | {_MEMORY + name: value.numpy() for name, value in self.memory.items()}
-
-    def _find_replay(self, observation: Columns, deterministic: bool) -> Replay | None:
-        if not self._policy.like.is_cpu:
-            return None
-        if deterministic not in self._traced:
-            self._traced[deterministic] = Traced(partial(self._run_flat, deterministic), self._policy)
-        (traced := self._traced[deterministic]).refresh()
-        return traced.replay(self._with_memory(observation))
 
     def _run_flat(self, deterministic: bool, inputs: Tensors) -> Tensors:
         with torch.no_grad(), acting(self._policy.modules()):

@@ -7,8 +7,10 @@ from torch import Tensor, nn
 from rl_lightning.envs.observations import Entry
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.encoders import Tensors
+from rl_lightning.tracing import traceable
 
 
+@traceable
 class AgentView(nn.Module):
     """Gives columns [...] an agent axis, after the batch and time axes.
 

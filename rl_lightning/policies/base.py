@@ -27,8 +27,13 @@ class Policy(nn.Module):
     Memory is explicit: a dict of tensors with one row per env, cleared for just the envs whose episode starts.
     """
 
+    # Whether a run may act through a replay in NumPy.
+    may_replay: bool = True
+
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
+        if not isinstance(spaces, Spaces):
+            raise ConfigError(f"A policy takes Spaces.of(observation_space, action_space), not {spaces!r:.80}.")
         self.spaces = spaces
         self.normalizer = ObservationNormalizer(spaces)
         self.agents = None if spaces.team is None else AgentView(spaces)

@@ -10,8 +10,10 @@ from rl_lightning.networks.distributions import masked
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.factored import AgentNetwork
 from rl_lightning.policies.base import Policy
+from rl_lightning.tracing import traceable
 
 
+@traceable
 class ActorCriticPolicy(Policy):
     """Samples from the actor. Values and log-probabilities wait for the rollout's end, where one pass does all."""
 
@@ -30,6 +32,7 @@ class ActorCriticPolicy(Policy):
         return distribution.mode() if deterministic else distribution.sample(), memory
 
 
+@traceable
 class EpsilonGreedyPolicy(Policy):
     """Takes the best legal action, or a random legal one with probability `epsilon()`."""
 
@@ -42,6 +45,7 @@ class EpsilonGreedyPolicy(Policy):
         return epsilon_greedy(self.network(observation), observation.get("action_mask"), epsilon), memory
 
 
+@traceable
 class RecurrentAgentsPolicy(Policy):
     """Each agent is ε-greedy by itself, from its own observations and its own last action."""
 
@@ -67,6 +71,7 @@ def epsilon_greedy(values: Tensor, mask: Tensor | None, epsilon: Tensor | None) 
     return masked(values, mask).argmax(-1, keepdim=True).to(values.dtype)
 
 
+@traceable
 class SquashedGaussianPolicy(Policy):
     """Passes a Gaussian through tanh. `actor` maps observations to that Gaussian."""
 

@@ -8,6 +8,7 @@ from rl_lightning import ranks
 from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.tracing import traceable
 
 CLIP = 10.0
 _EPSILON = 1e-8
@@ -45,6 +46,7 @@ class RunningMoments:
         self.count = float(counts.flat[0])
 
 
+@traceable
 class _Standardizer(nn.Module):
     def __init__(self, name: str, shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -68,6 +70,7 @@ class _Standardizer(nn.Module):
         self.refresh()
 
 
+@traceable
 class ObservationNormalizer(nn.Module):
     """Standardises vector entries, if the spaces ask for it. Only `update` moves the statistics."""
 

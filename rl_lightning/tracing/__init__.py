@@ -4,6 +4,7 @@ On a few thousand numbers, torch spends several times as long getting to a kerne
 network or loss: it translates the operations that a function really ran, those of its backward pass included.
 """
 
+from rl_lightning.tracing.guard import traceable
 from rl_lightning.tracing.traced import Traced
 
-__all__ = ["Traced"]
+__all__ = ["Traced", "traceable"]

@@ -1,4 +1,8 @@
-"""The torch operations that can be replayed, each as a NumPy function with ATen's name and arguments."""
+"""The torch operations that can be replayed, each as a NumPy function under the name of ATen's overload.
+
+An entry gets the schema's positional arguments, and any keyword-only ones that are not at their defaults. For what
+it does not implement it raises an error, as Python does for an unknown keyword, and torch then runs the function.
+"""
 
 import math
 import operator
@@ -7,7 +11,6 @@ from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
-import torch
 
 from rl_lightning.tracing import products
 
@@ -18,14 +21,13 @@ _SHORT_AXIS = 8
 # Up to here, a copy is quicker than `broadcast_to`.
 _SMALL_COPY = 4096
 _CACHED = 2**15
-_DRAWN_AHEAD = 256
 
 
 def _along(values: Array, dim: int, index: Any) -> tuple[Any, ...]:
     return (slice(None),) * (dim % values.ndim) + (index, ...)
 
 
-def _slice(values: Array, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Array:
+def _slice(values: Array, dim: int, start: int | None, end: int | None, step: int = 1) -> Array:
     return values[_along(values, dim, slice(start, end, step))]
 
 
@@ -34,9 +36,9 @@ def _fill(values: Any, size: Sequence[int]) -> Array:
     return filled
 
 
-def _padded(gradient: Array, size: Sequence[int], dim: int, index: Any) -> Array:
+def _slice_backward(gradient: Array, size: Sequence[int], dim: int, *bounds: int) -> Array:
     whole = np.zeros(size, gradient.dtype)
-    whole[_along(whole, dim, index)] = gradient
+    _slice(whole, dim, *bounds)[...] = gradient
     return whole
 
 
@@ -56,16 +58,16 @@ def _fold(ufunc: np.ufunc, values: Array, dim: int) -> Array:
     return reduce(ufunc, [values[_along(values, dim, slice(at, at + 1))] for at in range(values.shape[dim])])
 
 
-def _log_softmax(values: Array, dim: int, half_to_float: bool) -> Array:
+def _log_softmax(values: Array, dim: int) -> Array:
     shifted = values - _fold(np.maximum, values, dim)
     return shifted - np.log(_fold(np.add, np.exp(shifted), dim))
 
 
-def _places(values: Array, dim: int, index: Array) -> tuple[Array, ...]:
+def _places(values: Array, dim: int, index: Array) -> Array:
     """Where `np.take_along_axis` would look on the last axis, as flat indices."""
     if dim % values.ndim != values.ndim - 1 or index.shape[:-1] != values.shape[:-1]:
         raise ValueError("not along the last axis")
-    return (index + _row_starts(values.shape),)
+    return index + _row_starts(values.shape)
 
 
 @lru_cache(maxsize=64)
@@ -81,10 +83,7 @@ def _scatter(values: Array, dim: int, index: Array, source: Any) -> Array:
 
 def _scatter_add(values: Array, dim: int, index: Array, source: Array) -> Array:
     values = values.copy()
-    if index.shape[-1] == 1:
-        values.ravel()[_places(values, dim, index)] += source
-    else:
-        np.add.at(values.ravel(), _places(values, dim, index)[0].ravel(), source.ravel())
+    np.add.at(values.ravel(), _places(values, dim, index).ravel(), source.ravel())
     return values
 
 
@@ -102,95 +101,114 @@ def _tanh_backward(gradient: Array, output: Array) -> Array:
     return np.multiply(np.subtract(1, result, out=result), gradient, out=result)
 
 
-def _huber(values: Array, target: Array, reduction: int = 1, delta: float = 1.0) -> Array:
+def _huber(values: Array, target: Array, delta: float) -> Array:
     near = np.minimum(distance := np.abs(values - target), delta)
     return near * (distance - near / 2)
 
 
-def _softplus(values: Array, beta: float = 1, threshold: float = 20) -> Array:
-    return np.logaddexp(values * beta, 0) / beta
+def _softplus(values: Array, beta: float, threshold: float) -> Array:
+    return np.where((scaled := values * beta) > threshold, values, np.logaddexp(scaled, 0) / beta)
 
 
 _VIEWS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("view", "_unsafe_view"), np.ndarray.reshape),
     **dict.fromkeys(("t", "permute"), np.ndarray.transpose),
     **dict.fromkeys(
-        ("split", "unsafe_split"),
-        lambda values, size, dim=0: [_slice(values, dim, at, at + size) for at in range(0, values.shape[dim], size)],
+        ("split.Tensor", "unsafe_split.Tensor"),
+        lambda values, size, dim: [_slice(values, dim, at, at + size) for at in range(0, values.shape[dim], size)],
     ),
     "expand": np.broadcast_to,
-    "select": lambda values, dim, index: values[_along(values, dim, index)],
-    "slice": _slice,
-    "squeeze": lambda values, dim: values.squeeze(dim) if values.shape[dim] == 1 else values,
-    "transpose": np.ndarray.swapaxes,
-    "unbind": lambda values, dim=0: [values[_along(values, dim, at)] for at in range(values.shape[dim])],
+    "select.int": lambda values, dim, index: values[_along(values, dim, index)],
+    "slice.Tensor": _slice,
+    "squeeze.dim": lambda values, dim: values.squeeze(dim) if values.shape[dim] == 1 else values,
+    "transpose.int": np.ndarray.swapaxes,
+    "unbind.int": lambda values, dim: [values[_along(values, dim, at)] for at in range(values.shape[dim])],
     "unsqueeze": lambda values, dim: values[(slice(None),) * (dim % (values.ndim + 1)) + (None,)],
 }
 VIEWS = frozenset(_VIEWS)
 IDENTITIES = frozenset({"alias", "detach"})
-CONSTANTS = frozenset({"scalar_tensor", "arange"})
-NOISE = {"rand_like": torch.rand, "randn_like": torch.randn}
+# Torch's own result is kept for the first, and torch draws the second at every call.
+CONSTANTS = frozenset({"scalar_tensor", "arange", "full_like", "new_zeros", "ones_like", "zeros_like"})
+NOISE = frozenset({"rand_like", "randn_like"})
 
-_OPERATORS = ("add", "sub", "mul", "neg", "abs", "pow", "lt", "le", "gt", "ge", "eq", "ne")
-_FUNCTIONS = ("exp", "expm1", "log", "sqrt", "tanh", "minimum", "maximum", "where", "reciprocal")
-_LOGIC = ("bitwise_and", "bitwise_or", "bitwise_not", "logical_and", "logical_or", "logical_not")
+_OPERATORS = ("add", "sub", "mul", "lt", "le", "gt", "ge", "eq", "ne")
+_FUNCTIONS = ("abs", "exp", "expm1", "log", "sqrt", "tanh", "minimum", "maximum", "bitwise_not", "logical_and")
 # The recorder gives each result the dtype that torch's had, so these need not.
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **_VIEWS,
-    **products.OPERATIONS,
-    **{name: getattr(operator, name) for name in _OPERATORS},
-    **{name: getattr(np, name) for name in (*_FUNCTIONS, *_LOGIC)},
-    **dict.fromkeys(("clamp", "clamp_min"), _clamp),
-    **dict.fromkeys(("clone", "_to_copy"), lambda values, **_: values.copy()),
+    **{f"{name}.{other}": getattr(operator, name) for name in _OPERATORS for other in ("Tensor", "Scalar")},
+    **{name: getattr(np, name) for name in _FUNCTIONS},
+    **dict.fromkeys(("clamp", "clamp.Tensor", "clamp_min"), _clamp),
+    **dict.fromkeys(("div.Tensor", "div.Scalar"), operator.truediv),
+    **dict.fromkeys(("mean", "mean.dim"), _mean),
+    **dict.fromkeys(("sum", "sum.dim_IntList"), partial(_reduce, np.add)),
     "_log_softmax": _log_softmax,
     "addcmul": lambda base, left, right: base + left * right,
     "amax": partial(_reduce, np.maximum),
     "amin": partial(_reduce, np.minimum),
-    "any": partial(_reduce, np.logical_or),
-    "argmax": lambda values, dim, keepdim=False: values.argmax(dim, keepdims=keepdim),
+    "any.dim": partial(_reduce, np.logical_or),
+    "argmax": lambda values, dim, keepdim: values.argmax(dim, keepdims=keepdim),
+    "bitwise_and.Tensor": np.bitwise_and,
+    "bitwise_or.Tensor": np.bitwise_or,
     "cat": np.concatenate,
+    "clone": np.ndarray.copy,
     "copy": lambda target, source: source,
-    "div": operator.truediv,
-    "full_like": lambda like, value, **_: _fill(like.dtype.type(value), like.shape),
-    "gather": lambda values, dim, index: values.take(_places(values, dim, index)[0]),
+    "gather": lambda values, dim, index: values.take(_places(values, dim, index)),
     "huber_loss": _huber,
-    "index": operator.getitem,
-    "linalg_vector_norm": lambda values: np.sqrt(np.vdot(values, values)),
-    "masked_fill": lambda values, mask, value: np.where(mask, value, values),
-    "mean": _mean,
-    "new_zeros": lambda like, size, **_: np.zeros(size, like.dtype),
-    "ones_like": lambda like, **_: _fill(like.dtype.type(1), like.shape),
-    "relu": lambda values: np.maximum(values, 0),
-    "rsub": lambda right, left: left - right,
-    "scatter": _scatter,
+    "index.Tensor": operator.getitem,
+    "linalg_vector_norm": lambda values, dims, keepdim: np.sqrt(np.vdot(values, values)),
+    "masked_fill.Scalar": lambda values, mask, value: np.where(mask, value, values),
+    "neg": operator.neg,
+    "pow.Tensor_Scalar": operator.pow,
+    "rsub.Scalar": lambda right, left: left - right,
+    "scatter.value": _scatter,
     "scatter_add": _scatter_add,
     "sigmoid": _sigmoid,
     "softplus": _softplus,
-    "sort": lambda values, dim, stable: (np.sort(values, dim), values.argsort(dim, stable=True)),
-    "stack": lambda parts, dim=0: np.stack(parts, dim) if dim else np.array(parts),
-    "sum": partial(_reduce, np.add),
-    "zeros_like": lambda like, **_: np.zeros(like.shape, like.dtype),
+    "sort.stable": lambda values, dim=-1: (np.sort(values, dim), values.argsort(dim, stable=True)),
+    "stack": lambda parts, dim: np.stack(parts, dim) if dim else np.array(parts),
+    "where.self": np.where,
     # What autograd runs.
-    "_log_softmax_backward_data": lambda grad, output, dim, _: grad - np.exp(output) * _fold(np.add, grad, dim),
-    "huber_loss_backward": lambda grad, values, target, reduction, delta: grad * _clamp(values - target, -delta, delta),
-    "select_backward": _padded,
-    "slice_backward": lambda grad, size, dim, *bounds: _padded(grad, size, dim, slice(*bounds)),
-    "softplus_backward": lambda grad, values, beta, threshold: grad * _sigmoid(values * beta),
+    "_log_softmax_backward_data": lambda grad, output, dim: grad - np.exp(output) * _fold(np.add, grad, dim),
+    "huber_loss_backward": lambda grad, values, target, delta: grad * _clamp(values - target, -delta, delta),
+    "slice_backward": _slice_backward,
+    "softplus_backward": lambda grad, x, beta, limit: np.where(x * beta > limit, grad, grad * _sigmoid(x * beta)),
     "tanh_backward": _tanh_backward,
     "threshold_backward": lambda grad, values, threshold, out=None: np.multiply(grad, values > threshold, out=out),
 }
 # The first return memory of their own, and the others can overwrite their first argument, given as `out`.
-PRODUCTS = frozenset(products.OPERATIONS)
+PRODUCTS = frozenset({"addmm", "baddbmm", "bmm", "mm"})
 OVERWRITING = frozenset({"relu", "tanh", "threshold_backward"})
+_SUMS = PRODUCTS | {"addcmul", "linalg_vector_norm", "mean", "mean.dim", "scatter_add", "sum", "sum.dim_IntList"}
+KNOWN = {*OPERATIONS, *PRODUCTS, *CONSTANTS, *IDENTITIES, *NOISE, "_to_copy", "relu"}
+# Arguments that change no value, and those for which entries implement only one: no reduction, and the 2-norm.
+_IDLE = {"device", "half_to_float", "input_dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
+_FIXED = {"alpha": 1, "ord": 2, "reduction": 0, "stable": True}
+
+
+def bind(schema: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The positional and the keyword arguments for an entry."""
+    given = {each.name: value for each, value in zip(schema.arguments, args, strict=False)} | kwargs
+    bound = [(each, given.get(each.name, each.default_value)) for each in schema.arguments if each.name not in _IDLE]
+    if any(value != _FIXED[each.name] for each, value in bound if each.name in _FIXED):
+        raise ValueError(schema)
+    bound = [(each, value) for each, value in bound if each.name not in _FIXED]
+    keywords = {each.name: value for each, value in bound if each.kwarg_only and value != each.default_value}
+    return [value for each, value in bound if not each.kwarg_only], keywords
 
 
 def specialize(name: str, arguments: Sequence[Any], result: Any) -> Callable[..., Any]:
-    """The operation's function, or a quicker one for arguments of these shapes."""
+    """The operation's function: the table's, or one that is made for arguments of these shapes."""
     if name == "relu":
         # A maximum with one number is not vectorised, and a large array of zeros would crowd the cache.
         shape = result.shape if result.size <= _CACHED else result.shape[-1:]
         return partial(np.maximum, np.zeros(shape, result.dtype))
-    if name == "sum" and result.dtype.kind == "f" and arguments[1:] == ((result.ndim - 2,), True) and result.ndim > 1:
+    if name == "_to_copy":
+        return lambda values, dtype=None: values.astype(result.dtype, "C")
+    if name == "index.Tensor" and any(index is None or index.itemsize == 1 for index in arguments[1]):
+        raise ValueError("a mask, whose result's shape depends on the data, or a skipped axis")
+    is_sum = name == "sum.dim_IntList" and result.dtype.kind == "f"
+    if is_sum and arguments[1:] == ((result.ndim - 2,), True) and result.ndim > 1:
         # A bias's gradient. As a product, it is up to ten times as fast.
         ones = np.ones((1, arguments[0].shape[-2]), result.dtype)
         return lambda values, *_: np.matmul(ones, values)
@@ -203,23 +221,19 @@ def specialize(name: str, arguments: Sequence[Any], result: Any) -> Callable[...
     return OPERATIONS[name]
 
 
-class Noise:
-    """Random numbers from torch's generator, drawn ahead because a draw costs as much as a layer does."""
-
-    def __init__(self) -> None:
-        self._ahead: dict[tuple[str, np.dtype], Array] = {}
-
-    def clear(self) -> None:
-        """Between two calls, what comes next depends on the generator's state alone."""
-        self._ahead.clear()
-
-    def source(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], Array]:
-        key, count, torch_dtype = (name, dtype), math.prod(shape), getattr(torch, dtype.name)
-
-        def draw() -> Array:
-            if (ahead := self._ahead.get(key)) is None or len(ahead) < count:
-                ahead = NOISE[name](max(count, _DRAWN_AHEAD), dtype=torch_dtype).numpy()
-            self._ahead[key] = ahead[count:]
-            return ahead[:count].reshape(shape)
-
-        return draw
+def agrees(name: str, function: Callable[..., Any], arguments: Sequence[Any], found: Array, wanted: Array) -> bool:
+    """Whether an entry's result is torch's. No rounding may say no, or the data would decide what is replayed."""
+    # From bytes, NumPy computes in half precision.
+    if found.shape != wanted.shape or found.dtype == np.float16:
+        return False
+    arrays = [each for each in arguments if isinstance(each, Array)]
+    scale = np.max([0, *(np.abs(each).max(initial=0) for each in arrays)])
+    if wanted.dtype.kind != "f":
+        return np.array_equal(found.astype(wanted.dtype), wanted) or not np.isfinite(scale)
+    if name in _SUMS:
+        # Terms may cancel, and a sum's error grows with their number and their sizes.
+        scale = function(*(np.abs(each) if isinstance(each, Array) else each for each in arguments))
+    share = 1e-4 + max((each.size for each in arrays), default=1) * np.finfo(np.float32).eps
+    # Beside an infinity or a NaN, the order of evaluation decides the result.
+    slack = share * (2 * np.abs(wanted) + scale) + 1e-12
+    return bool(np.all((np.abs(found - wanted) <= slack) | ~np.isfinite(slack)))

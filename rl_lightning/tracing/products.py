@@ -58,14 +58,6 @@ def _with_bias(product: Product, bias: Array, left: Array, right: Array) -> Arra
     return result
 
 
-OPERATIONS: dict[str, Callable[..., Array]] = {
-    "addmm": partial(_with_bias, np.ndarray.dot),
-    "baddbmm": partial(_with_bias, _batched),
-    "bmm": _batched,
-    "mm": np.ndarray.dot,
-}
-
-
 def specialize(name: str, left: Array, right: Array) -> Callable[..., Array]:
     """An operation's function for factors `[rows, inner]` and `[inner, columns]`, or for batches of them."""
     if name == "bmm" and left.flags.c_contiguous and left.size * right.shape[-1] >= _WORTH_SEARCHING:

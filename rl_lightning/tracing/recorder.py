@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,17 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rl_lightning.tracing.operations import (
-    CONSTANTS,
-    IDENTITIES,
-    NOISE,
-    OPERATIONS,
-    OVERWRITING,
-    PRODUCTS,
-    VIEWS,
-    Noise,
-    specialize,
-)
+from rl_lightning.tracing import operations
+from rl_lightning.tracing.operations import CONSTANTS, IDENTITIES, KNOWN, NOISE, OVERWRITING, PRODUCTS, VIEWS
 from rl_lightning.tracing.threads import on_one_thread
 
 log = logging.getLogger(__name__)
@@ -38,7 +30,7 @@ class _UntranslatableError(Exception):
     pass
 
 
-class Replay(NamedTuple):
+class TracedFunction(NamedTuple):
     """`function` reads the inputs that `reads` names."""
 
     function: Callable[[Arrays], Arrays]
@@ -54,14 +46,14 @@ class _Line(NamedTuple):
     operation: str = ""
 
 
-def record(function: Callable[[Any], dict[str, Tensor]], inputs: dict[str, Tensor], noise: Noise) -> Replay | None:
+def record(function: Callable[[Any], dict[str, Tensor]], inputs: dict[str, Tensor]) -> TracedFunction | None:
     """`function` for arrays with the shapes and dtypes of `inputs`, or None if torch must run it.
 
     Tensors that it closes over are shared with the replay, which so sees their values change.
     """
     # Each input becomes an object of its own, even if two are one tensor.
     inputs = {name: tensor.detach() for name, tensor in inputs.items()}
-    recorder = _Recorder(inputs, noise)
+    recorder = _Recorder(inputs)
     try:
         with torch.random.fork_rng(devices=[]), np.errstate(all="ignore"), recorder:
             outputs = on_one_thread(function)(inputs)
@@ -74,14 +66,16 @@ def record(function: Callable[[Any], dict[str, Tensor]], inputs: dict[str, Tenso
 class _Recorder(TorchDispatchMode):
     """Every value goes by a made-up name, so no user's text is ever code."""
 
-    def __init__(self, inputs: dict[str, Tensor], noise: Noise) -> None:
+    def __init__(self, inputs: dict[str, Tensor]) -> None:
         super().__init__()
-        self._noise, self._scope = noise, dict[str, Any](asarray=np.asarray)
+        self._scope: dict[str, Any] = {"asarray": np.asarray}
         self._may_thread = False
         # The tensors are kept, so that no id is used twice.
         self._variables: dict[int, tuple[str, Tensor]] = {}
         self._inputs = {self._define(tensor): name for name, tensor in inputs.items()}
         self._lines = [_Line([own], [], f"{own} = inputs[{self._constant(key)}]") for own, key in self._inputs.items()]
+        # Memory that a replay must not write: inputs, constants, and what NumPy may have copied in place of a view.
+        self._read_only = {tensor.untyped_storage() for tensor in inputs.values()}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -89,44 +83,49 @@ class _Recorder(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = operation.overloadpacket.__name__, kwargs or {}
-        is_known = any(name.removesuffix("_") in table for table in (OPERATIONS, CONSTANTS, IDENTITIES, NOISE))
-        if not is_known or len(self._lines) > MAX_OPERATIONS:
+        # An operation that works in place goes by the entry of the one that does not.
+        name, kwargs = operation.__name__.replace("_.", ".").removesuffix(".default"), kwargs or {}
+        if name not in KNOWN or len(self._lines) > MAX_OPERATIONS:
             raise _UntranslatableError(name)
-        if name.endswith("_") and name != "copy_" and id(args[0]) not in self._variables:
-            # Such as a count of batches, which the recording itself would move on.
-            raise _UntranslatableError(f"{name} on a module's own tensor")
+        is_view, is_in_place = name in VIEWS or name in IDENTITIES, operation._schema.is_mutable
+        # A module's own tensor may be a count of batches, which the recording itself would move on.
+        is_foreign = is_in_place and name != "copy" and id(args[0]) not in self._variables
+        if is_foreign or (is_in_place and (is_view or args[0].untyped_storage() in self._read_only)):
+            raise _UntranslatableError(f"{name} in place")
+        # An entry is checked on the arguments as they were.
+        before = [each.clone() if is_in_place and isinstance(each, Tensor) else each for each in args]
         result = operation(*args, **kwargs)
-        is_view = name in VIEWS or name in IDENTITIES
+        if name in CONSTANTS or name in ("view", "_unsafe_view", "expand"):
+            self._read_only.add(result.untyped_storage())
         if name in CONSTANTS or (is_view and id(args[0]) not in self._variables):
             return result  # A view of a weight follows it, as the weight's own array does.
         if name in IDENTITIES:
             self._variables[id(result)] = self._name(args[0]), result
         elif name in NOISE:
-            example = _as_arrays(result)
-            draw = self._constant(self._noise.source(name, example.shape, example.dtype))
-            self._lines.append(_Line([own := self._define(result)], [], f"{own} = {draw}()", has_effect=True))
+            # Torch's own result is the pattern, since the numbers depend on their layout in memory too.
+            draw = self._constant(partial(getattr(torch, name), result))
+            self._lines.append(_Line([own := self._define(result)], [], f"{own} = {draw}().numpy()", has_effect=True))
         else:
-            self._translate(name, args, kwargs, result)
+            self._translate(name, operation._schema, args, before, kwargs, result)
         return result
 
-    def _translate(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        arrays, options, wanted = _as_arrays((args, kwargs, result))
-        self._may_thread |= any(
-            each.size > _NEVER_THREADED for each in (*arrays, wanted) if isinstance(each, np.ndarray)
-        )
-        function = specialize(name.removesuffix("_"), arrays, wanted)
+    def _translate(self, name: str, schema: Any, args: Any, before: Any, kwargs: Any, result: Any) -> None:
         try:
+            arrays, options, wanted = _as_arrays((*operations.bind(schema, before, kwargs), result))
+            function = operations.specialize(name, arrays, wanted)
             translated = function(*arrays, **options)
-        except (TypeError, ValueError) as error:
-            raise _UntranslatableError(name) from error
+            pairs = [(translated, wanted)] if isinstance(result, Tensor) else zip(translated, wanted, strict=True)
+            if not all(operations.agrees(name, function, arrays, *pair) for pair in pairs):
+                raise _UntranslatableError(f"a result of {name} that is not torch's")
+        except (ArithmeticError, IndexError, TypeError, ValueError) as error:
+            raise _UntranslatableError(f"{name} with these arguments") from error
+        self._may_thread |= any(getattr(each, "size", 0) > _NEVER_THREADED for each in (*arrays, wanted))
+        args, kwargs = operations.bind(schema, args, kwargs)
         arguments = [*map(self._name, args), *(f"{key}={self._name(value)}" for key, value in kwargs.items())]
-        call, sources = f"{self._constant(function)}({', '.join(arguments)})", self._sources([*args, *kwargs.values()])
-        if name.endswith("_"):
+        call, sources = f"{self._constant(function)}({', '.join(arguments)})", self._sources(args)
+        if schema.is_mutable:
             self._lines.append(_Line([], sources, f"{arguments[0]}[...] = {call}", has_effect=True))
         elif isinstance(result, Tensor):
-            if np.shape(translated) != wanted.shape:
-                raise _UntranslatableError(name)
             if not isinstance(translated, np.ndarray) or translated.dtype != wanted.dtype:
                 call, name = f"asarray({call}, {self._constant(wanted.dtype)})", ""
             self._lines.append(_Line([own := self._define(result)], sources, f"{own} = {call}", operation=name))
@@ -151,7 +150,7 @@ class _Recorder(TorchDispatchMode):
             return [name for each in value for name in self._sources(each)]
         return [self._variables[id(value)][0]] if id(value) in self._variables else []
 
-    def finish(self, outputs: dict[str, Tensor]) -> Replay:
+    def finish(self, outputs: dict[str, Tensor]) -> TracedFunction:
         needed, kept = set(self._sources(list(outputs.values()))), []
         for line in reversed(_in_place(self._lines, needed)):
             if line.has_effect or needed.intersection(line.targets):
@@ -159,13 +158,15 @@ class _Recorder(TorchDispatchMode):
                 spent = sorted(set(line.sources) - needed)
                 kept.append(f"{line.text}; del {', '.join(spent)}" if spent else line.text)
                 needed.update(line.sources)
-        pairs = ", ".join(f"{self._constant(name)}: {self._name(value)}" for name, value in outputs.items())
+        # The caller may write to what it gets, so it gets a copy of a constant.
+        results = {key: self._name(each) + ("" if self._sources(each) else ".copy()") for key, each in outputs.items()}
+        pairs = ", ".join(f"{self._constant(name)}: {text}" for name, text in results.items())
         body = "\n  ".join([*reversed(kept), f"return {{{pairs}}}"])
         exec(f"def replay(inputs):\n  {body}", self._scope)
         # As in torch, an overflow gives infinity and no warning.
         function = np.errstate(all="ignore")(self._scope["replay"])
         reads = [name for own, name in self._inputs.items() if own in needed]
-        return Replay(on_one_thread(function) if self._may_thread else function, reads)
+        return TracedFunction(on_one_thread(function) if self._may_thread else function, reads)
 
 
 def _in_place(lines: list[_Line], outputs: set[str]) -> list[_Line]:
@@ -183,9 +184,7 @@ def _in_place(lines: list[_Line], outputs: set[str]) -> list[_Line]:
 def _as_arrays(value: Any) -> Any:
     if isinstance(value, Tensor):
         largest = MAX_ELEMENTS_ON_ONE_THREAD if torch.get_num_threads() == 1 else MAX_ELEMENTS
-        if not value.is_cpu or value.dtype == torch.bfloat16 or value.numel() > largest:
+        if not value.is_cpu or value.dtype in (torch.bfloat16, torch.float16) or value.numel() > largest:
             raise _UntranslatableError(f"a {value.dtype} {list(value.shape)} on {value.device}")
         return value.detach().numpy()
-    if isinstance(value, dict):
-        return {key: _as_arrays(each) for key, each in value.items()}
     return tuple(map(_as_arrays, value)) if isinstance(value, list | tuple) else value

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -47,7 +49,7 @@ def test_every_parameter_of_the_star_mixer_gets_a_gradient():
 @pytest.mark.parametrize("given", [False, True])
 def test_gradients_reach_exactly_the_chosen_pair(network, columns, pair, given):
     action = torch.randint(0, ACTIONS, (BATCH, TIME, AGENTS)) if given else None
-    total_q, utilities, state, mask = getattr(network, pair)(columns, action=action)
+    total_q, utilities, state, mask = network(columns, action=action, q_star=pair == "star")
     assert (total_q.shape, utilities.shape, state.shape) == ((3, 8), (3, 8, 4, 9), (3, 4, 64))
     assert mask is columns["action_mask"]
     total_q.sum().backward()
@@ -56,7 +58,7 @@ def test_gradients_reach_exactly_the_chosen_pair(network, columns, pair, given):
 
 @pytest.mark.parametrize("pair", ["monotonic", "star"])
 def test_single_steps_add_up_to_the_sequence(network, columns, pair):
-    pair, state = getattr(network, pair), None
+    pair, state = partial(network, q_star=pair == "star"), None
     whole = pair(columns)
     for time in range(TIME):
         total_q, _, state, _ = pair({name: column[:, time] for name, column in columns.items()}, state)
