@@ -33,7 +33,10 @@ class ChunkPolicy(Policy):
         self.n_action_steps = checks.count("n_action_steps", n_action_steps)
 
     def predict(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
-        """Return action vectors [env, n_action_steps, size] and the new memory, for the envs whose queue is empty."""
+        """Return action vectors [env, n_action_steps, size] and the new memory, for the envs whose queue is empty.
+
+        `observation` is as in `Policy.decide`. A choice goes by its index, and a bounded value spans -1 to 1.
+        """
         raise NotImplementedError
 
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -58,7 +61,11 @@ class ChunkPolicy(Policy):
 
     def _refill(self, observation: Tensors, memory: Tensors, deterministic: bool) -> Tensors:
         own = {name: value for name, value in memory.items() if name not in _QUEUE}
-        chunk, own = self.predict(observation, own, deterministic)
+        match self.predict(observation, own, deterministic):
+            case Tensor() as chunk, dict() as kept if kept.keys() <= own.keys():
+                own = kept
+            case _:
+                raise ConfigError("predict must return `chunk, memory`: a tensor, and what memory_shapes names.")
         if chunk.shape != (wanted := memory["chunk"].shape):
             raise ConfigError(f"{type(self).__name__}.predict must return {list(wanted)}, not {list(chunk.shape)}.")
         new = own | {"chunk": chunk, "queued": torch.full_like(memory["queued"], self.n_action_steps)}

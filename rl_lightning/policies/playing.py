@@ -79,6 +79,7 @@ def _seen(env: Any, observation: Any, info: Any) -> tuple[Any, Any]:
         playing = {agent: observation[agent] for agent in env.agents}
         masks = {agent: given_mask(seen, info.get(agent, {})) for agent, seen in playing.items()}
         return playing, {agent: mask for agent, mask in masks.items() if mask is not None}
-    if (mask := given_mask(observation, info)) is None and env.has_wrapper_attr("action_masks"):
+    mask = given_mask(observation, info)
+    if mask is None and hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr("action_masks"):
         mask = env.get_wrapper_attr("action_masks")()
     return observation, mask

@@ -1,6 +1,7 @@
 from dataclasses import replace
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.probes import Counter, Masked, Strict, in_turn
 from tests.support import SMALL, quiet_trainer, small, small_data
 
 ANY = spaces.Box(-np.inf, np.inf, (1,))
+CHUNK = torch.zeros(1, 8, 1)
 
 
 class Clock(Counter):
@@ -43,6 +45,47 @@ def test_eleven_steps_take_two_predictions():
     assert (np.ravel(trajectory.observations) % 100).tolist() == list(range(11))
     assert np.ravel(trajectory.actions) == pytest.approx([0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 8, 8.1, 8.2])
     assert (trajectory.final_observation % 100, trajectory.terminated, trajectory.truncated) == (11, False, False)
+
+
+class Stub:
+    """An env of ten steps that inherits nothing."""
+
+    observation_space, action_space = ANY, spaces.Box(-2, 2, (1,))
+
+    def reset(self, seed=None):
+        self.steps = 0
+        return [0.0], {}
+
+    def step(self, action):
+        self.steps += 1
+        return [0.0], 0.0, self.steps == 10, False, {}
+
+
+@pytest.mark.parametrize("make", [Stub, partial(gym.make, "Pendulum-v1", max_episode_steps=10)])
+def test_a_subclass_needs_only_predict(make):
+    class Full(ChunkPolicy):
+        def predict(self, observation, memory, deterministic):
+            calls.append(None)
+            return torch.ones(len(observation["observation"]), 8, 1), memory
+
+    env, calls = make(), []
+    trajectory = rollout(env, Full(Spaces.of(env.observation_space, env.action_space), n_action_steps=8))
+    assert (len(calls), len(trajectory)) == (2, 10)
+    assert np.ravel(trajectory.actions).tolist() == [2] * 10
+    with pytest.raises(ConfigError, match=r"takes Spaces\.of"):
+        Full(env.observation_space, 8)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [CHUNK, (CHUNK, None), (CHUNK.numpy(), {}), (CHUNK, {"undeclared": torch.ones(1)})],
+    ids=["no memory", "none", "array", "undeclared"],
+)
+def test_a_prediction_of_the_wrong_form_is_named(result):
+    policy = Ahead()
+    policy.predict = lambda *_: result
+    with pytest.raises(ConfigError, match="must return `chunk, memory`"):
+        policy.act([0])
 
 
 def test_an_ending_in_mid_chunk_stops_the_rollout_and_the_next_starts_afresh():
