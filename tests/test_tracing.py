@@ -209,18 +209,6 @@ def test_a_large_product_takes_any_array_and_keeps_its_dtype(monkeypatch):
     np.testing.assert_array_equal(result, np.tile(counts[::-1], (256, 1)), strict=True)
 
 
-def test_an_activation_leaves_a_product_that_is_read_again():
-    def function(inputs):
-        kept, viewed, spare = (inputs["x"] @ inputs["x"] for _ in range(3))
-        view = viewed.t()
-        return {"kept": kept, "view": view, "sum": kept.relu() + viewed.tanh() + spare.relu() + inputs["x"].relu()}
-
-    inputs = {"x": torch.tensor([[1.0, -2.0], [3.0, -4.0]])}
-    replayed = Traced(function, nn.Identity())
-    assert replayed.replay(inputs)
-    torch.testing.assert_close(replayed(inputs), function(inputs))
-
-
 def test_blas_has_one_thread_in_a_recording_or_replay_and_its_own_count_after():
     def counts(_=None):
         return [library["num_threads"] for library in threadpool_info() if "numpy" in library["filepath"]]

@@ -174,13 +174,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "slice_backward": _slice_backward,
     "softplus_backward": lambda grad, x, beta, limit: np.where(x * beta > limit, grad, grad * _sigmoid(x * beta)),
     "tanh_backward": _tanh_backward,
-    "threshold_backward": lambda grad, values, threshold, out=None: np.multiply(grad, values > threshold, out=out),
+    "threshold_backward": lambda grad, values, threshold: grad * (values > threshold),
 }
-# The first return memory of their own, and the others can overwrite their first argument, given as `out`.
-PRODUCTS = frozenset({"addmm", "baddbmm", "bmm", "mm"})
-OVERWRITING = frozenset({"relu", "tanh", "threshold_backward"})
-_SUMS = PRODUCTS | {"addcmul", "linalg_vector_norm", "mean", "mean.dim", "scatter_add", "sum", "sum.dim_IntList"}
-KNOWN = {*OPERATIONS, *PRODUCTS, *CONSTANTS, *IDENTITIES, *NOISE, "_to_copy", "relu"}
+_PRODUCTS = frozenset({"addmm", "baddbmm", "bmm", "mm"})
+_SUMS = _PRODUCTS | {"addcmul", "linalg_vector_norm", "mean", "mean.dim", "scatter_add", "sum", "sum.dim_IntList"}
+KNOWN = {*OPERATIONS, *_PRODUCTS, *CONSTANTS, *IDENTITIES, *NOISE, "_to_copy", "relu"}
 # Arguments that change no value, and those for which entries implement only one: no reduction, and the 2-norm.
 _IDLE = {"device", "half_to_float", "input_dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
 _FIXED = {"alpha": 1, "ord": 2, "reduction": 0, "stable": True}
@@ -212,7 +210,7 @@ def specialize(name: str, arguments: Sequence[Any], result: Any) -> Callable[...
         # A bias's gradient. As a product, it is up to ten times as fast.
         ones = np.ones((1, arguments[0].shape[-2]), result.dtype)
         return lambda values, *_: np.matmul(ones, values)
-    if name in PRODUCTS:
+    if name in _PRODUCTS:
         return products.specialize(name, *arguments[-2:])
     if name == "expand":
         shape, is_same = result.shape, result.size == arguments[0].size

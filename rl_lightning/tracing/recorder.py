@@ -1,7 +1,6 @@
 """Runs a function once, and writes a line of NumPy for each of its operations."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rl_lightning.tracing import operations
-from rl_lightning.tracing.operations import CONSTANTS, IDENTITIES, KNOWN, NOISE, OVERWRITING, PRODUCTS, VIEWS
+from rl_lightning.tracing.operations import CONSTANTS, IDENTITIES, KNOWN, NOISE, VIEWS
 from rl_lightning.tracing.threads import on_one_thread
 
 log = logging.getLogger(__name__)
@@ -42,8 +41,6 @@ class _Line(NamedTuple):
     sources: list[str]
     text: str
     has_effect: bool = False
-    # The operation, if the text is nothing but its call.
-    operation: str = ""
 
 
 def record(function: Callable[[Any], dict[str, Tensor]], inputs: dict[str, Tensor]) -> TracedFunction | None:
@@ -127,8 +124,8 @@ class _Recorder(TorchDispatchMode):
             self._lines.append(_Line([], sources, f"{arguments[0]}[...] = {call}", has_effect=True))
         elif isinstance(result, Tensor):
             if not isinstance(translated, np.ndarray) or translated.dtype != wanted.dtype:
-                call, name = f"asarray({call}, {self._constant(wanted.dtype)})", ""
-            self._lines.append(_Line([own := self._define(result)], sources, f"{own} = {call}", operation=name))
+                call = f"asarray({call}, {self._constant(wanted.dtype)})"
+            self._lines.append(_Line([own := self._define(result)], sources, f"{own} = {call}"))
         else:
             targets = list(map(self._define, result))
             self._lines.append(_Line(targets, sources, f"{', '.join(targets)}, = {call}"))
@@ -152,7 +149,7 @@ class _Recorder(TorchDispatchMode):
 
     def finish(self, outputs: dict[str, Tensor]) -> TracedFunction:
         needed, kept = set(self._sources(list(outputs.values()))), []
-        for line in reversed(_in_place(self._lines, needed)):
+        for line in reversed(self._lines):
             if line.has_effect or needed.intersection(line.targets):
                 # The next result then lands in memory that is still in the cache.
                 spent = sorted(set(line.sources) - needed)
@@ -167,18 +164,6 @@ class _Recorder(TorchDispatchMode):
         function = np.errstate(all="ignore")(self._scope["replay"])
         reads = [name for own, name in self._inputs.items() if own in needed]
         return TracedFunction(on_one_thread(function) if self._may_thread else function, reads)
-
-
-def _in_place(lines: list[_Line], outputs: set[str]) -> list[_Line]:
-    """An activation overwrites a product that nothing else reads or views, while that is still in the cache."""
-    reads = Counter([*outputs, *(source for line in lines for source in line.sources)])
-    spare = {line.targets[0] for line in lines if line.operation in PRODUCTS and reads[line.targets[0]] == 1}
-    return [
-        line._replace(text=f"{line.text[:-1]}, out={line.sources[0]})")
-        if line.operation in OVERWRITING and spare.intersection(line.sources[:1])
-        else line
-        for line in lines
-    ]
 
 
 def _as_arrays(value: Any) -> Any:
