@@ -163,6 +163,11 @@ def test_checkpoints_page():
     assert same_weights(page.policy, page.model.policy)
 
 
+def test_configuration_page():
+    cli = run_page("configuration")[0].cli
+    assert (cli.model.gamma, cli.trainer.global_step) == (0.98, 512)
+
+
 def test_demonstrations_page():
     save("sac")
     (page,) = run_page("demonstrations")

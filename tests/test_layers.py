@@ -51,7 +51,7 @@ def imported_by(part):
 def test_it_imports_only_the_rows_above(part):
     ours = {name.split(".")[1] for name in imported_by(part) if name.startswith("rl_lightning.")}
     # A public name stands for its home, which may be in any row.
-    assert ours - set(PARTS) <= {"__version__", "ALGORITHMS"}
+    assert ours - set(PARTS) <= {"__all__", "__version__", "ALGORITHMS"}
     assert [other for other in ours - {part} if row(other) and row(other) >= row(part)] == []
 
 

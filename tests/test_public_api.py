@@ -34,7 +34,7 @@ def python_api():
     for name in rl_lightning.__all__:
         yield name
         public = getattr(rl_lightning, name)
-        if not (inspect.isclass(public) and issubclass(public, Exception)):
+        if name != "Tensors" and not (inspect.isclass(public) and issubclass(public, Exception)):
             yield from arguments(name, public)
 
 

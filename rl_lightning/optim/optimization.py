@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from rl_lightning import checks
 from rl_lightning.errors import ConfigError
 from rl_lightning.optim.compiling import has_compiler
-from rl_lightning.optim.update import Update
+from rl_lightning.optim.update import Loss, Update
 
 if TYPE_CHECKING:
     from rl_lightning.algorithms.base import Algorithm
@@ -51,8 +51,9 @@ class Optimization:
         model, losses, auto = self._model, self._model.losses(), self._model.compile_update == "auto"
         if len(self._optimizers) != len(losses):
             raise ConfigError(f"There are {len(self._optimizers)} optimisers for {list(losses)}. Give each loss one.")
+        settings = model.max_grad_norm, self._compiled, auto, self._hooks, model if auto else None
         model.updates = {
-            name: Update(name, loss, optimizer, None, self._compiled, auto, self._hooks, model if auto else None)
+            name: Update(name, _latest(model, loss), optimizer, *settings)
             for (name, loss), optimizer in zip(losses.items(), self._optimizers, strict=True)
         }
 
@@ -89,6 +90,12 @@ class Optimization:
             group["lr"] = group["scheduled_lr"] = group["initial_lr"] * share
         for update in model.updates.values():
             update.clip_to(model.max_grad_norm)
+
+
+def _latest(model: "Algorithm", loss: Loss) -> Loss:
+    """A method is looked up at each call, since a hook may replace it."""
+    name = getattr(loss, "__name__", "")
+    return (lambda batch: getattr(model, name)(batch)) if getattr(model, name, None) == loss else loss
 
 
 def _with_rate(group: dict[str, Any], lr: float) -> dict[str, Any]:

@@ -315,6 +315,16 @@ def test_weights_can_be_frozen_until_the_first_round(hook):
     assert (same_weights(before.actor, after.actor), same_weights(before.critic, after.critic)) == (True, False)
 
 
+def test_a_loss_that_is_replaced_takes_effect():
+    def flatten(trainer, model):
+        usual = model.loss
+        model.loss = lambda batch: (0 * usual(batch)[0], usual(batch)[1])
+
+    model = train(small("ppo"), at(16, flatten)).lightning_module
+    assert not any(weight.grad is not None and weight.grad.any() for weight in model.parameters())
+    assert model.trainer.callback_metrics["loss/total"] == 0
+
+
 def test_a_new_logging_interval_takes_effect():
     trainer = quiet_trainer(logger=L.pytorch.loggers.CSVLogger("logs"), log_every_n_steps=1000)
     trainer.callbacks.append(at(32, lambda trainer, _: setattr(trainer, "log_every_n_steps", 16)))
