@@ -36,7 +36,7 @@ def schema_of(parser: ArgumentParser) -> Schema:
 
 def defaults_of(parser: ArgumentParser) -> dict[str, Any]:
     """With those of `set_defaults`, of default config files and of the environment."""
-    return yaml.safe_load(parser.dump(parser._parse_defaults_and_environ(), skip_validation=True, skip_none=False))
+    return yaml.safe_load(parser.dump(parser._parse_defaults_and_environ(), skip_validation=True, skip_unset=False))
 
 
 def link_targets(parser: ArgumentParser) -> set[str]:

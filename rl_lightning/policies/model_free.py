@@ -67,7 +67,9 @@ class RecurrentAgentsPolicy(Policy):
 def epsilon_greedy(values: Tensor, mask: Tensor | None, epsilon: Tensor | None) -> Tensor:
     """The best legal action [..., 1] for values [..., actions], or with probability `epsilon` a random legal one."""
     if epsilon is not None:
-        values = torch.where(torch.rand_like(values[..., :1]) < epsilon, torch.rand_like(values), values)
+        # One draw for the coin and the choice, since a draw costs as much as a layer.
+        noise = torch.rand_like(torch.cat([values[..., :1], values], -1))
+        values = torch.where(noise[..., :1] < epsilon, noise[..., 1:], values)
     return masked(values, mask).argmax(-1, keepdim=True).to(values.dtype)
 
 

@@ -143,10 +143,10 @@ class RunCoordinator(Callback):
 
     def rounds(self, model: Any, first: Round, alone: bool) -> Iterator[Round]:
         """The rounds of one `training_step`, which learns from each. Short ones share it, unless anyone could tell."""
+        self._guard.check()
+        self._optimization.check_weights()
+        self._optimization.follow(self._lr_share)
         for round in [first] if alone or self._is_watched else model.trainer.train_dataloader.starting_with(first):
-            self._guard.check()
-            self._optimization.check_weights()
-            self._optimization.follow(self._lr_share)
             model.steps = round.end
             yield round
             for update in model.updates.values():

@@ -59,7 +59,9 @@ class Guard:
         modules = list(module.modules())
         # Helpers such as distributions are made on the way, so any of them may be in use.
         kinds = {*map(type, modules), *(kind for kind in _REGISTRY if not issubclass(kind, nn.Module))}
-        classes = {owner for kind in kinds for owner in kind.__mro__[:-1]}
+        # No loss calls what an algorithm inherits from Lightning, which is most of its methods.
+        bases = {owner for kind in kinds for owner in kind.__mro__[:-1]}
+        classes = {owner for owner in bases if not owner.__module__.startswith("lightning.")}
         self._hooks = [*_GLOBAL_HOOKS, *(getattr(each, kind) for each in modules for kind in _HOOKS)]
         self._tensors, self._attributes = [*module.parameters(), *module.buffers()], list(map(vars, modules))
         layers = [each._modules for each in modules if each._modules]

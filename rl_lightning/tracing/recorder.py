@@ -21,8 +21,8 @@ Arrays = dict[str, np.ndarray]
 # Beyond these, torch's threads and fused kernels gain more than its overhead costs.
 MAX_ELEMENTS, MAX_ELEMENTS_ON_ONE_THREAD = 2**16, 2**18
 MAX_OPERATIONS = 1000
-# BLAS multiplies matrices of this size on the calling thread.
-_NEVER_THREADED = 64 * 64
+# BLAS multiplies matrices and vectors of these sizes on the calling thread.
+_SMALL_MATRIX, _SMALL_VECTOR = 64 * 64, 10_000
 
 
 class _UntranslatableError(Exception):
@@ -116,7 +116,8 @@ class _Recorder(TorchDispatchMode):
                 raise _UntranslatableError(f"a result of {name} that is not torch's")
         except (ArithmeticError, IndexError, TypeError, ValueError) as error:
             raise _UntranslatableError(f"{name} with these arguments") from error
-        self._may_thread |= any(getattr(each, "size", 0) > _NEVER_THREADED for each in (*arrays, wanted))
+        shapes = [each.shape for each in (*arrays, wanted) if isinstance(each, np.ndarray)]
+        self._may_thread |= any(np.prod(each) > (_SMALL_MATRIX if each[1:] else _SMALL_VECTOR) for each in shapes)
         args, kwargs = operations.bind(schema, args, kwargs)
         arguments = [*map(self._name, args), *(f"{key}={self._name(value)}" for key, value in kwargs.items())]
         call, sources = f"{self._constant(function)}({', '.join(arguments)})", self._sources(args)
