@@ -78,6 +78,7 @@ class Algorithm(LightningModule, ABC):
         steps: The steps that the model's run has taken.
         episodes: A row for each episode of the latest validation or test.
         is_blank: The weights come from no checkpoint and no earlier run.
+        origin: Where the weights came from, if not from this run alone.
         trained_on: The episodes of each set of demonstrations that the weights have seen.
         bound_arguments: Those that give the weights their meaning without changing their shapes.
         live_arguments: Those whose attribute may be set during a fit. A change to any other is refused.
@@ -121,6 +122,7 @@ class Algorithm(LightningModule, ABC):
         self.episodes: list[Episode] = []
         self.held_out: list[Episode] = []
         self.is_blank = True
+        self.origin: dict[str, Any] = {}
         self.trained_on: dict[str, list[int]] = {}
 
     # What an algorithm writes.

@@ -25,6 +25,7 @@ class Envs(ABC):
     """Several copies of an env. Observations come as columns, with `action_mask` if the env has masks.
 
     Attributes:
+        identity: What `describe_env` says of the first env.
         restarts_on_step: An env whose episode ended spends its next `step` on starting a new one, and
             `restart` is not used.
         takes_one_seed: `reset` uses the first seed alone, for all the envs.
@@ -32,6 +33,7 @@ class Envs(ABC):
 
     num_envs: int
     spaces: Spaces
+    identity: dict[str, Any]
     restarts_on_step = False
     takes_one_seed = False
 

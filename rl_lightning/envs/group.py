@@ -13,6 +13,7 @@ import gymnasium as gym
 import numpy as np
 
 from rl_lightning.envs.base import MASKS_COME_AND_GO, Envs, Step, blame, check_arrival, check_step, given_mask
+from rl_lightning.envs.identity import describe_env
 from rl_lightning.envs.journal import Journal, layers, owner
 from rl_lightning.envs.multi_agent import TeamEnv
 from rl_lightning.envs.observations import Columns
@@ -45,7 +46,7 @@ class EnvGroup(Envs):
         first = envs[0]
         team = next((layer.team for layer in layers(first) if isinstance(layer, TeamEnv)), None)
         self.spaces = Spaces.of_team(team) if team else Spaces.of(first.observation_space, first.action_space, drop)
-        self._first_index = first_index
+        self.identity, self._first_index = describe_env(first), first_index
         self._journals = [Journal(env, replay, partial(assign, env)) for env in envs]
         self._mask_methods = [None if team else _mask_method(env) for env in envs]
         self._masked: bool | None = None if self.spaces.action.sizes else False

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rl_lightning.envs.base import MASKS_COME_AND_GO, Envs, Step, blame, check_arrival, check_step, given_mask
+from rl_lightning.envs.identity import describe_env
 from rl_lightning.envs.journal import Journal, owner
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.spaces import Spaces
@@ -43,7 +44,7 @@ class NativeEnvs(Envs):
     takes_one_seed = True
 
     def __init__(self, env: VectorEnv, drop: Sequence[str] = (), replay: bool = False) -> None:
-        self.env = env
+        self.env, self.identity = env, describe_env(env)
         self.num_envs = env.num_envs
         self.spaces = Spaces.of(env.single_observation_space, env.single_action_space, drop)
         # Gymnasium's vector envs write their mode into metadata that every env of the class shares.

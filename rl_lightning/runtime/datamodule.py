@@ -245,6 +245,12 @@ class EnvDataModule(LightningDataModule):
         return self._train_envs
 
     @property
+    def identities(self) -> dict[str, dict[str, Any]]:
+        """What the `train` and the `eval` envs are, as far as they are open."""
+        opened = {"train": self._train_envs, "eval": self._eval_envs}
+        return {role: envs.identity for role, envs in opened.items() if envs}
+
+    @property
     def training_episodes(self) -> TrainingEpisodes | None:
         return self._feed.collector.episodes if isinstance(self._feed, CollectingFeed) else None
 

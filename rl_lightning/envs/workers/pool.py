@@ -65,7 +65,7 @@ class WorkerPool(Envs):
             for place, (start, stop) in enumerate(pairwise(bounds)):
                 self._crew.hire(range(start, stop), environment(visible_devices[place] if visible_devices else None))
             made = self._ask({each: ("make", handover, each.share, drop, replay) for each in self._workers})
-            self.spaces = made[0]
+            self.spaces, self.identity = made[0]
             self._board = Board(self._crew.board_file.fileno(), self.spaces, num_envs)
             self._ask_all("attach", self.spaces, num_envs)
         except BaseException:

@@ -68,7 +68,7 @@ class Server:
         self._envs: list[gym.Env] = []
         self._infos: Sequence[Any] = ()
 
-    def make(self, handover: Handover, share: range, drop: Sequence[str], replay: bool) -> Spaces:
+    def make(self, handover: Handover, share: range, drop: Sequence[str], replay: bool) -> tuple[Spaces, Any]:
         recipe = handover.accept(share.start)
         for index in share:
             self._progress.enter(index)
@@ -85,7 +85,7 @@ class Server:
         self._group = _WorkerGroup(self._envs, drop, replay, share.start)
         self._group.track(self._progress)
         self._rows = slice(share.start, share.stop)
-        return self._group.spaces
+        return self._group.spaces, self._group.identity
 
     def attach(self, spaces: Spaces, num_envs: int) -> None:
         # Env 0's spaces hold for all, as they do in one group.
