@@ -43,6 +43,14 @@ class RankError(RLLightningError, RuntimeError):
     """Another rank of a data-parallel run failed, died or cannot be reached."""
 
 
+class Stopped(SystemExit):
+    """A signal ended the run."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+        self.number = number
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Return " Did you mean 'x'?" for the nearest known name, or "" when none is near."""
     spellings = {candidate.lower(): candidate for candidate in known}

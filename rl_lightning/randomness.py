@@ -37,23 +37,27 @@ def seed_globals(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def global_state(device: torch.device) -> dict[str, Any]:
-    state = {
-        "python": random.getstate(),
-        "numpy": pack(np.random.get_state()),
-        "cpu": torch.get_rng_state(),
-    }
+def torch_state(device: torch.device) -> dict[str, Any]:
+    state = {"cpu": torch.get_rng_state()}
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
 
 
-def restore_global_state(state: dict[str, Any], device: torch.device) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(unpack(state["numpy"]))
+def restore_torch_state(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["cpu"].clone())
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type].clone(), device)
+
+
+def global_state(device: torch.device) -> dict[str, Any]:
+    return {"python": random.getstate(), "numpy": pack(np.random.get_state()), **torch_state(device)}
+
+
+def restore_global_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(unpack(state["numpy"]))
+    restore_torch_state(state, device)
 
 
 @contextmanager

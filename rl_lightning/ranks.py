@@ -1,12 +1,16 @@
 """What the ranks of a data-parallel run tell each other. With one rank, each is the identity."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+
+from rl_lightning.errors import RankError, Stopped
 
 
 def world_size() -> int:
@@ -30,6 +34,34 @@ def gather(value: Any) -> list[Any]:
     values = [None] * world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """If the block fails on any rank, it fails on all, which can then still save. It must hold no collective."""
+    failure: BaseException | None = None
+    try:
+        yield
+    except (Exception, Stopped) as error:
+        failure = error
+    if failure is not None or world_size() > 1:
+        _agree_on(failure)
+
+
+def _agree_on(failure: BaseException | None) -> None:
+    if total(failure is not None):
+        # None for a rank that is well, the number of a signal, and 0 for an error.
+        codes = gather(failure.number if isinstance(failure, Stopped) else None if failure is None else 0)
+        if 0 not in codes:
+            failure = Stopped(max(filter(None, codes)))
+        elif failure is None or isinstance(failure, Stopped):
+            failure = RankError(f"Rank {codes.index(0)} failed.")
+        failure.is_on_every_rank = True  # type: ignore[attr-defined]
+        raise failure
+
+
+def failed_together(error: BaseException) -> bool:
+    return getattr(error, "is_on_every_rank", False)
 
 
 def gather_on_first(value: Any) -> list[Any]:

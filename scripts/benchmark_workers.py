@@ -54,7 +54,7 @@ class HeavyEnv(gym.Env):
 def ours(stack: ExitStack, work: int, num_workers: int) -> Collect:
     import torch
 
-    from rl_lightning.data.collector import Collector
+    from rl_lightning.data.training_collector import TrainingCollector
     from rl_lightning.envs.making import EnvRecipe, start_envs
     from rl_lightning.envs.workers import WorkerPool
     from rl_lightning.networks.actor_critic import ActorCritic
@@ -63,8 +63,8 @@ def ours(stack: ExitStack, work: int, num_workers: int) -> Collect:
     torch.set_num_threads(1)
     recipe = EnvRecipe(HeavyEnv, {"work": work})
     start = partial(WorkerPool, num_workers=num_workers) if num_workers else start_envs
-    envs = stack.enter_context(closing(start(recipe, NUM_ENVS, replay=True)))
-    collector = Collector(envs, lambda env, episode: episode * NUM_ENVS + env)
+    envs = stack.enter_context(closing(start(recipe, NUM_ENVS)))
+    collector = TrainingCollector(envs, lambda env, episode: episode * NUM_ENVS + env, replay=True)
     network = ActorCritic(envs.spaces, share_encoder=False, hidden_sizes=(64, 64), head_sizes=(), activation="tanh")
     collector.attach(ActorCriticPolicy(envs.spaces, network))
     collector.reset()

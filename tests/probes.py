@@ -233,3 +233,21 @@ def small_hunt():
 def in_turn(*envs):
     """An env callable that returns the given envs, one a call."""
     return iter(envs).__next__
+
+
+class Flaky(Constant):
+    def step(self, action):
+        if self.np_random.random() < 0.02:
+            raise RuntimeError("diverged")
+        return super().step(action)
+
+
+class Ramp(Constant):
+    """Observes 0, 10, 20, 30, 40 and 50, and earns 5."""
+
+    def reset(self, **arguments):
+        return 0 * super().reset(**arguments)[0], {}
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return 10 * self.time * observation, *rest

@@ -1,15 +1,13 @@
 """Steps a policy through envs, and writes down what happened as rows."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from rl_lightning.data.episodes import TrainingEpisodes
 from rl_lightning.envs.base import Envs, Step
 from rl_lightning.envs.observations import Columns
-from rl_lightning.plain import pack, unpack
+from rl_lightning.envs.statistics import Statistics, note_raw_rewards, raw_reward, write_statistics
 from rl_lightning.policies.actor import Actor
 from rl_lightning.policies.base import Policy
 
@@ -45,10 +43,16 @@ class Collector:
         # Envs that spend their next step on restarting, which makes no row.
         self._restarting = np.zeros(envs.num_envs, bool)
         self._recorded: Sequence[str] = ()
+        self._scales_rewards = any(envs.ask_all(note_raw_rewards))
 
     def attach(self, policy: Policy, recorded: Sequence[str] = ()) -> None:
         """Act with `policy`, and write the `recorded` parts of its memory into every row."""
-        self.actor, self._recorded = Actor(policy, self.envs.num_envs), recorded
+        self.policy, self.actor, self._recorded = policy, Actor(policy, self.envs.num_envs), recorded
+        if statistics := policy.env_setup.statistics:
+            self._take_statistics(statistics)
+
+    def _take_statistics(self, statistics: Statistics) -> None:
+        self.envs.ask_all(write_statistics, statistics, True)
 
     def reset(self) -> None:
         """Start a new episode in every env."""
@@ -70,32 +74,41 @@ class Collector:
         self.observation, self._first = step.observation, self._restarting
         return actions, step
 
+    def reported_reward(self, step: Step) -> np.ndarray:
+        """[env], as it was before any wrapper normalised it."""
+        if not self._scales_rewards:
+            return step.reward
+        return np.array([raw_reward(step.infos[index], reward) for index, reward in enumerate(step.reward)])
+
     def collect(self, steps: int, random: bool = False, deterministic: bool = False) -> Columns:
         """Take `steps` steps in every env, restarting episodes as they end. Returns the rows in time order."""
-        tables = []
+        tables: list[Columns] = []
         with self.actor:
             for begun in range(1, steps + 1):
                 self.steps_begun = begun
-                row, valid = self._situation(), ~self._restarting
-                row["action"], step = self.step(deterministic, random)
-                row["reward"] = step.reward.astype(np.float32)
-                row["terminated"], row["truncated"], row["valid"] = step.terminated, step.truncated, valid
-                tables.append(select(row, valid) if self.envs.restarts_on_step else row)
-                over = step.terminated | step.truncated
-                self.episodes.add(step, valid, over)
-                if self.envs.restarts_on_step:
-                    self._restarting = over
-                if np.count_nonzero(over):
-                    tables.append(select(self.current_rows(), over))
-                    if not self.envs.restarts_on_step:
-                        self._restart(over)
+                self._restart(self._take_step(tables, random, deterministic), tables)
         return concatenate(tables)
 
-    def _restart(self, over: np.ndarray) -> None:
-        indices = np.flatnonzero(over).tolist()
-        for name, column in self.envs.restart(indices, self._next_seeds(indices)).items():
-            self.observation[name][indices] = column
-        self._first = over
+    def _take_step(self, tables: list[Columns], random: bool, deterministic: bool) -> np.ndarray:
+        """Adds the step's rows, and returns whose episode is over."""
+        row, valid = self._situation(), ~self._restarting
+        row["action"], step = self.step(deterministic, random)
+        row["reward"] = step.reward.astype(np.float32)
+        row["terminated"], row["truncated"], row["valid"] = step.terminated, step.truncated, valid
+        tables.append(select(row, valid) if self.envs.restarts_on_step else row)
+        over = step.terminated | step.truncated
+        self.episodes.add(step, self.reported_reward(step), valid, over)
+        return over
+
+    def _restart(self, over: np.ndarray, tables: list[Columns]) -> None:
+        if self.envs.restarts_on_step:
+            self._restarting = over
+        if np.count_nonzero(over):
+            tables.append(select(self.current_rows(), over))
+            if not self.envs.restarts_on_step:
+                indices, self._first = np.flatnonzero(over).tolist(), over
+                for name, column in self.envs.restart(indices, self._next_seeds(indices)).items():
+                    self.observation[name][indices] = column
 
     def _situation(self) -> Columns:
         recorded = {name: self.actor.memory[name].cpu().numpy() for name in self._recorded}
@@ -112,45 +125,3 @@ class Collector:
             "reward": np.zeros(count, np.float32),
             **dict.fromkeys(("terminated", "truncated", "valid"), np.zeros(count, bool)),
         }
-
-    def state_dict(self) -> dict[str, Any]:
-        own = {
-            "situation": self._situation(),
-            "restarting": self._restarting,
-            "started": self._started,
-            "memory": self.actor.memory,
-            "episodes": self.episodes.state_dict(),
-        }
-        return {"own": pack(own), "envs": self.envs.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> Columns | None:
-        """Bring the envs back mid-episode. If that fails, start anew and return the cut episodes' final rows."""
-        own, count = unpack(state["own"]), self.envs.num_envs
-        situation = own["situation"]
-        same_envs = len(own["started"]) == count
-        self._started = own["started"] if same_envs else [max(own["started"])] * count
-        self.episodes.load_state_dict(own["episodes"])
-        journals = [journal for journal in state["envs"] if journal is not None]
-        observation, replayed = self.envs.restore([journals[i % len(journals)] for i in range(count)])
-        if same_envs and replayed.all() and all(_agree(observation[n], situation[n]) for n in observation):
-            self.observation = {name: situation[name] for name in observation}
-            self._first, self._restarting, self.actor.memory = situation["first"], own["restarting"], own["memory"]
-            return None
-        if not same_envs:
-            cause = "num_envs changed"
-        elif replayed.all():
-            cause = "replaying their seeds and actions led to other observations"
-        else:
-            cause = "replay_on_resume is off, or an episode is too long or does not replay"
-        warnings.warn(
-            f"The envs cannot be restored mid-episode: {cause}. Their open episodes are closed as truncated, "
-            "so the run continues, but not exactly as it would have.",
-            stacklevel=1,
-        )
-        self.reset()
-        return select(self._without_action(situation), ~situation["first"] & ~own["restarting"])
-
-
-def _agree(replayed: np.ndarray, saved: np.ndarray) -> bool:
-    # Some simulators replay to within their last bits only.
-    return bool(np.allclose(replayed, saved, rtol=1e-6, atol=1e-9))

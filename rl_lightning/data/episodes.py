@@ -15,8 +15,9 @@ from rl_lightning.errors import ConfigError
 REDUCTIONS: dict[str, Callable[[list[float]], float]] = {
     "sum": sum,
     "mean": fmean,
-    "min": min,
-    "max": max,
+    # Python's own would pass over a NaN.
+    "min": np.min,
+    "max": np.max,
     "last": lambda values: values[-1],
 }
 _SUCCESS_KEYS = ("is_success", "success")
@@ -82,8 +83,8 @@ class TrainingEpisodes:
     def recent_return(self) -> float | None:
         return fmean(self._recent) if self._recent else None
 
-    def add(self, step: Step, valid: np.ndarray, over: np.ndarray) -> None:
-        self._returns += step.reward
+    def add(self, step: Step, reward: np.ndarray, valid: np.ndarray, over: np.ndarray) -> None:
+        self._returns += reward * valid
         self._lengths += valid
         for index in over.nonzero()[0].tolist():
             figures = float(self._returns[index]), int(self._lengths[index]), _success(step.infos[index])
@@ -105,10 +106,10 @@ class TrainingEpisodes:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "returns": self._returns,
-            "lengths": self._lengths,
-            "recent": self._recent,
-            "unlogged": self._unlogged,
+            "returns": self._returns.copy(),
+            "lengths": self._lengths.copy(),
+            "recent": self._recent.copy(),
+            "unlogged": {name: list(tally) for name, tally in self._unlogged.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -39,6 +39,7 @@ class Evaluation:
     max_steps: int
     deterministic: bool
     info_metrics: Mapping[str, str]
+    heed_signals: Callable[[], None]
 
     def __len__(self) -> int:
         return math.ceil(self.episodes / (self.envs.num_envs * ranks.world_size()))
@@ -48,8 +49,8 @@ class Evaluation:
         for batch in range(len(self)):
             start = (batch * ranks.world_size() + self.rank) * self.envs.num_envs
             try:
-                with randomness.forked(self.policy.like.device):
-                    episodes = self._play(start) if start < self.episodes else []
+                with ranks.together(), randomness.forked(self.policy.like.device):
+                    episodes = self._play(start, self.heed_signals) if start < self.episodes else []
             except (EnvError, NonFiniteError) as error:
                 error.args = (f"{error} (in a {self.stage} episode).",)
                 raise
@@ -66,7 +67,7 @@ class Evaluation:
         self._unreported = set()
         self._play(0, look)
 
-    def _play(self, start: int, look: Callable[[], None] = lambda: None) -> list[Episode]:
+    def _play(self, start: int, look: Callable[[], None]) -> list[Episode]:
         numbers = range(start, start + self.envs.num_envs)
         seeds = [randomness.episode_seed(self.seed, self.stage, number) for number in numbers]
         if self.envs.takes_one_seed:
@@ -82,19 +83,21 @@ class Evaluation:
             for _ in range(self.max_steps):
                 _, step = collector.step(self.deterministic, active=active)
                 look()
+                reward = collector.reported_reward(step)
                 for index in active.nonzero()[0].tolist():
-                    figures[index].add(float(step.reward[index]), step.infos[index])
+                    figures[index].add(float(reward[index]), step.infos[index])
                 active &= ~(step.terminated | step.truncated)
                 if not active.any():
                     break
             else:
                 warnings.warn(
-                    f"A {self.stage} episode was cut at eval_max_steps={self.max_steps:,}. Give the env a time "
-                    "limit, or raise eval_max_steps.",
+                    f"A {self.stage} episode was cut at eval_max_steps={self.max_steps:,}. It is marked as "
+                    "`cut`, and scores only that part. Give the env a time limit, or raise eval_max_steps.",
                     stacklevel=1,
                 )
         self._unreported.difference_update(*(each.reported for each in figures))
-        return [{"episode": start + i, "seed": seeds[i], **each.summary()} for i, each in enumerate(figures)]
+        rows = [each.summary() | ({"cut": 1.0} if active[index] else {}) for index, each in enumerate(figures)]
+        return [{"episode": start + index, "seed": seeds[index], **row} for index, row in enumerate(rows)]
 
 
 @dataclass
@@ -112,9 +115,11 @@ class Joined:
 
 def summarize(episodes: list[Episode]) -> dict[str, float]:
     """Each figure's mean over the episodes that have it. An episode that never reported success failed."""
-    metrics: dict[str, MeanMetric] = {}
+    means = {}
     for name in dict.fromkeys(name for episode in episodes for name in episode if name not in _LABELS):
-        values = [episode.get(name, 0.0 if name == "success" else math.nan) for episode in episodes]
-        metrics[name] = MeanMetric(nan_strategy="ignore", sync_on_compute=False).set_dtype(torch.float64)  # type: ignore[assignment]
-        metrics[name].update(torch.tensor(values, dtype=torch.float64))
-    return {name: metric.compute().item() for name, metric in metrics.items()}
+        values = [episode.get(name, 0.0) for episode in episodes if name in episode or name in ("success", "cut")]
+        metric = MeanMetric(nan_strategy="disable", sync_on_compute=False).set_dtype(torch.float64)
+        means[name] = metric(torch.tensor(values, dtype=torch.float64)).item()
+        if odd := [each for each in episodes if not math.isfinite(each.get(name, 0))]:
+            warnings.warn(f"{name} is {odd[0][name]} in episode {odd[0]['episode']}, and so in the mean.", stacklevel=1)
+    return means

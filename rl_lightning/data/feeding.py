@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from rl_lightning import randomness
 from rl_lightning.data.buffers import ReplayBuffer
-from rl_lightning.data.collector import Collector
 from rl_lightning.data.demonstrations.feeds import MixedFeed, OfflineFeed
 from rl_lightning.data.demonstrations.source import Demonstrations
 from rl_lightning.data.feeds import Feed, ReplayFeed, RolloutFeed
 from rl_lightning.data.layout import Experience, Imitation, Replay, Rollouts
+from rl_lightning.data.training_collector import TrainingCollector
 from rl_lightning.errors import ConfigError
 from rl_lightning.policies.base import Policy
 from rl_lightning.policies.normalizers import RewardNormalizer
@@ -39,7 +39,7 @@ class FeedFactory:
         policy: Policy,
         experience: Experience,
         gamma: float,
-        collector: Collector | None,
+        collector: TrainingCollector | None,
         earlier: Feed | None,
         seed: int,
         rank: int,

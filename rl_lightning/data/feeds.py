@@ -11,8 +11,9 @@ import torch
 
 from rl_lightning import ranks
 from rl_lightning.data.buffers import PrioritizedReplayBuffer, ReplayBuffer
-from rl_lightning.data.collector import Collector, concatenate, select
+from rl_lightning.data.collector import concatenate, select
 from rl_lightning.data.layout import Replay, Rollouts, is_observation
+from rl_lightning.data.training_collector import TrainingCollector
 from rl_lightning.envs.observations import Columns
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
@@ -75,7 +76,7 @@ class CollectingFeed(Feed):
 
     steps_per_env: int
 
-    def __init__(self, collector: Collector, *args: Any) -> None:
+    def __init__(self, collector: TrainingCollector, *args: Any) -> None:
         super().__init__(*args)
         self.collector = collector
 

@@ -136,9 +136,6 @@ class ActionCodec:
             raise EnvError(f"the action mask has {len(flat)} entries, but {self.space} has {self.mask_size} choices")
         return flat != 0
 
-    def is_legal(self, action: np.ndarray, mask: np.ndarray) -> bool:
-        return bool(mask[self._mask_starts + action[: len(self.sizes)].astype(np.int64)].all())
-
     def is_stuck(self, masks: np.ndarray) -> np.ndarray:
         """For masks [batch, mask_size], whether each variable has no legal choice: [batch, variables]."""
         return ~np.logical_or.reduceat(masks, self._mask_starts, axis=1)

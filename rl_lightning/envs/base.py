@@ -1,14 +1,17 @@
 """The one way in which the collector drives environments, wherever they run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl_lightning.envs.observations import Columns, check_finite
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.errors import EnvError, RLLightningError
+from rl_lightning.errors import EnvError, NonFiniteError, RLLightningError, Stopped
+
+# Its square must fit into a float32.
+MAX_REWARD = 1e18
 
 
 class Step(NamedTuple):
@@ -50,20 +53,22 @@ class Envs(ABC):
         """Start new episodes in the envs that just ended theirs, and return their observations alone."""
 
     @abstractmethod
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method of every env. An attribute that is no method is returned."""
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[bool, list[Any]]:
+        """Call a method of every env, or read an attribute. Returns whether it was a method, and each env's result."""
 
     @abstractmethod
-    def set_attr(self, name: str, value: Any) -> None:
-        """Set an existing attribute of every env."""
+    def apply(self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
+        """`function(env, *its arguments)` for the envs with these indices, in order. A vector env is env 0."""
 
-    @abstractmethod
-    def state_dict(self) -> list[Any]:
-        """Per env, the plain data from which `restore` brings it back."""
+    def ask(self, function: Callable[[Any], Any]) -> Any:
+        return self.apply(function, {0: ()})[0]
 
-    @abstractmethod
-    def restore(self, states: Sequence[Any]) -> tuple[Columns, np.ndarray]:
-        """Return the observations that the envs are brought back to, and which of them could be [env]."""
+    def ask_all(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        return self.apply(function, dict.fromkeys(range(1 if self.takes_one_seed else self.num_envs), arguments))
+
+    def revive(self) -> bool:
+        """Make the envs anew if any has been lost, and say so."""
+        return False
 
     @abstractmethod
     def close(self) -> None: ...
@@ -83,12 +88,23 @@ def check_arrival(spaces: Spaces, columns: Columns, over: np.ndarray | None, fir
 
 
 def check_step(spaces: Spaces, step: Step, over: np.ndarray, first_index: int = 0) -> None:
-    check_finite("reward", step.reward, first_index)
+    # Counting skips the Python that NumPy wraps around `all`.
+    if np.count_nonzero(is_sound := np.abs(step.reward) <= MAX_REWARD) < len(is_sound):
+        check_finite("reward", step.reward, first_index)
+        env = int(is_sound.argmin())
+        raise NonFiniteError(
+            f"Env {first_index + env}: reward is {step.reward[env]:g}, which would overflow a loss. Keep rewards "
+            f"within ±{MAX_REWARD:g}"
+        )
     check_arrival(spaces, step.observation, over, first_index)
 
 
-def blame(subject: str, error: Exception) -> EnvError:
+def blame(subject: str, error: BaseException) -> BaseException:
     """An error that names the env. Only a user's own exception is kept as its cause."""
+    if isinstance(error, Stopped):
+        return error
+    if isinstance(error, SystemExit):
+        return EnvError(f"{subject} called sys.exit({error.code!r}) before the run was over")
     if isinstance(error, RLLightningError):
         blamed = EnvError(f"{subject}: {error}")
         blamed.__suppress_context__ = True

@@ -4,26 +4,21 @@ Gymnasium's SyncVectorEnv would do, but it cannot leave a finished env idle, and
 first one's dtype, so that a 0 in env 0 turns a 0.7 in env 1 into 0.
 """
 
-import copy
-from collections.abc import Callable, Sequence
-from functools import partial
+import random
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from numpy.random import RandomState
 
 from rl_lightning.envs.base import MASKS_COME_AND_GO, Envs, Step, blame, check_arrival, check_step, given_mask
 from rl_lightning.envs.identity import describe_env
-from rl_lightning.envs.journal import Journal, layers, owner
+from rl_lightning.envs.layers import layers, owner
 from rl_lightning.envs.multi_agent import TeamEnv
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, EnvError
-
-
-def assign(env: gym.Env, name: str, value: Any) -> None:
-    # Each env gets its own list or array, as it would in a worker or after a resume.
-    setattr(owner(env, name), name, copy.deepcopy(value))
 
 
 class EnvGroup(Envs):
@@ -32,13 +27,10 @@ class EnvGroup(Envs):
     Args:
         envs: The environments, which the group closes.
         drop: Observation entries to leave out.
-        replay: Record open episodes, so that `restore` can play them again.
         first_index: The number by which errors call the first env.
     """
 
-    def __init__(
-        self, envs: Sequence[gym.Env], drop: Sequence[str] = (), replay: bool = False, first_index: int = 0
-    ) -> None:
+    def __init__(self, envs: Sequence[gym.Env], drop: Sequence[str] = (), first_index: int = 0) -> None:
         self.envs = list(envs)
         self.num_envs = len(envs)
         if len({id(env.unwrapped) for env in envs}) < len(envs):
@@ -47,7 +39,8 @@ class EnvGroup(Envs):
         team = next((layer.team for layer in layers(first) if isinstance(layer, TeamEnv)), None)
         self.spaces = Spaces.of_team(team) if team else Spaces.of(first.observation_space, first.action_space, drop)
         self.identity, self._first_index = describe_env(first), first_index
-        self._journals = [Journal(env, replay, partial(assign, env)) for env in envs]
+        # Those whose reset has drawn from the global generators, or has not been seen yet.
+        self._careless = set(range(len(envs)))
         self._mask_methods = [None if team else _mask_method(env) for env in envs]
         self._masked: bool | None = None if self.spaces.action.sizes else False
 
@@ -68,13 +61,12 @@ class EnvGroup(Envs):
         decoded = self.spaces.action.decode(actions)
         for index in range(count) if active is None else np.flatnonzero(active).tolist():
             try:
-                self._journals[index].record(actions[index])
                 observation, earned, ended, cut, infos[index] = self.envs[index].step(decoded[index])
                 if not (type(earned) is float and type(ended) is type(cut) is bool):
                     earned, ended, cut = _scalar(earned), _scalar(ended), _scalar(cut)
                 reward[index], terminated[index], truncated[index] = earned, ended, cut
                 self._write(columns, index, observation, infos[index], over=ended or cut)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise blame(f"Env {self._first_index + index}", error)  # noqa: B904
         over = terminated | truncated
         check_step(self.spaces, step, over if active is None else over | ~active, self._first_index)
@@ -88,13 +80,26 @@ class EnvGroup(Envs):
 
     def _reset_one(self, columns: Columns, index: int, seed: int) -> None:
         try:
-            self._journals[index].begin(seed)
-            result = self.envs[index].reset(seed=seed)
+            result = self._reset_apart(index, seed) if index in self._careless else self.envs[index].reset(seed=seed)
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                 raise EnvError("reset() must return (observation, info), as Gymnasium envs do")
-            self._write(columns, index, *result, over=False)
-        except Exception as error:
+            self._write(columns, index, result[0], result[1], over=False)
+        except (Exception, SystemExit) as error:
             raise blame(f"Env {self._first_index + index}", error)  # noqa: B904
+
+    def _reset_apart(self, index: int, seed: int) -> Any:
+        """What a reset draws from `random` or `np.random` follows from its seed too, so that it can be replayed."""
+        outer = random.getstate(), np.random.get_state()
+        try:
+            random.seed(seed)
+            np.random.seed(seed)
+            result = self.envs[index].reset(seed=seed)
+            if (random.random(), np.random.random()) == (random.Random(seed).random(), RandomState(seed).random()):
+                self._careless.discard(index)
+            return result
+        finally:
+            random.setstate(outer[0])
+            np.random.set_state(outer[1])
 
     def _write(self, columns: Columns, index: int, observation: Any, info: dict[str, Any], over: bool) -> None:
         self.spaces.observation.write(columns, index, observation)
@@ -111,43 +116,15 @@ class EnvGroup(Envs):
         elif not over and (self._masked or mask is not None):
             raise EnvError(MASKS_COME_AND_GO)
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[bool, list[Any]]:
         results = []
-        for env, journal in zip(self.envs, self._journals, strict=True):
-            result = getattr(owner(env, name), name)
-            if callable(result):
-                result = result(*args, **kwargs)
-                journal.note_call(name, result)
-            results.append(result)
-        return results
+        for env in self.envs:
+            found = getattr(owner(env, name), name)
+            results.append(found(*args, **kwargs) if callable(found) else found)
+        return callable(found), results
 
-    def set_attr(self, name: str, value: Any) -> None:
-        for journal in self._journals:
-            journal.set_attr(name, value)
-
-    def state_dict(self) -> list[Any]:
-        return [journal.state_dict() for journal in self._journals]
-
-    def restore(self, states: Sequence[Any]) -> tuple[Columns, np.ndarray]:
-        columns = self._allocate()
-        restored = [
-            self._journals[index].restore(
-                state,
-                (self.spaces.action.size,),
-                reset=partial(self._reset_one, columns, index),
-                step=partial(self._replay_one, columns, index),
-            )
-            for index, state in enumerate(states)
-        ]
-        return columns, np.array(restored)
-
-    def _replay_one(self, columns: Columns, index: int, action: np.ndarray) -> bool:
-        if "action_mask" in columns and not self.spaces.action.is_legal(action, columns["action_mask"][index]):
-            return False
-        step = self.step(np.tile(action, (self.num_envs, 1)), np.arange(self.num_envs) == index)
-        for name, column in columns.items():
-            column[index] = step.observation[name][index]
-        return not (step.terminated[index] or step.truncated[index])
+    def apply(self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
+        return [function(self.envs[index], *own) for index, own in arguments.items()]
 
     def close(self) -> None:
         for env in self.envs:

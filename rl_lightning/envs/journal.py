@@ -1,162 +1,236 @@
-"""Bringing an env back to the middle of an episode.
+"""Bringing envs back to the middle of their episodes.
 
-Pickling is silently wrong for MuJoCo, Box2D and Atari, and a pickle is not data. A journal instead holds what
-the env was told since its last reset, and tells a new env the same.
+Pickling is silently wrong for MuJoCo, Box2D and Atari, and a pickle is not data. A journal instead holds what each env
+was told since its last reset, and a checksum of what it answered. It tells a new env the same, for as long as the
+answers agree. It is kept beside the learner, so it outlives a worker.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from rl_lightning.errors import ConfigError, did_you_mean
-from rl_lightning.plain import snapshot, unpack, with_tensors
+from rl_lightning.envs.base import Envs
+from rl_lightning.envs.layers import assign, declared, has, layers
+from rl_lightning.envs.observations import Columns
+from rl_lightning.envs.statistics import normalizers
+from rl_lightning.envs.tape import Tape, checksums
+from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
+from rl_lightning.plain import snapshot, unpack, with_arrays, with_tensors
+
+# The `attributes` that callbacks have set, and the env's `own` state.
+Change = dict[str, Any]
 
 # An episode that never ends must not grow memory for ever.
 MAX_JOURNAL_STEPS = 100_000
 MAX_JOURNAL_BYTES = 32 * 2**20
+_BEFORE_RESET = -1
+_DIFFERS = "replaying their seeds and actions led to other observations or rewards"
 
 
-def layers(env: Any) -> list[Any]:
-    """The env's wrappers from the outside in, then the env itself."""
-    if env is env.unwrapped:
-        return [env]
-    # PettingZoo's converters keep what they wrap under another name.
-    inner = next((vars(env)[name] for name in ("env", "aec_env") if name in vars(env)), env.unwrapped)
-    return [env, *layers(inner)]
+def _stateful(env: Any) -> list[Any]:
+    own = [layer for layer in layers(env) if has(layer, "state_dict") and has(layer, "load_state_dict")]
+    return own + normalizers(env)
 
 
-def _has(layer: Any, name: str) -> bool:
-    """Unlike `hasattr`, not fooled by a wrapper that forwards reads but would keep what is set on it."""
-    return name in vars(layer) or hasattr(type(layer), name)
+def _read_state(env: Any) -> list[Any]:
+    states = [layer.state_dict() for layer in _stateful(env)]
+    try:
+        return snapshot(states)
+    except TypeError as error:
+        raise ConfigError(f"The env's state_dict() cannot be saved: {error}. Return plain data.") from None
 
 
-def owner(env: Any, name: str) -> Any:
-    """The outermost layer that has an attribute."""
-    for layer in layers(env):
-        if _has(layer, name) or (layer is env.unwrapped and hasattr(layer, name)):
-            return layer
-    known = {known for layer in layers(env) for known in dir(layer)}
-    raise ConfigError(f"The env has no attribute or method {name!r}.{did_you_mean(name, known)}")
+def _write_state(env: Any, change: Change) -> None:
+    for name, value in change["attributes"].items():
+        if not name.startswith("__"):
+            assign(env, name, unpack(value))
+    for layer, own in zip(_stateful(env), change["own"], strict=False):
+        layer.load_state_dict(unpack(own))
+
+
+@dataclass
+class _Episode:
+    """`start` is a place on the tape, and `changes` go by the number of steps before them."""
+
+    seed: int
+    start: int
+    changes: dict[int, Change] = field(default_factory=dict)
 
 
 class Journal:
-    """One env's open episode: its seed, its actions, and what callbacks did to the env.
+    """Every open episode. A vector env has one, which is all that followed its one seeded reset.
 
     Args:
-        env: A single env, or a native vector env, whose "episode" is everything since its one seeded reset.
-        replay: Whether actions may be sent to the env again.
-        assign: Sets an attribute of the env.
+        envs: What it is about.
+        replay: Whether actions may be sent to the envs again.
     """
 
-    def __init__(self, env: Any, replay: bool, assign: Callable[[str, Any], None]) -> None:
-        self._stateful = [
-            layer for layer in layers(env) if _has(layer, "state_dict") and _has(layer, "load_state_dict")
-        ]
-        self._replay = replay
-        self._assign = assign
+    def __init__(self, envs: Envs, replay: bool) -> None:
+        self._envs, self._units = envs, range(1 if envs.takes_one_seed else envs.num_envs)
+        self._refusal = "" if replay else "replay_on_resume is off"
+        if not envs.ask(declared).is_deterministic:
+            self._refusal = "their spec says that they are nondeterministic"
+        self._keeps_state = bool(envs.ask(_read_state))
+        self._width = envs.spaces.action.size * envs.num_envs // len(self._units)
+        self._longest = min(MAX_JOURNAL_STEPS, MAX_JOURNAL_BYTES // (4 * self._width))
         self._attributes: dict[str, Any] = {}
         self._unsaved: set[str] = set()
-        self._seed = 0
-        self._actions: list[bytes] | None = None
-        self._changes: dict[int, dict[str, Any]] = {}
+        self._tape, self._episodes = Tape(len(self._units), self._width), [_Episode(0, 0) for _ in self._units]
+        self.is_rewound = False
+        self.mark()
 
-    def begin(self, seed: int) -> None:
-        """Call before each reset."""
-        self._seed, self._actions, self._changes = seed, [] if self._replay else None, {}
-        if self._stateful or self._attributes:
-            self._note_change(self._attributes)
+    def begin(self, indices: Sequence[int], seeds: Sequence[int]) -> None:
+        """Call before a seeded reset."""
+        units = indices[: len(self._units)]
+        for unit, seed in zip(units, seeds, strict=False):
+            self._episodes[unit] = _Episode(seed, self._tape.length)
+        if self._keeps_state or self._attributes:
+            self._note(units, self._attributes, before_reset=True)
 
-    def record(self, action: np.ndarray) -> None:
-        if self._actions is not None:
-            self._actions.append(action.tobytes())
-            if len(self._actions) > MAX_JOURNAL_STEPS or len(self._actions) * action.nbytes > MAX_JOURNAL_BYTES:
-                self._actions, self._changes = None, {}
+    def record(self, observation: Columns, actions: np.ndarray, reward: np.ndarray) -> None:
+        """One step of every env, with the observations that it was taken from."""
+        if not self._refusal and self._tape.append(observation, actions, reward):
+            starts = [each.start for each in (*self._episodes, *self._mark[1]) if self._is_kept(each)]
+            self._tape.forget_before(min(starts, default=self._tape.length))
+
+    def _is_kept(self, episode: _Episode) -> bool:
+        return not self._refusal and self._tape.first <= episode.start >= self._tape.length - self._longest
+
+    def mark(self) -> None:
+        self._mark = self._tape.length, list(self._episodes)
+
+    def rewind(self) -> None:
+        """Go back to the mark. The envs themselves do not, so all that is left to do is to save."""
+        self._tape.length, self._episodes, self.is_rewound = *self._mark, True
 
     def set_attr(self, name: str, value: Any) -> None:
-        self._assign(name, value)
+        self._envs.apply(assign, dict.fromkeys(self._units, (name, value)))
         try:
             self._attributes[name] = snapshot(value)
         except TypeError:
             self._attributes.pop(name, None)
             self._unsaved.add(name)
-        self._note_change({name: self._attributes[name]} if name in self._attributes else {}, after_reset=True)
+        self._note(self._units, {name: self._attributes[name]} if name in self._attributes else {})
 
-    def note_call(self, name: str, result: Any) -> None:
-        """A method may have changed the env. It is not replayed: a checkpoint never chooses what to call."""
-        if self._stateful:
-            self._note_change({}, after_reset=True)
-        elif result is None:
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """A method may change the env. It is not replayed: a checkpoint never chooses what to call."""
+        was_method, results = self._envs.call(name, *args, **kwargs)
+        if was_method and self._keeps_state:
+            self._note(self._units, {})
+        elif was_method and results[0] is None:
             self._unsaved.add(f"{name}()")
+        return results
 
-    def _note_change(self, attributes: dict[str, Any], after_reset: bool = False) -> None:
-        if self._actions is not None:
-            moment = len(self._actions) if after_reset else -1
-            earlier = self._changes.get(moment, {}).get("attributes", {})
-            self._changes[moment] = {"attributes": earlier | attributes, "own": self._own_state()}
+    def _own_states(self, units: Iterable[int]) -> list[Any]:
+        requests = dict.fromkeys(units, ())
+        return self._envs.apply(_read_state, requests) if self._keeps_state else [[] for _ in requests]
 
-    def _own_state(self) -> list[Any]:
-        states = [layer.state_dict() for layer in self._stateful]
-        try:
-            return snapshot(states)
-        except TypeError as error:
-            raise ConfigError(f"the env's state_dict() cannot be saved: {error}. Return plain data") from None
+    def _note(self, units: Sequence[int], attributes: dict[str, Any], before_reset: bool = False) -> None:
+        for unit, own in zip(units, self._own_states(units), strict=True):
+            episode = self._episodes[unit]
+            if not self._is_kept(episode):
+                episode.changes.clear()
+            moment = _BEFORE_RESET if before_reset else self._tape.length - episode.start
+            earlier = episode.changes.get(moment, {}).get("attributes", {})
+            episode.changes[moment] = {"attributes": earlier | attributes, "own": own}
 
-    def state_dict(self) -> dict[str, Any]:
-        return with_tensors(self.snapshot())
+    def _last_noted(self) -> list[Change]:
+        latest: list[Any] = [each.changes[max(each.changes)]["own"] if each.changes else [] for each in self._episodes]
+        return [{"attributes": dict(self._attributes), "own": own, "is_old": True} for own in latest]
 
-    def snapshot(self) -> dict[str, Any]:
-        """The state with NumPy arrays in place of tensors. `restore` takes either."""
-        actions = None if self._actions is None else snapshot(np.frombuffer(b"".join(self._actions), np.float32))
-        return {
-            "seed": self._seed,
-            "actions": actions,
-            "changes": dict(self._changes),
-            "now": {"attributes": dict(self._attributes), "own": self._own_state()},
-            "unsaved": sorted(self._unsaved),
-        }
+    def revive(self) -> None:
+        """Replace envs whose worker was lost."""
+        if self._envs.revive():
+            self._change(dict(enumerate(self._last_noted())))
 
-    def restore(
-        self,
-        state: dict[str, Any],
-        action_shape: tuple[int, ...],
-        reset: Callable[[int], Any],
-        step: Callable[[np.ndarray], bool],
-    ) -> bool:
-        """Load the env's own state and replay its episode. Returns whether the whole episode was replayed.
+    def _change(self, changes: dict[int, Change | None]) -> None:
+        if requests := {unit: (change,) for unit, change in changes.items() if change}:
+            self._envs.apply(_write_state, requests)
 
-        `reset` and `step` must call `begin` and `record` as in training; `step` says whether it may go on.
-        """
-        if state["unsaved"]:
+    def state_dict(self) -> list[Any]:
+        nows = self._last_noted()
+        # A worker may have died since the last round.
+        with suppress(EnvError):
+            if not self.is_rewound:
+                nows = [{"attributes": dict(self._attributes), "own": own} for own in self._own_states(self._units)]
+        tracks, states = self._tape.read([each.start if self._is_kept(each) else None for each in self._episodes]), []
+        for episode, now, track in zip(self._episodes, nows, tracks, strict=True):
+            state = {"seed": episode.seed, "changes": dict(episode.changes), "now": now, "actions": None}
+            states.append(state | snapshot(track) | {"unsaved": sorted(self._unsaved)})
+        return with_tensors(states)
+
+    def restore(self, states: Sequence[Any], observation: Columns) -> str:
+        """Bring the envs back to `observation`. Otherwise give them their latest own state, and return the cause."""
+        states = [state for state in with_arrays(list(states)) if state is not None]
+        self._attributes, self._unsaved = dict(states[0]["now"]["attributes"]), set(states[0]["unsaved"])
+        if self._unsaved:
             warnings.warn(
-                f"What a callback did to the envs through {', '.join(state['unsaved'])} is not in the "
-                "checkpoint. Give the env state_dict() and load_state_dict() to keep it.",
+                f"What a callback did to the envs through {', '.join(sorted(self._unsaved))} is not in the checkpoint, "
+                "so the resume may not be exact. Give the env state_dict() and load_state_dict() to keep it.",
                 stacklevel=1,
             )
-        replayed = self._replay and state["actions"] is not None
-        if replayed:
-            self._apply(state["changes"].get(-1))
-            reset(state["seed"])
-            for moment, action in enumerate(unpack(state["actions"]).reshape(-1, *action_shape)):
-                self._apply(state["changes"].get(moment))
-                if not (replayed := step(action)):
-                    break
-        else:
-            self._actions = None
-        # Attributes come back as last set; the env may have moved them on since, as replay just did.
-        last_change = state["changes"].get(len(self._actions or ()), {"attributes": {}})
-        self._apply({**last_change, "own": state["now"]["own"]} if replayed else state["now"])
-        if replayed:
-            self._changes = dict(state["changes"])
-        return replayed
+        cause = self._refusal
+        if len(states) != len(self._units) or len(observation["first"]) != self._envs.num_envs:
+            cause = "num_envs changed"
+        elif not cause and any(state["actions"] is None for state in states):
+            cause = "replay_on_resume is off in the saved run, or an episode is too long to keep"
+        if cause := cause or self._replay(states, observation):
+            self._tape = Tape(len(self._units), self._width)
+            self._change({unit: states[unit % len(states)]["now"] for unit in self._units})
+        self.mark()
+        return cause
 
-    def _apply(self, change: dict[str, Any] | None) -> None:
-        if change is None:
-            return
-        for name, value in change["attributes"].items():
-            if not name.startswith("__"):
-                self._assign(name, unpack(value))
-                self._attributes[name] = value
-        for layer, own in zip(self._stateful, change["own"], strict=False):
-            layer.load_state_dict(unpack(own))
+    def _replay(self, states: Sequence[Any], goal: Columns) -> str:
+        """The envs step together, as they did, and no action follows an answer that differs."""
+        tracks = [{name: unpack(state[name]) for name in Tape.TRACK if name in state} for state in states]
+        self._tape, starts = Tape.of(tracks, self._width)
+        self._episodes = [
+            _Episode(s["seed"], start, dict(s["changes"])) for s, start in zip(states, starts, strict=True)
+        ]
+        # 0.1.0 kept no checksums. There, two resets show whether the envs repeat.
+        is_checked = "rewards" in states[0]
+        try:
+            seen = self._reset()
+            if not is_checked and (self._sums(seen) != self._sums(seen := self._reset())).any():
+                return _DIFFERS
+            ends = self._sums({name: goal[name] for name in seen if name in goal})
+            for place in range(self._tape.length + 1):
+                wanted = self._tape.sums_at(np.maximum(place, starts), ends)
+                if (is_checked or place == self._tape.length) and (self._sums(seen) != wanted).any():
+                    return _DIFFERS
+                self._change({i: each.changes.get(place - each.start) for i, each in self._begun(place)})
+                if place < self._tape.length and not self._step(seen, place, starts <= place, is_checked):
+                    return _DIFFERS
+        except (EnvError, NonFiniteError) as error:
+            return f"replaying them failed ({error})"
+        current = {unit: state["now"] for unit, state in enumerate(states) if "is_old" not in state["now"]}
+        # Attributes came back as they were set. The env may have moved them on since, as it just did again.
+        self._change({unit: now | {"attributes": {}} for unit, now in current.items() if now["own"]})
+        return ""
+
+    def _begun(self, place: int) -> Iterable[tuple[int, _Episode]]:
+        return ((unit, each) for unit, each in enumerate(self._episodes) if each.changes and each.start <= place)
+
+    def _reset(self) -> Columns:
+        self._change({unit: each.changes.get(_BEFORE_RESET) for unit, each in enumerate(self._episodes)})
+        return self._envs.reset([each.seed for each in self._episodes])
+
+    def _sums(self, observation: Columns) -> np.ndarray:
+        return checksums([observation], len(self._units))[0]
+
+    def _step(self, seen: Columns, place: int, active: np.ndarray, is_checked: bool) -> bool:
+        """Move `seen` on, and say whether the step earned what it did before, in episodes that go on."""
+        envs, (actions, rewards) = self._envs, self._tape.step_at(place)
+        step = envs.step(actions.reshape(envs.num_envs, -1), None if envs.takes_one_seed else active)
+        if envs.takes_one_seed:
+            seen.update(envs.restart(range(envs.num_envs), []))
+        elif (step.terminated | step.truncated)[active].any():
+            return False
+        else:
+            for name, column in seen.items():
+                column[active] = step.observation[name][active]
+        return not is_checked or bool((self._sums({"reward": step.reward}) == rewards)[active].all())

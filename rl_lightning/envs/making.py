@@ -69,7 +69,7 @@ class EnvRecipe:
                 raise ConfigError("image_size is for single envs with one agent. Resize with a wrapper instead.")
         except RLLightningError:
             raise
-        except (gym.error.Error, ImportError, TypeError, ValueError) as error:
+        except (gym.error.Error, AssertionError, ImportError, LookupError, TypeError, ValueError) as error:
             if not isinstance(self.env, str):
                 raise
             raise ConfigError(f"Cannot make the env {self.env}: {_cause(error)}") from error
@@ -95,7 +95,8 @@ class EnvRecipe:
 
 def _cause(error: Exception) -> str:
     """Gymnasium appends every keyword argument to a constructor's error."""
-    return str(error).split(" was raised from the environment creator")[0]
+    cause = str(error).split(" was raised from the environment creator")[0]
+    return f"{type(error).__name__}: {cause}. Check its arguments." if isinstance(error, LookupError) else cause
 
 
 def locate(name: str) -> str | Callable[..., Any]:
@@ -131,14 +132,14 @@ def _register_suite(name: str) -> None:
                     module.register_envs()
 
 
-def start_envs(recipe: EnvRecipe, num_envs: int, drop: Sequence[str] = (), replay: bool = False) -> Envs:
+def start_envs(recipe: EnvRecipe, num_envs: int, drop: Sequence[str] = ()) -> Envs:
     """`num_envs` copies in this process. A callable's vector env brings its own number."""
     made = [recipe.make(num_envs)]
     try:
         if isinstance(made[0], VectorEnv):
-            return NativeEnvs(made[0], drop, replay)
+            return NativeEnvs(made[0], drop)
         made.extend(recipe.make() for _ in range(1, num_envs))
-        return EnvGroup(made, drop, replay)  # type: ignore[arg-type]
+        return EnvGroup(made, drop)  # type: ignore[arg-type]
     except BaseException:
         for env in made:
             env.close()

@@ -1,6 +1,6 @@
 """A Gymnasium vector env, in any of its three autoreset modes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rl_lightning.envs.base import MASKS_COME_AND_GO, Envs, Step, blame, check_arrival, check_step, given_mask
 from rl_lightning.envs.identity import describe_env
-from rl_lightning.envs.journal import Journal, owner
+from rl_lightning.envs.layers import owner
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import EnvError
@@ -43,7 +43,7 @@ class NativeEnvs(Envs):
 
     takes_one_seed = True
 
-    def __init__(self, env: VectorEnv, drop: Sequence[str] = (), replay: bool = False) -> None:
+    def __init__(self, env: VectorEnv, drop: Sequence[str] = ()) -> None:
         self.env, self.identity = env, describe_env(env)
         self.num_envs = env.num_envs
         self.spaces = Spaces.of(env.single_observation_space, env.single_action_space, drop)
@@ -51,7 +51,6 @@ class NativeEnvs(Envs):
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self.restarts_on_step = self._mode is AutoresetMode.NEXT_STEP
-        self._journal = Journal(env, replay, self._assign)
         self._holds_single_envs = hasattr(env.unwrapped, "call")
         self._has_mask_method = hasattr(env.unwrapped, "action_masks") or (
             self._holds_single_envs and all(env.unwrapped.call("has_wrapper_attr", "action_masks"))  # type: ignore[attr-defined]
@@ -60,16 +59,14 @@ class NativeEnvs(Envs):
         self._current: Columns = {}
 
     def reset(self, seeds: Sequence[int]) -> Columns:
-        self._journal.begin(seeds[0])
         try:
             self._current = self._read(*self.env.reset(seed=seeds[0]))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise blame("The vector env", error)  # noqa: B904
         check_arrival(self.spaces, self._current, None)
         return self._current
 
     def step(self, actions: np.ndarray, active: np.ndarray | None = None) -> Step:
-        self._journal.record(actions)
         try:
             observation, reward, terminated, truncated, info = self.env.step(self.spaces.action.decode_batch(actions))
             terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
@@ -81,7 +78,7 @@ class NativeEnvs(Envs):
                 self._current = self._read(*self.env.reset(options={"reset_mask": over.copy()}), ~over)
                 for name, column in self._current.items():
                     column[~over] = arrival[name][~over]
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise blame("The vector env", error)  # noqa: B904
         step = Step(arrival, np.array(reward, np.float64), terminated, truncated, _Infos(info, self.num_envs))
         check_step(self.spaces, step, over)
@@ -99,7 +96,7 @@ class NativeEnvs(Envs):
             return columns
         masks = given_mask(observation, info)
         if masks is None and self._has_mask_method:
-            masks = self._call("action_masks")
+            _, masks = self.call("action_masks")
             masks = masks if self._holds_single_envs else masks[0]
         if self._masked is None:
             self._masked = masks is not None
@@ -123,38 +120,15 @@ class NativeEnvs(Envs):
                 columns["action_mask"][index] = True if mask is None else self.spaces.action.flatten_mask(mask)
         return columns
 
-    def _call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[bool, list[Any]]:
         if self._holds_single_envs:
-            return list(self.env.unwrapped.call(name, *args, **kwargs))  # type: ignore[attr-defined]
+            # Gymnasium does not say which it was.
+            return True, list(self.env.unwrapped.call(name, *args, **kwargs))  # type: ignore[attr-defined]
         value = getattr(owner(self.env, name), name)
-        return [value(*args, **kwargs) if callable(value) else value]
+        return callable(value), [value(*args, **kwargs) if callable(value) else value]
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        results = self._call(name, *args, **kwargs)
-        self._journal.note_call(name, results[0])
-        return results
-
-    def _assign(self, name: str, value: Any) -> None:
-        if self._holds_single_envs:
-            self.env.unwrapped.set_attr(name, [value] * self.num_envs)  # type: ignore[attr-defined]
-        else:
-            setattr(owner(self.env, name), name, value)
-
-    def set_attr(self, name: str, value: Any) -> None:
-        self._journal.set_attr(name, value)
-
-    def state_dict(self) -> list[Any]:
-        return [self._journal.state_dict(), *[None] * (self.num_envs - 1)]
-
-    def restore(self, states: Sequence[Any]) -> tuple[Columns, np.ndarray]:
-        shape = (self.num_envs, self.spaces.action.size)
-        replayed = self._journal.restore(
-            states[0],
-            shape,
-            reset=lambda seed: self.reset([seed]),
-            step=lambda actions: bool(self.step(actions)),
-        )
-        return self._current, np.full(self.num_envs, replayed)
+    def apply(self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
+        return [function(self.env, *own) for own in arguments.values()]
 
     def close(self) -> None:
         self.env.close()

@@ -40,14 +40,14 @@ class Camera:
 
     def _read(self, name: str) -> Any:
         try:
-            return self.envs.call(name)[0]
+            return self.envs.call(name)[1][0]
         except (AttributeError, RLLightningError):
             return None
 
     def frame(self) -> np.ndarray:
         """[height, width, 3] bytes."""
         try:
-            frame = self.envs.call("render")[0]
+            frame = self.envs.call("render")[1][0]
         except Exception as error:
             reason = first_line(error) or "it has no render()"
             raise ConfigError(f"The env cannot render ({reason}). Mend that, or leave video off.") from error

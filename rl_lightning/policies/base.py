@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rl_lightning.envs.base import check_arrival, given_mask
 from rl_lightning.envs.images import with_resized
 from rl_lightning.envs.observations import Columns
+from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
 from rl_lightning.networks.distributions import Categoricals, masked
@@ -38,6 +39,7 @@ class Policy(nn.Module):
         self.normalizer = ObservationNormalizer(spaces)
         self.agents = None if spaces.team is None else AgentView(spaces)
         self.like = nn.Buffer(torch.zeros(()), persistent=False)
+        self.env_setup = EnvSetup()
         self._own_memory: Tensors | None = None
 
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:

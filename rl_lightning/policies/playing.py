@@ -4,12 +4,16 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from rl_lightning import checks
 from rl_lightning.envs.base import given_mask
+from rl_lightning.envs.layers import layers
 from rl_lightning.envs.making import EnvRecipe
 from rl_lightning.envs.multi_agent import TeamEnv, is_pettingzoo
+from rl_lightning.envs.statistics import raw_reward
+from rl_lightning.envs.wrappers import ActionRepeat
 from rl_lightning.policies.base import Policy
 
 
@@ -40,6 +44,8 @@ def rollout(
 ) -> Trajectory:
     """Reset the env and the policy, and play until the episode ends or `max_steps` actions have been taken.
 
+    Each action is repeated as in training, and `NormalizeObservation` wrappers are given the statistics of training.
+
     Args:
         env: A Gymnasium env, a PettingZoo parallel env, or anything that `EnvDataModule` takes as `env`.
         policy: From `load_policy`, `make_policy` or a model.
@@ -49,28 +55,44 @@ def rollout(
     """
     limit = np.inf if max_steps is None else checks.count("max_steps", max_steps, 0)
     if isinstance(env, str) or callable(env):
-        made = EnvRecipe(env).make()
+        made = EnvRecipe(env, atari=policy.env_setup.atari).make()
         try:
             bare = made.env if isinstance(made, TeamEnv) else made
             return rollout(bare, policy, max_steps, seed=seed, deterministic=deterministic)
         finally:
             made.close()
-    trajectory = Trajectory()
+    trajectory, repeat = Trajectory(), policy.env_setup.action_repeat
+    if isinstance(env, gym.Env):
+        policy.env_setup.freeze_wrappers(env)
+        repeat = 1 if any(isinstance(layer, ActionRepeat) for layer in layers(env)) else repeat
     observation, info = env.reset(seed=seed)
     policy.reset()
     while len(trajectory) < limit and not (trajectory.terminated or trajectory.truncated):
         # Some envs write every observation into one array.
         trajectory.observations.append(deepcopy(observation))
         trajectory.actions.append(policy.act(*_seen(env, observation, info), deterministic))
-        observation, reward, terminated, truncated, info = env.step(deepcopy(trajectory.actions[-1]))
-        if is_pettingzoo(env):
-            reward, truncated = list(reward.values()), not env.agents and any(truncated.values())
-            terminated = not env.agents and not truncated
-        trajectory.rewards.append(float(np.sum(reward)))
+        trajectory.rewards.append(0.0)
+        for _ in range(repeat):
+            observation, info = _step(env, trajectory)
+            if trajectory.terminated or trajectory.truncated:
+                break
         trajectory.infos.append(info)
-        trajectory.terminated, trajectory.truncated = bool(np.all(terminated)), bool(np.all(truncated))
     trajectory.final_observation = observation
     return trajectory
+
+
+def _step(env: Any, trajectory: Trajectory) -> tuple[Any, Any]:
+    """Apply the latest action once."""
+    action = deepcopy(trajectory.actions[-1])
+    if is_pettingzoo(env):
+        observation, rewards, _, cut, info = env.step({agent: action[agent] for agent in env.agents})
+        reward, truncated = list(rewards.values()), not env.agents and any(cut.values())
+        terminated = not env.agents and not truncated
+    else:
+        observation, reward, terminated, truncated, info = env.step(action)
+    trajectory.rewards[-1] += float(np.sum(raw_reward(info, reward)))
+    trajectory.terminated, trajectory.truncated = bool(np.all(terminated)), bool(np.all(truncated))
+    return observation, info
 
 
 def _seen(env: Any, observation: Any, info: Any) -> tuple[Any, Any]:

@@ -38,7 +38,8 @@ def read_checkpoint(path: str | PathLike[str]) -> dict[str, Any]:
         raise CheckpointError(f"{path} is truncated: its end is missing. Copy it again, or use another checkpoint.")
     try:
         with warnings.catch_warnings(action="ignore"):
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            # Windows cannot replace a file that is mapped.
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt")
     except pickle.UnpicklingError:
         raise CheckpointError(
             f"{path} is not an rl-lightning checkpoint: it holds Python objects, and opening those could run code."

@@ -8,13 +8,14 @@ import torch
 from lightning import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.trainer.call import _call_strategy_hook
 
 from rl_lightning import randomness, ranks
 from rl_lightning.data.rounds import Round
-from rl_lightning.errors import ConfigError
+from rl_lightning.errors import ConfigError, NonFiniteError, Stopped
 from rl_lightning.memory import keep_freed_memory
 from rl_lightning.optim.optimization import Optimization, should_compile
-from rl_lightning.runtime import persistence
+from rl_lightning.runtime import ending, persistence
 from rl_lightning.runtime.changes import ChangeGuard, change_again, changed_arguments
 from rl_lightning.runtime.checkpoint import KEY, AtomicCheckpointIO
 from rl_lightning.runtime.clock import StepClock, lift_epoch_limits, show_steps
@@ -22,6 +23,7 @@ from rl_lightning.runtime.hooks import find_callback, step_hooks, watches_rounds
 from rl_lightning.runtime.lifeline import Lifeline
 from rl_lightning.runtime.lockstep import keep_in_step
 from rl_lightning.runtime.metrics import Curves, report_episodes
+from rl_lightning.runtime.signals import heed_signals
 from rl_lightning.runtime.support import refuse_unsupported_callbacks, refuse_unsupported_options
 
 
@@ -41,6 +43,7 @@ class RunCoordinator(Callback):
     def __init__(self) -> None:
         self._lifeline: Lifeline | None = None
         self._opened = ExitStack()
+        self._is_training = self._has_ended_early = self._is_torn = False
 
     @classmethod
     def of(cls, trainer: Any) -> Self:
@@ -65,6 +68,7 @@ class RunCoordinator(Callback):
 
     def setup(self, trainer: Any, model: Any, stage: str) -> None:
         data = trainer.datamodule
+        persistence.callback_settings(trainer)
         self._lifeline = Lifeline() if ranks.world_size() > 1 else None
         self._opened.callback(data.close)
         if stage == "fit":
@@ -96,8 +100,9 @@ class RunCoordinator(Callback):
     def restore(self, model: Any, checkpoint: dict[str, Any]) -> None:
         if run := persistence.restore(model, checkpoint):
             self._resumed = run
-            model.trainer.datamodule.restore(run["data"])
+            model.trainer.datamodule.restore(run.pop("data"))
             change_again(model, run["changed"])
+            self.clock.validation_due = self.clock.validates and run["owes_validation"]
 
     def on_fit_start(self, trainer: Any, model: Any) -> None:
         data, last_fit = trainer.datamodule, list(model.updates.values())
@@ -127,6 +132,7 @@ class RunCoordinator(Callback):
 
     def on_train_start(self, trainer: Any, model: Any) -> None:
         keep_freed_memory()
+        self._learned, self._has_ended_early, self._is_torn = model.steps, False, False
         model.prepare_to_train()
         self._optimization.configure()
         self._follow_schedules(model)
@@ -138,6 +144,7 @@ class RunCoordinator(Callback):
     def before_first_round(self) -> None:
         """Every hook that starts a fit has run, so none can move the generators that a resumed run goes on with."""
         self._optimization.accept_freezing()
+        self._is_training = True
         if state := self._resumed.pop("random", None):
             randomness.restore_global_state(state, self._device)
 
@@ -151,6 +158,7 @@ class RunCoordinator(Callback):
             yield round
             for update in model.updates.values():
                 update.check_finite(model.steps)
+            self._learned = model.steps
             if self.clock.log_due:
                 self._curves.log()
             self._follow_schedules(model)
@@ -167,6 +175,12 @@ class RunCoordinator(Callback):
         model.episodes, model.held_out = [], []
         if trainer.state.fn != "fit":
             show_steps(trainer, model.steps)
+        else:
+            trainer.datamodule.share_env_setup()
+
+    def on_validation_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        with ranks.together():
+            heed_signals(trainer)
 
     def on_test_start(self, trainer: Any, model: Any) -> None:
         self.on_validation_start(trainer, model)
@@ -183,6 +197,7 @@ class RunCoordinator(Callback):
             self._curves.restart_stopwatch()
 
     def save(self, model: Any, checkpoint: dict[str, Any]) -> None:
+        model.trainer.datamodule.share_env_setup()
         persistence.save(model, checkpoint)
         if checkpoint.get("optimizer_states") and (data := model.trainer.datamodule.snapshot()):
             own = {"data": data, "random": self._resumed.get("random") or randomness.global_state(self._device)}
@@ -191,9 +206,16 @@ class RunCoordinator(Callback):
                 "compiled": any(update.compiled for update in model.updates.values()),
                 "threads": self._threads,
                 "changed": changed_arguments(model),
+                "callbacks": persistence.callback_settings(model.trainer),
+                "owes_validation": self._has_ended_early and self.clock.validation_due,
+                "is_torn": self._is_torn,
             }
 
     # 5. Close: the ranks, the envs and the Trainer's settings.
+
+    def on_fit_end(self, trainer: Any, model: Any) -> None:
+        self._is_training = False
+        trainer.datamodule.share_env_setup()
 
     def teardown(self, trainer: Any, model: Any, stage: str) -> None:
         trainer.datamodule.keep_run()
@@ -207,6 +229,25 @@ class RunCoordinator(Callback):
 
         # After the other callbacks, which may still need the envs, as to stop a robot.
         trainer.callbacks.append(LambdaCallback(on_exception=close))
+        was_training, self._is_training = self._is_training, False
+        try:
+            if was_training and ending.can_save(trainer, exception):
+                self._save_what_is_sound(trainer, model, exception)
+        except (Exception, Stopped) as failure:
+            exception.add_note(f"The run could not be saved: {failure}")
+        ending.record_cause(trainer, exception)
+
+    def _save_what_is_sound(self, trainer: Any, model: Any, error: BaseException) -> None:
+        rounds, self._is_watched = trainer.train_dataloader, True
+        if model.steps < self.clock.steps:
+            # A hook failed between collecting a round and learning from it.
+            with suppress(Exception):
+                _call_strategy_hook(trainer, "training_step", rounds.latest)
+        self._has_ended_early, self._is_torn = True, rounds.is_torn or self._learned < self.clock.steps
+        if not self._is_torn:
+            trainer.datamodule.keep_run()
+        if not (self._is_torn and isinstance(error, NonFiniteError)):
+            ending.save_and_advise(trainer, error, not self._is_torn, self._learned)
 
     def _close(self, error: BaseException | None) -> None:
         lifeline, self._lifeline = self._lifeline, None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from os import PathLike, fspath
 from typing import Any, Literal, NoReturn
 
@@ -10,7 +11,6 @@ from lightning import LightningDataModule, Trainer
 
 from rl_lightning import checks, randomness, ranks
 from rl_lightning.data.buffers import ReplayBuffer
-from rl_lightning.data.collector import Collector
 from rl_lightning.data.demonstrations.cameras import Augmentation
 from rl_lightning.data.demonstrations.held_out import HeldOut
 from rl_lightning.data.demonstrations.source import Demonstrations
@@ -19,22 +19,29 @@ from rl_lightning.data.evaluation import Evaluation, Joined
 from rl_lightning.data.feeding import FeedFactory
 from rl_lightning.data.feeds import CollectingFeed, Feed, ReplayFeed
 from rl_lightning.data.layout import Experience
+from rl_lightning.data.training_collector import TrainingCollector
 from rl_lightning.envs.base import Envs
 from rl_lightning.envs.images import check_size
+from rl_lightning.envs.journal import Journal
+from rl_lightning.envs.layers import bare_ids, declared
 from rl_lightning.envs.making import EnvRecipe, start_envs
+from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.envs.tasks import TASKS
 from rl_lightning.envs.workers import WorkerPool
+from rl_lightning.envs.wrappers import set_timeout
 from rl_lightning.errors import ConfigError
 from rl_lightning.policies.base import Policy
 from rl_lightning.runtime.coordinator import RunCoordinator
 from rl_lightning.runtime.rounds import Rounds
+from rl_lightning.runtime.signals import heed_signals
 
 MAX_ENVS = 65_536
 MAX_WORKERS = 512
 MAX_FRAME_STACK = 256
 MAX_EPISODES = 1_000_000
 _VALIDATIONS_PER_RUN = 10
+_ENV_TIMEOUT, _EVAL_MAX_STEPS = 300.0, 30_000
 
 
 class EnvDataModule(LightningDataModule):
@@ -47,7 +54,8 @@ class EnvDataModule(LightningDataModule):
             on demonstrations alone counts as one.
         num_envs: Training envs per rank. By default one for each worker, or as many as a vector env has.
         num_env_workers: Processes to spread each rank's envs over. Results are the same for any number.
-        env_timeout: Seconds that a worker may spend in one call to an env before it is reported as hung.
+        env_timeout: Seconds that one call to an env may take before it is reported as hung. The default applies
+            only to workers.
         env_kwargs: Passed to `gymnasium.make`, or to the callable.
         wrappers: Applied in order. Each is an import path, `{class_path, init_args}` or a callable.
         native_vector: Make the id's own vectorised implementation, rather than `num_envs` single envs.
@@ -65,8 +73,8 @@ class EnvDataModule(LightningDataModule):
         normalize_rewards: Learn from rewards scaled by the running deviation of the return.
         clip_rewards: Learn from the sign of each reward. Reported returns are always raw.
         buffer: The replay buffer of an off-policy algorithm. Each has a default.
-        replay_on_resume: On resume, bring envs back mid-episode by replaying their actions. Switch it off for
-            real hardware.
+        replay_on_resume: On resume, bring envs back mid-episode by replaying their actions, for as long as they
+            answer as they did.
         demonstrations: A Diffusion Policy zarr, a LeRobot dataset or its hub id, or a Minari dataset.
         offline_steps: Updates on demonstrations alone that an off-policy algorithm starts with.
         demo_ratio: The share of each later batch that is demonstrations. By default half, or none with
@@ -86,7 +94,7 @@ class EnvDataModule(LightningDataModule):
         eval_wrappers: Its wrappers, if they are not `wrappers`.
         num_eval_envs: Evaluation envs per rank. By default no more than there are training envs.
         eval_deterministic: Evaluate the best action, rather than explore as in training.
-        eval_max_steps: Cut an evaluation episode here, with a warning.
+        eval_max_steps: Cut an evaluation episode here, and mark it. The default gives way to an env's own limit.
         val_every: Steps between validations. By default a tenth of the run; 0 builds no second env.
         val_episodes: Episodes per validation, always with the same seeds.
         test_episodes: Episodes per test, with seeds that neither training nor validation uses.
@@ -102,7 +110,7 @@ class EnvDataModule(LightningDataModule):
         total_steps: int = 100_000,
         num_envs: int | None = None,
         num_env_workers: int = 0,
-        env_timeout: float = 300.0,
+        env_timeout: float = _ENV_TIMEOUT,
         env_kwargs: dict[str, Any] | None = None,
         wrappers: list[Any] | None = None,
         native_vector: bool = False,
@@ -136,7 +144,7 @@ class EnvDataModule(LightningDataModule):
         eval_wrappers: list[Any] | None = None,
         num_eval_envs: int | None = None,
         eval_deterministic: bool = True,
-        eval_max_steps: int = 30_000,
+        eval_max_steps: int = _EVAL_MAX_STEPS,
         val_every: int | None = None,
         val_episodes: int = 10,
         test_episodes: int = 100,
@@ -233,16 +241,16 @@ class EnvDataModule(LightningDataModule):
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of this rank's training envs, or read an attribute, and return each env's result."""
-        return self._running_envs().call(name, *args, **kwargs)
+        return self._journal().call(name, *args, **kwargs)
 
     def set_attr(self, name: str, value: Any) -> None:
         """Set an attribute of this rank's training envs. A resumed run remembers it."""
-        self._running_envs().set_attr(name, value)
+        self._journal().set_attr(name, value)
 
-    def _running_envs(self) -> Envs:
+    def _journal(self) -> Journal:
         if self._train_envs is None:
             raise ConfigError("The training envs exist only during fit. Reach them from a callback's hooks.")
-        return self._train_envs
+        return self._collector.journal
 
     @property
     def identities(self) -> dict[str, dict[str, Any]]:
@@ -283,7 +291,7 @@ class EnvDataModule(LightningDataModule):
     def _start_evaluation_envs(self, stage: str) -> None:
         episodes = self.test_episodes if stage == "test" else self.val_episodes
         count = self.num_eval_envs or min(self._wanted_envs, math.ceil(episodes / self.trainer.world_size))
-        self._eval_envs = self._start(self.eval_recipe, count, min(self.num_env_workers, count), replay=False)
+        self._eval_envs = self._start(self.eval_recipe, count, min(self.num_env_workers, count))
         if stage != "fit":
             self.spaces = self._prepared(self._eval_envs.spaces, masked=False)
         elif difference := self.spaces.difference(self._eval_envs.spaces):
@@ -291,15 +299,13 @@ class EnvDataModule(LightningDataModule):
 
     def open_envs(self) -> Envs:
         """Envs like the training ones, for use outside a Trainer. The caller closes them."""
-        return self._start(self._recipe, self._wanted_envs, self.num_env_workers, replay=False)
+        return self._start(self._recipe, self._wanted_envs, self.num_env_workers)
 
     def _start_training_envs(self) -> None:
-        envs = self._train_envs = self._start(
-            self._recipe, self._wanted_envs, self.num_env_workers, self.replay_on_resume
-        )
+        envs = self._train_envs = self.open_envs()
         if self.num_envs not in (None, envs.num_envs):
             raise ConfigError(f"num_envs is {self.num_envs}, but the vector env has {envs.num_envs}. Leave it out.")
-        self._collector = Collector(envs, self._training_seed)
+        self._collector = TrainingCollector(envs, self._training_seed, self.replay_on_resume)
         self._collector.reset()
         self.spaces = self._prepared(envs.spaces, masked="action_mask" in self._collector.observation)
 
@@ -307,11 +313,15 @@ class EnvDataModule(LightningDataModule):
     def _wanted_envs(self) -> int:
         return self.num_envs or max(1, self.num_env_workers)
 
-    def _start(self, recipe: EnvRecipe, count: int, workers: int, replay: bool) -> Envs:
-        if not workers:
-            return start_envs(recipe, count, self.drop_observations, replay)
-        devices = self.worker_devices and self.worker_devices[:workers]
-        return WorkerPool(recipe, count, workers, self.drop_observations, replay, self.env_timeout, devices)
+    def _start(self, recipe: EnvRecipe, count: int, workers: int) -> Envs:
+        if workers:
+            devices = self.worker_devices and self.worker_devices[:workers]
+            return WorkerPool(recipe, count, workers, self.drop_observations, self.env_timeout, devices)
+        envs = start_envs(recipe, count, self.drop_observations)
+        # A timer costs as much as a quick env's step.
+        if self.env_timeout != _ENV_TIMEOUT:
+            envs.ask_all(set_timeout, self.env_timeout)
+        return envs
 
     def _training_seed(self, env: int, episode: int) -> int:
         return randomness.episode_seed(self._seed, "train", self.trainer.global_rank, env, episode)
@@ -336,9 +346,25 @@ class EnvDataModule(LightningDataModule):
             # They have given their spaces, which is all that imitation asks of them.
             self._train_envs.close()
             self._train_envs = None
+        self._refuse_shared_envs()
         if continues:
             self.restore(self._finished_state)
         self._is_fitting, self._finished_state = True, {}
+
+    def _refuse_shared_envs(self) -> None:
+        if self._train_envs and self._eval_envs and not self.num_env_workers:
+            train, evaluation = (set().union(*envs.ask_all(bare_ids)) for envs in (self._train_envs, self._eval_envs))
+            if train & evaluation:
+                raise ConfigError(
+                    "Training and validation were given the same env object, so each would break into the other's "
+                    "episodes. Make a new env at each call, or set val_every to 0 and test afterwards."
+                )
+
+    def share_env_setup(self) -> None:
+        """Tell the policy how its training envs are set up now. Every rank calls it."""
+        if self._is_fitting and self.has_env:
+            statistics = self._collector.statistics() if self._train_envs else []
+            self.feed.policy.env_setup = EnvSetup(self._recipe.action_repeat, self._recipe.atari, statistics)
 
     @property
     def feed(self) -> Feed:
@@ -374,6 +400,7 @@ class EnvDataModule(LightningDataModule):
         return Joined(parts)
 
     def evaluation(self, stage: str, episodes: int, envs: Envs) -> Any:
+        own_limit = envs.ask(declared).time_limit + 1 if self.eval_max_steps == _EVAL_MAX_STEPS else 0
         return Evaluation(
             envs=envs,
             policy=self.trainer.lightning_module.policy,
@@ -381,9 +408,10 @@ class EnvDataModule(LightningDataModule):
             episodes=episodes,
             seed=self._seed,
             rank=self.trainer.global_rank,
-            max_steps=self.eval_max_steps,
+            max_steps=max(self.eval_max_steps, own_limit),
             deterministic=self.eval_deterministic,
             info_metrics=self.info_metrics,
+            heed_signals=partial(heed_signals, self.trainer),
         )
 
     def snapshot(self) -> dict[str, Any]:

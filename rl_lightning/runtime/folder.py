@@ -14,7 +14,7 @@ from rl_lightning.errors import CheckpointError, ConfigError
 from rl_lightning.runtime.checkpoint import read_checkpoint, write_atomically
 from rl_lightning.yaml_text import RUN_MARK, write_yaml
 
-CONFIG, LAST, BEST = "config.yaml", "last.ckpt", "best.ckpt"
+CONFIG, LAST, BEST, INTERRUPTED = "config.yaml", "last.ckpt", "best.ckpt", "interrupted.ckpt"
 
 
 def numbered(path: Path, suffix: str = "") -> Iterator[Path]:

@@ -1,6 +1,5 @@
 """The callback that keeps a run: its folder and its checkpoints."""
 
-import math
 import os
 import time
 import uuid
@@ -9,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from lightning import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
 
+from rl_lightning import ranks
 from rl_lightning.errors import ConfigError, did_you_mean
 from rl_lightning.runtime import cluster
 from rl_lightning.runtime.artifacts import trackers
+from rl_lightning.runtime.best import Best
 from rl_lightning.runtime.config import describe_data, describe_model, run_config
 from rl_lightning.runtime.folder import BEST, CONFIG, LAST, RunFolder, home_of
 
@@ -31,6 +32,8 @@ class RunKeeper(Checkpoint):
 
     Attributes:
         run_dir: The run's folder, once the fit has started.
+        best: What `best.ckpt` holds.
+        saved_step: The step that `last.ckpt` holds.
     """
 
     def __init__(
@@ -45,11 +48,11 @@ class RunKeeper(Checkpoint):
     ) -> None:
         self.run_dir, self.config_sections = run_dir, config_sections
         self._name, self._asked_for = name, (monitor, monitor_mode)
-        self._monitor, self._mode = choose_monitor(monitor, monitor_mode, has_env=True)
+        self.best = Best(*choose_monitor(monitor, monitor_mode, has_env=True))
         self._every_steps, self._every_seconds = every_steps, 60 * every_minutes
         self.needs_every_round = bool(every_steps)
         self._run_id = uuid.uuid4().hex
-        self._best: dict[str, float] | None = None
+        self._resumed: dict[str, Any] = {}
         self._folder: RunFolder | None = None
         self._job_mark: str | None = None
 
@@ -63,11 +66,10 @@ class RunKeeper(Checkpoint):
         return str(self.run_dir / LAST) if self.run_dir else ""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"run_id": self._run_id, "monitor": [self._monitor, self._mode], "best": self._best}
+        return {"run_id": self._run_id, **self.best.record()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._run_id = state_dict["run_id"]
-        self._best = state_dict["best"] if state_dict["monitor"] == [self._monitor, self._mode] else None
+        self._run_id, self._resumed = state_dict["run_id"], state_dict
 
     def starting_point(self, trainer: Trainer, model: LightningModule, data: Any, ckpt_path: Any) -> Any:
         """The checkpoint to fit from. A restarted job repeats its command, and must go on where it stopped."""
@@ -80,16 +82,16 @@ class RunKeeper(Checkpoint):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         # What can still fail comes before the folder is made.
+        self.best = Best(*choose_monitor(*self._asked_for, trainer.datamodule.has_env))
         self._check_monitor_early(trainer)
         if trainer.global_step == 0 and not trainer.ckpt_path:
-            self._run_id, self._best = uuid.uuid4().hex, None
+            self._run_id = uuid.uuid4().hex
         if trainer.is_global_zero:
             self._folder = self._claim_folder(trainer, pl_module)
             self._folder.refuse_going_back(trainer.global_step)
         self.run_dir, self._run_id = trainer.strategy.broadcast((self._folder and self._folder.path, self._run_id))
         assert self.run_dir is not None
-        if not (self.run_dir / BEST).exists():
-            self._best = None
+        self.best.take_over(self.run_dir / BEST, self._resumed, describe_data(trainer.datamodule))
         for tracker in trackers(trainer):
             tracker.run_name = tracker.run_name or self.run_dir.resolve().name
             tracker.spool_dir = self.run_dir
@@ -109,7 +111,7 @@ class RunKeeper(Checkpoint):
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         if self._folder:
             self._folder.write_config(run_config(pl_module))
-        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+        self.saved_step, self._saved_at = trainer.global_step, time.monotonic()
         self.log_artifact(trainer, CONFIG)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: LightningModule) -> None:
@@ -122,39 +124,34 @@ class RunKeeper(Checkpoint):
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
-        if self._monitor not in trainer.callback_metrics:
-            self.save_last(trainer)
-            raise self._unknown_monitor([name for name in trainer.callback_metrics if name.startswith("val")])
-        score = float(trainer.callback_metrics[self._monitor])
-        sign = 1 if self._mode == "max" else -1
-        # A tie goes to the later policy, which has had longer to become reliable.
-        is_best = not math.isnan(score) and (self._best is None or sign * score >= sign * self._best["score"])
-        if trainer.strategy.broadcast(is_best):
-            self._best = {"score": score, "step": trainer.global_step}
-            trainer.save_checkpoint(self._path(BEST), weights_only=True)
+        if (monitor := self.best.monitor) not in trainer.callback_metrics:
+            with ranks.together():
+                raise _unknown_monitor(monitor, [name for name in trainer.callback_metrics if name.startswith("val")])
+        score = float(trainer.callback_metrics[monitor])
+        if trainer.strategy.broadcast(self.best.is_beaten_by(score)):
+            self.best.score, self.best.step = score, trainer.global_step
+            self._save_best(trainer)
+
+    def _save_best(self, trainer: Trainer) -> None:
+        if trainer.is_global_zero:
+            self.best.make_room(self._path(BEST))
+        trainer.save_checkpoint(self._path(BEST), weights_only=True)
 
     def is_due(self, step: int) -> bool:
         """Whether `last.ckpt` is to be written now that a round and its validation are over."""
         every = self._every_steps
         is_late = time.monotonic() - self._saved_at >= self._every_seconds
-        return is_late or bool(every and step // every > self._saved_step // every)
+        return is_late or bool(every and step // every > self.saved_step // every)
 
     def save_last(self, trainer: Trainer) -> None:
         trainer.save_checkpoint(self._path(LAST), weights_only=False)
-        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+        self.saved_step, self._saved_at = trainer.global_step, time.monotonic()
 
     def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        if not trainer.strategy.broadcast(self._best is not None):
-            trainer.save_checkpoint(self._path(BEST), weights_only=True)
+        if not trainer.strategy.broadcast(self.best.score is not None):
+            self._save_best(trainer)
         self.save_last(trainer)
         self.log_artifact(trainer, BEST)
-
-    def describe_best(self) -> str:
-        best = self._best
-        return f"{self._monitor} {best['score']:.5g} at step {best['step']:,}" if best else "the final policy"
-
-    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
-        self._monitor, self._mode = choose_monitor(*self._asked_for, getattr(trainer.datamodule, "has_env", True))
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
         if self._folder:
@@ -181,11 +178,14 @@ class RunKeeper(Checkpoint):
             played = ("return", "length", "success", *data.info_metrics) if data.has_env else ()
             held_out = ["val/loss"] if data.demonstrations.val_fraction or not data.has_env else []
             known = [f"val/{name}" for name in played] + held_out
-            if self._monitor not in known and not self._monitor.startswith(("train/", "loss/")):
-                raise self._unknown_monitor(known)
+            watchers = [each for each in parts if isinstance(each, EarlyStopping | ModelCheckpoint)]
+            for monitor in filter(None, [self.best.monitor, *(each.monitor for each in watchers)]):
+                if monitor not in (*known, "step", "epoch") and not monitor.startswith(("train/", "loss/", "speed/")):
+                    raise _unknown_monitor(monitor, known)
 
-    def _unknown_monitor(self, known: list[str]) -> ConfigError:
-        return ConfigError(
-            f"monitor is {self._monitor!r}, but validation reports {', '.join(known)}."
-            f"{did_you_mean(self._monitor, known) or ' Add figures from the env with info_metrics.'}"
-        )
+
+def _unknown_monitor(monitor: str, known: list[str]) -> ConfigError:
+    return ConfigError(
+        f"monitor is {monitor!r}, but validation reports {', '.join(known)}."
+        f"{did_you_mean(monitor, known) or ' Add figures from the env with info_metrics.'}"
+    )

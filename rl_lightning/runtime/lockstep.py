@@ -39,11 +39,29 @@ class _LockstepLoop(_TrainingEpochLoop):
     def _broadcast_sigterm_tensor(self) -> None:
         """It passes on only rank 0's signal, and swallows the error of a lost rank."""
 
+    def on_run_start(self, data_fetcher: Any) -> None:
+        """A run that ended before a validation was over begins with it. If that fails too, it is not tried again."""
+        super().on_run_start(data_fetcher)
+        rounds: Any = self.trainer.train_dataloader
+        if rounds.clock.validation_due:
+            rounds.before_first()
+            self._validates = True
+            try:
+                super().on_advance_end(data_fetcher)
+            except Exception:
+                rounds.clock.validation_due = False
+                raise
+            rounds.clock.validation_due = False
+
     def on_advance_end(self, data_fetcher: Any) -> None:
         signals: Any = self.trainer._signal_connector
+        rounds: Any = self.trainer.train_dataloader
         # A rank that wants to stop, or whose timer is up, wants to validate.
         saves, reasons = self._agree(signals, validates=super()._should_check_val_fx(data_fetcher))
+        if reasons and signals.keeper:
+            signals.answer(reasons[0])
         super().on_advance_end(data_fetcher)
+        rounds.clock.validation_due = False
         if self._validates:
             saves, reasons = self._agree(signals, validates=False)
         if reasons:

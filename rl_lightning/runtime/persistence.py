@@ -1,17 +1,24 @@
 """What an algorithm puts into a checkpoint, and takes out of one."""
 
+import copy
+import inspect
 import logging
 from typing import TYPE_CHECKING, Any
 
 import torch
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 
 from rl_lightning import __version__
+from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.errors import CheckpointError, ConfigError
+from rl_lightning.errors import CheckpointError, ConfigError, NonFiniteError
 from rl_lightning.naming import import_named
+from rl_lightning.plain import pack, unpack
 from rl_lightning.runtime.artifacts import trackers
 from rl_lightning.runtime.checkpoint import FORMAT, KEY, check_format, check_integrity, is_remote, saved_config
 from rl_lightning.runtime.config import class_path, run_config
+from rl_lightning.runtime.hooks import find_callback
+from rl_lightning.runtime.keeper import RunKeeper
 from rl_lightning.runtime.trust import check_trust
 
 if TYPE_CHECKING:
@@ -34,6 +41,7 @@ _FIXED_AT_THE_START = (
 
 
 def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
+    _refuse_non_finite(model, checkpoint)
     config = run_config(model)
     record = checkpoint[KEY] = {
         "format": FORMAT,
@@ -42,13 +50,50 @@ def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
         "spaces": model.policy.spaces.describe(),
         "steps": model.steps,
         "trained_on": model.trained_on,
+        "wrapper_statistics": pack(model.policy.env_setup.statistics),
     }
+    if keeper := find_callback(model.trainer, RunKeeper):
+        record["chosen_by"] = keeper.best.record()
     checkpoint["hyper_parameters"] = config["model"]["init_args"]
     # The step count is all that a resumed loop needs, and Lightning's own counters can repeat or skip a batch.
     checkpoint["epoch"] = 0
     del checkpoint["loops"]
     for tracker in trackers(model.trainer)[:1]:
         record["tracking"] = tracker.state_dict()
+
+
+def _refuse_non_finite(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
+    """A loss is checked before its update, so the last update of a round can still overflow a weight."""
+    moments = [each for optimizer in checkpoint.get("optimizer_states", ()) for each in optimizer["state"].values()]
+    tensors = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    tensors += [(f"The optimiser's {name}", value) for each in moments for name, value in each.items()]
+    for name, value in tensors:
+        if torch.is_tensor(value) and not value.isfinite().all():
+            raise NonFiniteError(
+                f"{name} is NaN or infinite at step {model.steps:,}, so nothing is saved. "
+                "Resume from the last checkpoint with a lower lr, or normalise observations and rewards."
+            )
+
+
+def callback_settings(trainer: Any) -> dict[str, dict[str, Any]]:
+    """The plain arguments that each callback had when it was first asked, before a run could move them."""
+    for callback in trainer.callbacks:
+        values = {name: vars(callback).get(name) for name in inspect.signature(type(callback).__init__).parameters}
+        plain = {name: value for name, value in values.items() if type(value) in (bool, int, float, str)}
+        vars(callback).setdefault("_first_settings", plain)
+    return {callback.state_key: callback._first_settings for callback in trainer.callbacks}
+
+
+def _let_new_settings_win(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    """A callback may save a setting with its state, as EarlyStopping does its patience."""
+    before, now = checkpoint[KEY]["run"].get("callbacks", {}), callback_settings(trainer)
+    for callback in trainer.callbacks:
+        key = callback.state_key
+        # ModelCheckpoint compares its saved settings itself.
+        state = {} if isinstance(callback, Checkpoint) else checkpoint.get("callbacks", {}).get(key, {})
+        for name, value in now[key].items():
+            if name in state and (isinstance(callback, EarlyStopping) or before.get(key, {}).get(name, value) != value):
+                state[name] = getattr(callback, name)
 
 
 def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -77,6 +122,11 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
     if not is_remote(trainer.ckpt_path):
         check_integrity(trainer.ckpt_path)
     run = record["run"]
+    if run.get("is_torn") and trainer.is_global_zero:
+        log.warning("%s was saved in the middle of a round. The run continues, but not exactly.", trainer.ckpt_path)
+    _let_new_settings_win(trainer, checkpoint)
+    # Whatever the run kept of the file would hold it mapped, and so on the disk, when the next save replaces it.
+    checkpoint.update({name: copy.deepcopy(checkpoint.get(name)) for name in ("optimizer_states", "callbacks")})
     before, now = (len(run["ranks"]), run["threads"]), (trainer.world_size, torch.get_num_threads())
     if before != now and trainer.is_global_zero:
         log.warning(
@@ -89,12 +139,14 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
         # 0.1.0 kept the `state_dict` of a DataModule's subclass here.
         checkpoint[type(trainer.datamodule).__qualname__] = subclass_state
     # An added rank starts from a copy of another's envs and buffer, and must not copy its random numbers too.
-    random = own["random"] if trainer.global_rank < len(run["ranks"]) else None
-    return {"data": own["data"], "random": random, "compiled": run["compiled"], "changed": run.get("changed", {})}
+    random = copy.deepcopy(own["random"]) if trainer.global_rank < len(run["ranks"]) else None
+    return {"changed": {}, "owes_validation": False} | run | {"ranks": None, "data": own["data"], "random": random}
 
 
 def restore_history(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     model.steps, model.trained_on, model.is_blank = checkpoint[KEY]["steps"], checkpoint[KEY]["trained_on"], False
+    data, statistics = checkpoint[KEY]["config"].get("data", {}), unpack(checkpoint[KEY].get("wrapper_statistics", []))
+    model.policy.env_setup = EnvSetup(data.get("action_repeat", 1), data.get("atari", False), statistics)
 
 
 def _refuse_changes_that_cannot_act(saved: dict[str, Any], now: dict[str, Any]) -> None:

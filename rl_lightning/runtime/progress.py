@@ -1,6 +1,7 @@
 """Progress in environment steps: a live bar on a terminal, plain lines anywhere else."""
 
 import math
+import os
 import sys
 from collections import deque
 from time import monotonic
@@ -15,6 +16,15 @@ from rl_lightning import checks
 BAR_SECONDS = 0.2
 LINE_SECONDS = 10.0
 SPEED_SECONDS = 30.0
+
+
+def say(text: str) -> None:
+    """Print a line. A closed terminal or pipe is no reason to stop a run, so from then on its output is dropped."""
+    try:
+        print(text, flush=True)
+    except OSError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 class StepProgressBar(ProgressBar):
@@ -108,7 +118,7 @@ class StepProgressBar(ProgressBar):
         shown = [f"{name} {_short(float(value))}" for name, value in values.items() if value is not None]
         text = "  ".join([f"{steps} steps", *shown, f"{_short(speed)} steps/s", timing])
         if self._bar is None:
-            print(text, flush=True)
+            say(text)
         else:
             self._bar.n = fraction
             self._bar.set_description_str(text)

@@ -14,10 +14,17 @@ _SHARED_SECONDS = 0.1
 
 
 class Rounds:
-    """Collects a round whenever the Trainer asks for a batch, until the clock says stop."""
+    """Collects a round whenever the Trainer asks for a batch, until the clock says stop.
+
+    Attributes:
+        latest: The round that was collected last.
+        is_torn: A round failed in a way that could not be taken back.
+    """
 
     def __init__(self, feed: Feed, clock: StepClock, before_first: Callable[[], None]) -> None:
-        self._feed, self._clock, self._before_first = feed, clock, before_first
+        self._feed, self.clock, self.before_first = feed, clock, before_first
+        self.latest: Round | None = None
+        self.is_torn = False
         self._length = feed.count_rounds(clock.steps, clock.steps + clock.steps_left)
 
     def __len__(self) -> int:
@@ -26,27 +33,27 @@ class Rounds:
         return self._length + 1
 
     def __iter__(self) -> Iterator[Round]:
-        self._before_first()
-        while self._clock.steps_left:
+        self.before_first()
+        while self.clock.steps_left:
             yield self._collect()
-        self._clock.stop()
+        self.clock.stop()
 
     def starting_with(self, round: Round) -> Iterator[Round]:
         """That round, and as many more as fit in a moment, for as long as the Trainer has nothing to do between."""
-        clock, deadline = self._clock, time.perf_counter() + _SHARED_SECONDS
+        clock, deadline = self.clock, time.perf_counter() + _SHARED_SECONDS
         yield round
         while clock.steps_left and not clock.needs_trainer and time.perf_counter() < deadline:
             yield self._collect()
 
     def _collect(self) -> Round:
-        clock = self._clock
+        clock, collector = self.clock, self._feed.collector if isinstance(self._feed, CollectingFeed) else None
         try:
-            round = Round(self._feed, clock.steps, clock.progress)
-        except (EnvError, NonFiniteError) as error:
-            assert isinstance(self._feed, CollectingFeed)
-            collector = self._feed.collector
-            step = clock.steps + collector.steps_begun * collector.envs.num_envs * ranks.world_size()
-            error.args = (f"{error} (at step {step:,}).",)
+            round = self.latest = Round(self._feed, clock.steps, clock.progress)
+        except BaseException as error:
+            self.is_torn = not (collector and collector.journal.is_rewound)
+            if collector and isinstance(error, EnvError | NonFiniteError):
+                step = clock.steps + collector.steps_begun * collector.envs.num_envs * ranks.world_size()
+                error.args = (f"{error} (at step {step:,}).",)
             raise
         clock.advance(round.end)
         return round

@@ -30,7 +30,7 @@ class RunSummary(Callback):
 
     def on_fit_end(self, trainer: Any, model: Any) -> None:
         trainer.print(f"Finished at step {trainer.global_step:,}. Results are in {self._keeper.run_dir}")
-        trainer.print(f"  {BEST}: {self._keeper.describe_best()}", flush=True)
+        trainer.print(f"  {BEST}: {self._keeper.best}", flush=True)
         for tracker in trackers(trainer):
             store = tracker.store
             here = store.database == Path("mlflow.db").resolve()
@@ -70,8 +70,3 @@ class RunSummary(Callback):
             tracker.log_artifact(path)
             tracker.set_tag(f"{TEST_TAG}{time.time_ns()}", json.dumps(test))
         trainer.print(f"A row for each episode is in {path}", flush=True)
-
-    def on_exception(self, trainer: Any, model: Any, exception: BaseException) -> None:
-        if isinstance(exception, SystemExit) and getattr(trainer._signal_connector, "received", None):
-            for tracker in trackers(trainer):
-                tracker.finalize("killed")

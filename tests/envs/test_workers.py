@@ -12,6 +12,7 @@ import threading
 import time
 import warnings
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import cloudpickle
@@ -23,7 +24,9 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from rl_lightning import PPO, ConfigError, EnvDataModule, EnvError, NonFiniteError
+from rl_lightning import A2C, PPO, ConfigError, EnvDataModule, EnvError, NonFiniteError
+from rl_lightning.data.training_collector import TrainingCollector
+from rl_lightning.envs.layers import assign
 from rl_lightning.envs.making import EnvRecipe, start_envs
 from rl_lightning.envs.workers import WorkerPool, processes
 
@@ -171,7 +174,7 @@ def pool():
 
 
 def walks(num_workers):
-    arguments = {"drop": ["note"], "replay": True}
+    arguments = {"drop": ["note"]}
     if num_workers:
         return closing(WorkerPool(EnvRecipe(Walk), 5, num_workers, **arguments))
     return closing(start_envs(EnvRecipe(Walk), 5, **arguments))
@@ -181,7 +184,7 @@ def walks(num_workers):
 def test_results_are_those_of_envs_in_this_process(num_workers):
     def results(envs):
         first = envs.reset([7, 8, 9, 10, 11]), play(envs, 10)
-        envs.set_attr("wind", np.array([0.5, -2]))
+        envs.ask_all(assign, "wind", np.array([0.5, -2]))
         return first, play(envs, 10, start=10), envs.call("visits"), envs.spaces.describe()
 
     with walks(0) as group, walks(num_workers) as pool:
@@ -192,42 +195,46 @@ def test_results_are_those_of_envs_in_this_process(num_workers):
 
 @pytest.mark.parametrize(("saved_with", "resumed_with"), [(2, 3), (0, 2), (2, 0)])
 def test_a_checkpoint_resumes_with_another_number_of_workers(saved_with, resumed_with):
-    with walks(saved_with) as old, walks(resumed_with) as new:
-        old.reset(range(5))
-        play(old, 6)
-        old.set_attr("wind", np.array([0.5, -2]))
-        play(old, 2, start=6)
-        _, replayed = new.restore(through_a_checkpoint(old.state_dict()))
-        assert replayed.all()
-        np.testing.assert_equal(play(new, 10, start=8), play(old, 10, start=8))
+    with walks(saved_with) as old_envs, walks(resumed_with) as new_envs:
+        old, new = (TrainingCollector(envs, lambda env, n: 5 * n + env, True) for envs in (old_envs, new_envs))
+        for collector in (old, new):
+            collector.reset()
+            model = A2C(hidden_sizes=[8])
+            model.build_for(replace(old_envs.spaces, masked=True))
+            collector.attach(model.policy)
+        old.collect(6, random=True)
+        old.journal.set_attr("wind", np.array([0.5, -2]))
+        old.collect(2, random=True)
+        assert new.load_state_dict(through_a_checkpoint(old.state_dict())) is None
         through_a_checkpoint(new.state_dict())
+        np.testing.assert_equal(play(new_envs, 10, start=8), play(old_envs, 10, start=8))
         if resumed_with:
-            new.set_attr("observe", lambda: {"torch", "lightning"} & set(sys.modules))
-            assert new.call("observe") == [set()] * 5
+            new_envs.ask_all(assign, "observe", lambda: {"torch", "lightning"} & set(sys.modules))
+            assert new_envs.call("observe")[1] == [set()] * 5
 
 
 def test_infos_arrive_even_with_entries_that_cannot_be_pickled(pool):
-    pool.set_attr("trick", lambda _: {"score": 0.7, "inner": {"lock": threading.Lock(), "hits": 2}})
+    pool.ask_all(assign, "trick", lambda _: {"score": 0.7, "inner": {"lock": threading.Lock(), "hits": 2}})
     info = {"score": 0.7, "inner": {"lock": "<unpicklable lock>", "hits": 2}}
     assert pool.step(only(3)).infos == [{}, {}, {}, info]
-    pool.set_attr("trick", lambda _: {"score": 0.7, "error": PickyError("arm", 3)})
+    pool.ask_all(assign, "trick", lambda _: {"score": 0.7, "error": PickyError("arm", 3)})
     assert pool.step(only(0)).infos == [{"score": 0.7, "error": "<unpicklable PickyError>"}, {}, {}, {}]
     assert pool.step(only()).infos == [{}] * 4
 
 
 def test_a_notebook_class_comes_back_as_itself_and_unharmed(pool):
-    pool.set_attr("trick", lambda _: {"mood": Mood.CALM})
+    pool.ask_all(assign, "trick", lambda _: {"mood": Mood.CALM})
     assert pool.step(only(2)).infos[2]["mood"] is Mood.CALM
     assert Mood.CALM.is_at_home()
 
 
 def test_large_values_pass_both_ways(pool):
     large = np.random.default_rng(0).random(500_000)
-    np.testing.assert_equal(pool.call("run", lambda: large), [large] * 4)
+    np.testing.assert_equal(pool.call("run", lambda: large)[1], [large] * 4)
 
 
 def test_an_exception_names_the_first_env_and_keeps_its_traceback(pool):
-    pool.set_attr("trick", lambda _: throw(KeyError("gear")))
+    pool.ask_all(assign, "trick", lambda _: throw(KeyError("gear")))
     for failing, first in [((3,), 3), ((1, 2), 1)]:
         with pytest.raises(EnvError) as caught:
             pool.step(only(*failing))
@@ -235,55 +242,55 @@ def test_an_exception_names_the_first_env_and_keeps_its_traceback(pool):
         assert isinstance(caught.value.__cause__, KeyError)
         assert "in throw" in caught.value.__cause__.__notes__[0]
     # The second worker's error is still unread, and must not be taken for this answer.
-    assert len(pool.state_dict()) == 4
+    assert pool.call("value")[1] == [0.0] * 4
 
 
 def test_an_exception_that_cannot_be_unpickled_still_arrives(pool):
-    pool.set_attr("trick", lambda _: throw(PickyError("arm", 3)))
+    pool.ask_all(assign, "trick", lambda _: throw(PickyError("arm", 3)))
     with pytest.raises(EnvError, match=r"^Env 2 raised PickyError: arm failed with 3\n"):
         pool.step(only(2))
 
 
 def test_our_own_errors_keep_their_class_and_message(pool):
-    pool.set_attr("trick", lambda env: setattr(env, "value", np.nan))
+    pool.ask_all(assign, "trick", lambda env: setattr(env, "value", np.nan))
     with pytest.raises(NonFiniteError) as caught:
         pool.step(only(3))
-    pool.set_attr("value", 0.0)
+    pool.ask_all(assign, "value", 0.0)
     assert str(caught.value) == "Env 3: observation[0] is nan"
     with pytest.raises(ConfigError, match="Did you mean 'trick'"):
-        pool.set_attr("trik", 1)
+        pool.ask_all(assign, "trik", 1)
 
 
 def test_values_that_cannot_cross_are_refused_and_the_pool_goes_on(pool):
     with pytest.raises(ConfigError, match=r"cannot be sent to the env workers.*lock"):
-        pool.set_attr("value", threading.Lock())
+        pool.ask_all(assign, "value", threading.Lock())
     with pytest.raises(ConfigError, match=r"cannot be sent from an env worker.*lock"):
         pool.call("run", lambda: threading.Lock())
-    assert pool.call("value") == [0.0] * 4
+    assert pool.call("value")[1] == [0.0] * 4
 
 
 def test_warnings_reach_the_parent(pool):
-    pool.set_attr("trick", lambda _: warnings.warn("worn belt", RuntimeWarning, stacklevel=1))
+    pool.ask_all(assign, "trick", lambda _: warnings.warn("worn belt", RuntimeWarning, stacklevel=1))
     with pytest.warns(RuntimeWarning, match="worn belt"):
         pool.step(only(3))
 
 
 def test_a_step_that_ctrl_c_interrupts_leaves_the_pool_able_to_save(pool):
-    pool.set_attr("trick", lambda _: (time.sleep(0.1), os.kill(os.getppid(), signal.SIGINT), time.sleep(0.1)))
+    pool.ask_all(assign, "trick", lambda _: (time.sleep(0.1), os.kill(os.getppid(), signal.SIGINT), time.sleep(0.1)))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             pool.step(only(0))
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert [state["seed"] for state in pool.state_dict()] == [0, 1, 2, 3]
+    assert pool.call("value")[1] == [0.0] * 4
 
 
 def test_a_scheduler_may_signal_the_workers_themselves(pool):
-    pids = pool.call("run", os.getpid)
+    pids = pool.call("run", os.getpid)[1]
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         os.kill(pids[0], number)
-    assert pool.call("run", os.getpid) == pids
+    assert pool.call("run", os.getpid)[1] == pids
 
 
 def test_a_forked_child_does_not_end_the_workers(pool):
@@ -291,7 +298,7 @@ def test_a_forked_child_does_not_end_the_workers(pool):
         pool.close()
         os._exit(0)
     os.waitpid(child, 0)
-    assert pool.call("value") == [0.0] * 4
+    assert pool.call("value")[1] == [0.0] * 4
 
 
 @pytest.mark.parametrize(
@@ -311,7 +318,7 @@ def test_a_forked_child_does_not_end_the_workers(pool):
 def test_a_lost_worker_is_reported_with_the_env_and_the_cause(trick, message, note):
     with closing(puppets(trick, timeout=1)) as pool:
         start = time.monotonic()
-        for request in (lambda: pool.step(only(3)), pool.state_dict):
+        for request in (lambda: pool.step(only(3)), lambda: pool.call("value")):
             with pytest.raises(EnvError) as caught:
                 request()
             assert str(caught.value).startswith(message)
@@ -323,23 +330,22 @@ def test_a_lost_worker_is_reported_with_the_env_and_the_cause(trick, message, no
 def test_a_death_is_noticed_while_another_worker_is_still_busy(monkeypatch):
     monkeypatch.setattr(processes, "CLOSE_SECONDS", 0.1)
     with closing(puppets(timeout=30)) as pool:
-        first = pool.call("run", os.getpid)[0]
-        pool.set_attr("trick", lambda _: time.sleep(600) if os.getpid() == first else os._exit(0))
+        first = pool.call("run", os.getpid)[1][0]
+        pool.ask_all(assign, "trick", lambda _: time.sleep(600) if os.getpid() == first else os._exit(0))
         with pytest.raises(EnvError, match=r"^Env 2 ended its worker with exit code 0$"):
             pool.step(only(0, 2))
 
 
 def test_a_frozen_worker_cannot_block_a_large_request():
     with closing(puppets(num_workers=1, timeout=1)) as pool:
-        os.kill(pool.call("run", os.getpid)[0], signal.SIGSTOP)
+        os.kill(pool.call("run", os.getpid)[1][0], signal.SIGSTOP)
         with pytest.raises(EnvError, match=r"^Env 0 \(with envs up to 3\) gave no answer for 1 s"):
-            pool.set_attr("value", np.zeros(1_000_000))
+            pool.ask_all(assign, "value", np.zeros(1_000_000))
 
 
 def test_the_timeout_is_per_env_call():
-    with closing(puppets(lambda _: time.sleep(0.2), 12, 2, replay=True, timeout=1)) as pool:
-        pool.step(only(*range(6, 12), of=12))
-        assert pool.restore(pool.state_dict())[1].all()
+    with closing(puppets(lambda _: time.sleep(0.2), 12, 2, timeout=1)) as pool:
+        assert pool.step(only(*range(12), of=12)).reward.shape == (12,)
 
 
 def test_masks_from_one_worker_but_not_another_are_refused():
@@ -375,7 +381,7 @@ def test_workers_get_their_own_devices_and_one_thread(monkeypatch):
     def seen(**options):
         names = "CUDA_VISIBLE_DEVICES", "MUJOCO_EGL_DEVICE_ID", "OMP_NUM_THREADS"
         with closing(puppets(num_envs=2, **options)) as pool:
-            return pool.call("run", lambda: tuple(map(os.environ.get, names)))
+            return pool.call("run", lambda: tuple(map(os.environ.get, names)))[1]
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     monkeypatch.setenv("MUJOCO_EGL_DEVICE_ID", "2")
@@ -422,7 +428,7 @@ def test_close_ends_an_env_that_will_not_close_and_the_program_it_started(monkey
 
     monkeypatch.setattr(processes, "CLOSE_SECONDS", 0.2)
     pool = WorkerPool(EnvRecipe(Stubborn), 1, 1)
-    simulator = psutil.Process(*pool.call("run", lambda: subprocess.Popen(["sleep", "600"]).pid))
+    simulator = psutil.Process(*pool.call("run", lambda: subprocess.Popen(["sleep", "600"]).pid)[1])
     pool.close()
     assert not survivors([simulator])
 
@@ -432,7 +438,7 @@ def test_workers_outlive_the_thread_that_started_them_but_not_their_pool():
     thread = threading.Thread(target=lambda: pools.append(puppets(num_workers=1)))
     thread.start()
     thread.join()
-    worker = psutil.Process(pools[0].call("run", os.getpid)[0])
+    worker = psutil.Process(pools[0].call("run", os.getpid)[1][0])
     pools.clear()
     gc.collect()
     assert not worker.is_running()
@@ -565,7 +571,7 @@ def test_a_spawned_rank_can_send_the_envs_of_its_script(script):
         import multiprocessing
 
         def rank():
-            print(WorkerPool(EnvRecipe(Mine), 1, 1).call("value"))
+            print(WorkerPool(EnvRecipe(Mine), 1, 1).call("value")[1])
 
         if __name__ == "__main__":
             multiprocessing.get_context("spawn").Process(target=rank).start()
@@ -579,7 +585,7 @@ def test_signals_to_the_whole_group_leave_the_parent_time_to_save(script):
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: print("signalled"))
             os.killpg(0, number)
-            print(pool.call("value"))
+            print(pool.call("value")[1])
     """)
     assert process.communicate(timeout=60) == ("signalled\n[1, 1]\n" * 2, "")
 

@@ -36,7 +36,7 @@ class _Script(Policy):
 
     def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         try:
-            actions = self._envs.call("scripted_action")
+            actions = self._envs.call("scripted_action")[1]
         except (AttributeError, ConfigError, EnvError) as error:
             raise ConfigError(
                 f"A scripted recording calls the env's scripted_action(), which failed: {error}"

@@ -58,7 +58,7 @@ class OfflineFeed(_WithDemonstrations):
         return steps
 
     def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
-        yield self.prepare(self._loader.sample(self._batch_size))
+        return iter([self.prepare(self._loader.sample(self._batch_size))])
 
 
 class MixedFeed(_WithDemonstrations, ReplayFeed):
@@ -84,7 +84,7 @@ class MixedFeed(_WithDemonstrations, ReplayFeed):
         return min(steps, self._offline_steps) + self._earned(steps, since=self._offline_steps)
 
     def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
-        if steps == 0 and self._prefills:
+        if steps == 0 and self._prefills and not self.buffer.num_timesteps:
             for episode in self._loader.own_episodes():
                 self.buffer.add(self._loader.table.rows_of(episode))
         if steps < self._offline_steps:

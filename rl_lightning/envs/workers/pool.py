@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,6 @@ from rl_lightning.envs.workers.processes import Crew, Worker
 from rl_lightning.envs.workers.serving import NO_VECTOR_ENVS, STEP, Unsendable
 from rl_lightning.envs.workers.shared import Board
 from rl_lightning.errors import ConfigError, EnvError
-from rl_lightning.plain import with_arrays, with_tensors
 
 if TYPE_CHECKING:
     from rl_lightning.envs.making import EnvRecipe
@@ -30,7 +29,6 @@ class WorkerPool(Envs):
         num_envs: How many envs there are in all.
         num_workers: How many processes share them.
         drop: Observation entries to leave out.
-        replay: Record open episodes, so that `restore` can play them again.
         timeout: The seconds that one call into one env may take.
         visible_devices: Each worker's CUDA_VISIBLE_DEVICES. By default they see what this process sees.
     """
@@ -41,7 +39,6 @@ class WorkerPool(Envs):
         num_envs: int,
         num_workers: int,
         drop: Sequence[str] = (),
-        replay: bool = False,
         timeout: float = 300.0,
         visible_devices: Sequence[str] | None = None,
     ) -> None:
@@ -55,7 +52,11 @@ class WorkerPool(Envs):
                 f"num_env_workers is {num_workers}, but num_envs is {num_envs}: each worker needs an env. "
                 f"Set --data.num_envs to at least {num_workers}, or use fewer workers."
             )
-        handover = Handover.of(recipe)
+        self._arguments = Handover.of(recipe), num_workers, drop, timeout, visible_devices
+        self._start()
+
+    def _start(self) -> None:
+        num_envs, (handover, num_workers, drop, timeout, visible_devices) = self.num_envs, self._arguments
         self._masked: bool | None = None
         self._crew = Crew(timeout)
         self._workers = self._crew.workers
@@ -64,7 +65,7 @@ class WorkerPool(Envs):
             bounds = [num_envs * place // num_workers for place in range(num_workers + 1)]
             for place, (start, stop) in enumerate(pairwise(bounds)):
                 self._crew.hire(range(start, stop), environment(visible_devices[place] if visible_devices else None))
-            made = self._ask({each: ("make", handover, each.share, drop, replay) for each in self._workers})
+            made = self._ask({each: ("make", handover, each.share, drop) for each in self._workers})
             self.spaces, self.identity = made[0]
             self._board = Board(self._crew.board_file.fileno(), self.spaces, num_envs)
             self._ask_all("attach", self.spaces, num_envs)
@@ -100,22 +101,19 @@ class WorkerPool(Envs):
         observation = {name: column.copy() for name, column in self._observation().items()}
         return Step(observation, board.reward.copy(), board.terminated.copy(), board.truncated.copy(), infos)
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        return list(chain.from_iterable(self._ask_all("call", name, args, kwargs)))
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[bool, list[Any]]:
+        were_methods, results = zip(*self._ask_all("call", name, args, kwargs), strict=True)
+        return any(were_methods), list(chain.from_iterable(results))
 
-    def set_attr(self, name: str, value: Any) -> None:
-        self._ask_all("set_attr", name, value)
+    def apply(self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
+        shares = {w: {i - w.share.start: arguments[i] for i in w.share if i in arguments} for w in self._workers}
+        return list(chain.from_iterable(self._ask({w: ("apply", function, own) for w, own in shares.items() if own})))
 
-    def state_dict(self) -> list[Any]:
-        return with_tensors(list(chain.from_iterable(self._ask_all("state_dict"))))
-
-    def restore(self, states: Sequence[Any]) -> tuple[Columns, np.ndarray]:
-        states = with_arrays(list(states))
-        results = self._ask({each: ("restore", [states[i] for i in each.share]) for each in self._workers})
-        masked, replayed = zip(*results, strict=True)
-        if any(masked):
-            self._masked = True
-        return {name: column.copy() for name, column in self._observation().items()}, np.concatenate(replayed)
+    def revive(self) -> bool:
+        if is_needed := any(worker.is_lost for worker in self._workers):
+            self.close()
+            self._start()
+        return is_needed
 
     def close(self) -> None:
         self._crew.close()

@@ -63,6 +63,10 @@ class Worker:
             )
         self._loss: tuple[str, str] | None = None
 
+    @property
+    def is_lost(self) -> bool:
+        return self._loss is not None or self.process.poll() is not None
+
     def send(self, request: bytes) -> None:
         self._number += 1
         self._silence = 0.0

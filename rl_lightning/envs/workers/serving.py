@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -49,15 +49,12 @@ class _Tracked(list[Any]):
 
 class _WorkerGroup(EnvGroup):
     def track(self, progress: Progress) -> None:
-        # All work on an env starts at its journal. A wrapper would be one more layer for `call` to find.
-        self._journals = _Tracked(self._journals, progress, self._first_index)
+        # A wrapper would be one more layer for `call` to find.
+        self.envs = _Tracked(self.envs, progress, self._first_index)
 
     def _reset_one(self, columns: Columns, index: int, seed: int) -> None:
         seed_globals(seed)
         super()._reset_one(columns, index, seed)
-
-    def state_dict(self) -> list[Any]:
-        return [journal.snapshot() for journal in self._journals]
 
 
 class Server:
@@ -68,7 +65,7 @@ class Server:
         self._envs: list[gym.Env] = []
         self._infos: Sequence[Any] = ()
 
-    def make(self, handover: Handover, share: range, drop: Sequence[str], replay: bool) -> tuple[Spaces, Any]:
+    def make(self, handover: Handover, share: range, drop: Sequence[str]) -> tuple[Spaces, Any]:
         recipe = handover.accept(share.start)
         for index in share:
             self._progress.enter(index)
@@ -82,7 +79,7 @@ class Server:
                 env.close()
                 raise ConfigError(NO_VECTOR_ENVS)
             self._envs.append(env)
-        self._group = _WorkerGroup(self._envs, drop, replay, share.start)
+        self._group = _WorkerGroup(self._envs, drop, share.start)
         self._group.track(self._progress)
         self._rows = slice(share.start, share.stop)
         return self._group.spaces, self._group.identity
@@ -112,20 +109,11 @@ class Server:
     def sendable_infos(self) -> list[Any]:
         return [sendable(info) for info in self._infos]
 
-    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[bool, list[Any]]:
         return self._group.call(name, *args, **kwargs)
 
-    def set_attr(self, name: str, value: Any) -> None:
-        self._group.set_attr(name, value)
-
-    def state_dict(self) -> list[Any]:
-        return self._group.state_dict()
-
-    def restore(self, states: Sequence[Any]) -> tuple[bool, list[bool]]:
-        """Returns whether the observations have masks, and which envs were replayed."""
-        columns, replayed = self._group.restore(states)
-        self._board.observation["action_mask"][:] = True
-        return self._post(columns), replayed.tolist()
+    def apply(self, function: Callable[..., Any], arguments: dict[int, tuple[Any, ...]]) -> list[Any]:
+        return self._group.apply(function, arguments)
 
     def _post(self, columns: Columns, rows: slice | list[int] = slice(None)) -> bool:
         for name, column in columns.items():

@@ -133,6 +133,13 @@ class MLflowLogger(Logger):
         for item in flatten({name: value}).items():
             self._open().put("tags", item)
 
+    def end(self, status: str, tags: Mapping[str, str]) -> None:
+        """`finalize` with last tags, if the run is open."""
+        if self._outbox is not None:
+            for name, value in tags.items():
+                self.set_tag(name, value)
+            self.finalize(status)
+
     @rank_zero_only
     def log_artifact(self, path: str | os.PathLike[str], artifact_path: str | None = None) -> None:
         """Queue a file or folder for the run's artifacts. It is read when it is sent, in its newest form."""

@@ -1,0 +1,148 @@
+"""The collector of a run, which can be saved after any round, even once an env has failed in the next."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from rl_lightning import randomness, ranks
+from rl_lightning.data.collector import Collector, select
+from rl_lightning.envs.base import Envs, Step
+from rl_lightning.envs.journal import Journal
+from rl_lightning.envs.observations import Columns
+from rl_lightning.envs.statistics import Statistics, pooled, read_statistics, write_statistics
+from rl_lightning.errors import EnvError, NonFiniteError
+from rl_lightning.plain import pack, unpack
+
+# With no episode finished between them, an env is broken rather than unreliable.
+MAX_FAILURES_IN_A_ROW = 10
+
+
+class TrainingCollector(Collector):
+    """A round that fails is taken back, and ends the run.
+
+    An exact resume would meet a simulator's crash again for ever. So once a resumed run has failed in the same step
+    again, or in the same round a third time, it starts new episodes after every failure and goes on.
+
+    Args:
+        replay: Whether a resume may send old actions to the envs.
+    """
+
+    def __init__(self, envs: Envs, seed_of: Callable[[int, int], int], replay: bool) -> None:
+        super().__init__(envs, seed_of)
+        self.journal = Journal(envs, replay)
+        self._has_statistics = bool(envs.ask(read_statistics)[0])
+        self._failed_at: list[int] = []
+        self._goes_on, self._failures_in_a_row = False, 0
+
+    def _take_statistics(self, statistics: Statistics) -> None:
+        """Fine-tuning goes on from them."""
+        self.envs.ask_all(write_statistics, statistics, False)
+        self.reset()
+
+    def statistics(self) -> Statistics:
+        """Those of every rank's normalising wrappers together."""
+        if not self._has_statistics:
+            return []
+        own = []
+        # A worker may have died.
+        with suppress(EnvError):
+            own = [each for copies in self.envs.ask_all(read_statistics) for each in copies]
+        return pooled([each for share in ranks.gather(own) for each in share]) or self.policy.env_setup.statistics
+
+    def _next_seeds(self, indices: Sequence[int]) -> list[int]:
+        seeds = super()._next_seeds(indices)
+        # A vector env seeds its own later episodes, so only a reset of all, which comes as a range, begins one.
+        if isinstance(indices, range) or not self.envs.takes_one_seed:
+            self.journal.begin(indices, seeds)
+        return seeds
+
+    def step(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Step]:
+        seen = self.observation
+        actions, step = super().step(*args, **kwargs)
+        self.journal.record(seen, actions, step.reward)
+        return actions, step
+
+    def collect(self, steps: int, random: bool = False, deterministic: bool = False) -> Columns:
+        own = {"observation": self.observation, "_first": self._first, "_restarting": self._restarting}
+        own, memory, episodes = own | {"_started": list(self._started)}, self.actor.memory, self.episodes.state_dict()
+        generators = randomness.torch_state(device := self.policy.like.device)
+        self.journal.mark()
+        try:
+            with ranks.together():
+                rows = super().collect(steps, random, deterministic)
+        except BaseException:
+            vars(self).update(own)
+            self.actor.memory = memory
+            self.episodes.load_state_dict(episodes)
+            randomness.restore_torch_state(generators, device)
+            self.journal.rewind()
+            raise
+        self._failed_at = []
+        return rows
+
+    def _take_step(self, tables: list[Columns], random: bool, deterministic: bool) -> np.ndarray:
+        while True:
+            try:
+                return super()._take_step(tables, random, deterministic)
+            except (EnvError, NonFiniteError) as error:
+                self._recover(error, tables)
+
+    def _restart(self, over: np.ndarray, tables: list[Columns]) -> None:
+        if self._failures_in_a_row and over.any():
+            self._failures_in_a_row = 0
+        try:
+            super()._restart(over, tables)
+        except (EnvError, NonFiniteError) as error:
+            self._recover(error, tables)
+
+    def _recover(self, error: Exception, tables: list[Columns]) -> None:
+        self._goes_on = self._goes_on or self.steps_begun in self._failed_at or len(self._failed_at) > 1
+        self._failures_in_a_row += 1
+        if not self._goes_on or self._failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
+            self._failed_at.append(self.steps_begun)
+            raise error
+        warnings.warn(f"{error}. It has failed before, so the run goes on with new episodes.", stacklevel=1)
+        tables.append(self._final_rows(self._situation(), self._restarting))
+        # No episode is open now, should the reset fail too.
+        self._first = np.ones_like(self._first)
+        try:
+            self.journal.revive()
+            self.reset()
+        except (EnvError, NonFiniteError) as again:
+            self._recover(again, tables)
+
+    def _final_rows(self, situation: Columns, restarting: np.ndarray) -> Columns:
+        return select(self._without_action(situation), ~situation["first"] & ~restarting)
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {
+            "situation": self._situation(),
+            "restarting": self._restarting,
+            "started": self._started,
+            "memory": self.actor.memory,
+            "episodes": self.episodes.state_dict(),
+            "failures": [self._failed_at, self._goes_on],
+        }
+        return {"own": pack(own), "envs": self.journal.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> Columns | None:
+        """Bring the envs back mid-episode. If that fails, start anew and return the cut episodes' final rows."""
+        own, count = unpack(state["own"]), self.envs.num_envs
+        situation, (self._failed_at, self._goes_on) = own["situation"], own.get("failures", ([], False))
+        self._started = own["started"] if len(own["started"]) == count else [max(own["started"])] * count
+        self.episodes.load_state_dict(own["episodes"])
+        if not (cause := self.journal.restore(state["envs"], situation)):
+            self.observation = {name: situation[name] for name in self.observation}
+            self._first, self._restarting, self.actor.memory = situation["first"], own["restarting"], own["memory"]
+            return None
+        warnings.warn(
+            f"The envs cannot be restored mid-episode: {cause}. Their open episodes are closed as truncated, "
+            "so the run continues, but not exactly as it would have.",
+            stacklevel=1,
+        )
+        self.journal.revive()
+        self.reset()
+        return self._final_rows(situation, own["restarting"])

@@ -1,0 +1,67 @@
+"""Reaching through an env's wrappers. `Envs.apply` runs these wherever the env lives."""
+
+import copy
+from typing import Any, NamedTuple
+
+from gymnasium.vector import VectorEnv
+
+from rl_lightning.errors import ConfigError, did_you_mean
+
+# The names under which envs and wrappers keep a time limit.
+_LIMITS = ("_max_episode_steps", "max_episode_steps", "max_steps", "max_cycles", "horizon")
+
+
+def layers(env: Any) -> list[Any]:
+    """The env's wrappers from the outside in, then the env itself."""
+    if env is env.unwrapped:
+        return [env]
+    # PettingZoo's converters keep what they wrap under another name.
+    inner = next((vars(env)[name] for name in ("env", "aec_env") if name in vars(env)), env.unwrapped)
+    return [env, *layers(inner)]
+
+
+def stacks(env: Any) -> list[list[Any]]:
+    """The layers of each env that this one steps: its own, and inside them those of a `SyncVectorEnv`'s envs."""
+    held = getattr(env.unwrapped, "envs", ()) if isinstance(env, VectorEnv) else ()
+    return [[*layers(env), *layers(each)] for each in held] or [layers(env)]
+
+
+def has(layer: Any, name: str) -> bool:
+    """Unlike `hasattr`, not fooled by a wrapper that forwards reads but would keep what is set on it."""
+    return name in vars(layer) or hasattr(type(layer), name)
+
+
+def owner(env: Any, name: str) -> Any:
+    """The outermost layer that has an attribute."""
+    for layer in layers(env):
+        if has(layer, name) or (layer is env.unwrapped and hasattr(layer, name)):
+            return layer
+    known = {known for layer in layers(env) for known in dir(layer)}
+    raise ConfigError(f"The env has no attribute or method {name!r}.{did_you_mean(name, known)}")
+
+
+def assign(env: Any, name: str, value: Any) -> None:
+    if isinstance(env, VectorEnv) and hasattr(env.unwrapped, "call"):
+        env.unwrapped.set_attr(name, [value] * env.num_envs)  # type: ignore[attr-defined]
+    else:
+        # Each env gets its own list or array, as it would in a worker or after a resume.
+        setattr(owner(env, name), name, copy.deepcopy(value))
+
+
+def bare_ids(env: Any) -> set[int]:
+    return {id(stack[-1]) for stack in stacks(env)}
+
+
+class Declared(NamedTuple):
+    """What an env says of itself. `time_limit` is 0 if it names none."""
+
+    is_deterministic: bool
+    time_limit: int
+
+
+def declared(env: Any) -> Declared:
+    stack = stacks(env)[0]
+    specs = [vars(layer).get("spec") or getattr(type(layer), "spec", None) for layer in stack]
+    limits = [getattr(layer, name) for layer in stack for name in _LIMITS if has(layer, name)]
+    is_deterministic = not any(getattr(spec, "nondeterministic", False) for spec in specs)
+    return Declared(is_deterministic, max((each for each in limits if type(each) is int), default=0))

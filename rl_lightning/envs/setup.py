@@ -1,0 +1,21 @@
+"""What a policy remembers of how its env was set up."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rl_lightning.envs.statistics import Statistics, note_raw_rewards, write_statistics
+
+
+@dataclass
+class EnvSetup:
+    """`statistics` are those of the env's `NormalizeObservation` wrappers. `EnvDataModule` documents the others."""
+
+    action_repeat: int = 1
+    atari: bool = False
+    statistics: Statistics = field(default_factory=list)
+
+    def freeze_wrappers(self, env: Any) -> Any:
+        """Give the env's `NormalizeObservation` wrappers the statistics of training, for good. Returns the env."""
+        write_statistics(env, self.statistics, frozen=True)
+        note_raw_rewards(env)
+        return env
