@@ -1,11 +1,13 @@
 """`collect`."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from rl_lightning.cli.options import Command
 from rl_lightning.data.demonstrations.collecting import collect
+from rl_lightning.data.demonstrations.writer import Stopped
 from rl_lightning.errors import ConfigError
 
 
@@ -41,5 +43,9 @@ def run(argv: Sequence[str]) -> None:
         model.load_weights(plan.start.ckpt_path)
         policy = model.policy
     settings = {"noise": options.noise, "deterministic": options.deterministic, "seed": plan.config["seed_everything"]}
-    returns = collect(data, policy, options.output, options.episodes, **settings)  # type: ignore[arg-type]
+    try:
+        returns = collect(data, policy, options.output, options.episodes, **settings)  # type: ignore[arg-type]
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        raise SystemExit(stop.exit_code) from None
     print(f"{len(returns):,} episodes with a mean return of {fmean(returns):.5g} are in {options.output}")

@@ -1,9 +1,7 @@
 """Records a policy's episodes as a Minari dataset."""
 
-import re
-import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing, suppress
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,10 +13,10 @@ from torch import Tensor
 from rl_lightning import checks, randomness
 from rl_lightning.data.collector import Collector, concatenate, select
 from rl_lightning.data.demonstrations.recording import require
+from rl_lightning.data.demonstrations.writer import DatasetWriter
 from rl_lightning.envs import trees
-from rl_lightning.envs.base import Envs
+from rl_lightning.envs.base import Envs, Step
 from rl_lightning.envs.observations import Columns
-from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, EnvError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Policy
@@ -63,6 +61,44 @@ class _Shaken(Policy):
         return action + noise, memory
 
 
+class _Finished(Exception):
+    pass
+
+
+class _Recorder(Collector):
+    """Hands on each episode's rows as it ends: before its env is reset, which may fail.
+
+    Every env plays its share, so that short episodes are not favoured.
+    """
+
+    def __init__(self, envs: Envs, seed: int, episodes: int, max_steps: int, write: Callable[[Columns], None]) -> None:
+        super().__init__(envs, lambda env, episode: randomness.episode_seed(seed, "train", -1, env, episode))
+        self._max_steps, self._write = max_steps, write
+        self._left = np.array([len(range(env, episodes, envs.num_envs)) for env in range(envs.num_envs)])
+        self._open: list[list[Columns]] = [[] for _ in self._left]
+        self._is_playing = self._left > 0
+
+    def step(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Step]:
+        seen = self.observation
+        actions, step = super().step(*args, **kwargs)
+        outcome = {"action": actions, "reward": step.reward.astype(np.float32)}
+        outcome |= {"terminated": step.terminated, "truncated": step.truncated}
+        over = step.terminated | step.truncated
+        for env in np.flatnonzero(self._is_playing).tolist():
+            rows, own = self._open[env], np.array([env])
+            rows.append(select(seen | outcome, own))
+            if over[env]:
+                final = select(step.observation, own) | {name: np.zeros_like(rows[-1][name]) for name in outcome}
+                self._write(concatenate([*rows, final]))
+                self._left[env], self._open[env] = self._left[env] - 1, []
+        if not self._left.any():
+            raise _Finished
+        if max(map(len, self._open)) > self._max_steps:
+            raise ConfigError(f"An episode has not ended after {self._max_steps:,} steps. Give the env a time limit.")
+        self._is_playing = (self._left > 0) & ~(over & self.envs.restarts_on_step)
+        return actions, step
+
+
 def collect(
     data: "EnvDataModule",
     policy: Policy | Literal["scripted"],
@@ -78,21 +114,22 @@ def collect(
     Args:
         data: Its env, wrappers, `num_envs` and workers are used.
         policy: A policy, or `scripted` for the env's own `scripted_action()`. The dataset says which it was.
-        output: The dataset's folder. It appears once it is complete.
+        output: The dataset's folder. If the recording ends early, it holds the episodes that were whole.
         episodes: How many.
         noise: The deviation of noise on continuous actions, as a share of half their range.
         deterministic: Take the best actions, rather than explore as in training.
         seed: Seeds the envs and the noise.
     """
-    minari, output = require("minari"), Path(output).expanduser()
+    output = Path(output).expanduser()
     episodes, noise = checks.count("episodes", episodes), checks.number("noise", noise, 0)
     if output.exists():
         raise ConfigError(f"{output} exists already. Choose a new folder, so that nothing is overwritten.")
     if not data.has_env:
         raise ConfigError("Collecting needs an env. Add --data.env.")
+    require("minari")
     require("h5py")
     label = "scripted" if isinstance(policy, str) else type(policy).__name__
-    with closing(data.open_envs()) as envs, randomness.forked(torch.device("cpu")), _folder(output) as folder:
+    with closing(data.open_envs()) as envs, randomness.forked(torch.device("cpu")):
         if isinstance(policy, str):
             checks.one_of("policy", policy, ["scripted"])
             policy = _Script(envs)
@@ -101,65 +138,12 @@ def collect(
                 f"The policy and the env differ in their {difference}. Use the env that it was built for."
             )
         randomness.seed_globals(seed)
-        spaces = envs.spaces.observation.space, envs.spaces.action.space
-        storage = minari.dataset.minari_storage.MinariStorage.new(folder / "data", *spaces, jpeg_encoding=False)
-        name = re.sub(r"[^\w-]", "_", re.sub(r"-v\d+$", "", output.name), flags=re.ASCII)
-        storage.update_metadata(
-            {
-                "dataset_id": name + (output.name[len(name) :] or "-v0"),
-                "algorithm_name": label,
-                "description": f"Episodes of a {label} policy with action noise {noise:g}, recorded by rl-lightning.",
-                "minari_version": minari.__version__,
-            }
-        )
-        collector = Collector(envs, lambda env, episode: randomness.episode_seed(seed, "train", -1, env, episode))
-        collector.attach(_Shaken(policy, noise))
-        returns = []
-        for rows in _play(collector, episodes, deterministic, data.eval_max_steps):
-            storage.update_episodes([minari.data_collector.EpisodeBuffer(**_as_recorded(rows, envs.spaces))])
-            returns.append(float(rows["reward"].sum()))
-    return returns
-
-
-@contextmanager
-def _folder(output: Path) -> Iterator[Path]:
-    """A hidden folder that takes the name of `output` if all goes well. Minari fails on a relative path."""
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent)
-    except OSError as error:
-        raise ConfigError(f"Cannot write to {output}: {error.strerror}. Choose another folder.") from None
-    with scratch:
-        folder = Path(scratch.name, "dataset").resolve()
-        folder.mkdir()
-        yield folder
-        folder.rename(output)
-
-
-def _play(collector: Collector, episodes: int, deterministic: bool, max_steps: int) -> Iterator[Columns]:
-    """Each episode's rows. Every env plays its share, so that short episodes are not favoured."""
-    count = collector.envs.num_envs
-    left = [len(range(env, episodes, count)) for env in range(count)]
-    open_rows: list[list[Columns]] = [[] for _ in left]
-    collector.reset()
-    while any(left):
-        rows = collector.collect(1, deterministic=deterministic)
-        for index, env in enumerate(rows["env"].tolist()):
-            if left[env]:
-                open_rows[env].append(select(rows, np.array([index])))
-                if not rows["valid"][index]:
-                    yield concatenate(open_rows[env])
-                    left[env], open_rows[env] = left[env] - 1, []
-                elif len(open_rows[env]) > max_steps:
-                    raise ConfigError(f"An episode has not ended after {max_steps:,} steps. Give the env a time limit.")
-
-
-def _as_recorded(rows: Columns, spaces: Spaces) -> dict[str, Any]:
-    return {
-        "observations": spaces.observation.decode_batch(rows),
-        "actions": spaces.action.decode_batch(rows["action"][:-1]),
-        "rewards": rows["reward"][:-1],
-        "terminations": rows["terminated"][:-1],
-        "truncations": rows["truncated"][:-1],
-        "infos": {"action_mask": rows["action_mask"]} if "action_mask" in rows else {},
-    }
+        description = f"Episodes of a {label} policy with action noise {noise:g}, recorded by rl-lightning."
+        with DatasetWriter(output, envs.spaces, {"algorithm_name": label, "description": description}) as writer:
+            recorder = _Recorder(envs, seed, episodes, data.eval_max_steps, writer.add)
+            recorder.attach(_Shaken(policy, noise))
+            recorder.reset()
+            with suppress(_Finished):
+                while True:
+                    recorder.collect(1, deterministic=deterministic)
+    return writer.returns
