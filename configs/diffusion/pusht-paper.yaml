@@ -4,6 +4,7 @@ model:
   class_path: DiffusionPolicy
 data:
   env: pusht
+  env_kwargs: {stop_on_success: true}
   demo_episodes: 90
   total_steps: 2e5
   num_eval_envs: 50

@@ -8,7 +8,7 @@ model:
     level_size: 128
 data:
   env: pusht
-  env_kwargs: {obs_type: pixels}
+  env_kwargs: {obs_type: pixels, stop_on_success: true}
   total_steps: 2e5
   num_eval_envs: 50
   val_episodes: 50

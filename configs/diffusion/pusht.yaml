@@ -19,6 +19,7 @@ model:
     frame_differences: true
 data:
   env: pusht
+  env_kwargs: {stop_on_success: true}
   total_steps: 8000
   num_eval_envs: 50
   val_every: 0

@@ -21,7 +21,6 @@ model:
     num_elites: 8
 data:
   env: pusht
-  env_kwargs: {stop_on_success: false}
   num_envs: 8
   offline_steps: 4000
   total_steps: 1e4

@@ -57,7 +57,7 @@ def test_pushts_keypoints_and_rewards_follow_from_its_states():
 
 @pytest.mark.parametrize("stops", [True, False])
 def test_pushts_score_is_its_best_reward(stops):
-    env = PushT(max_steps=2, stop_on_success=stops)
+    env = PushT(max_steps=2, **{"stop_on_success": True} if stops else {})
     env.reset(seed=0, options={"reset_to_state": [50, 50, 100, 100, 0]})
     env.block.angle = np.pi / 4
     env.block.position = 256, 256
@@ -72,7 +72,7 @@ def test_the_human_demonstrations_replay_to_their_derived_keypoints_and_rewards(
     recording = zarr.open_group(HUMAN, mode="r")
     steps = recording["meta/episode_ends"][0]
     states, actions = recording["data/state"][:steps], recording["data/action"][:steps]
-    derived, env = PushT.derive_columns({"state": states}, {"reward"}), PushT(stop_on_success=False)
+    derived, env = PushT.derive_columns({"state": states}, {"reward"}), PushT()
     env.reset(seed=0)
     env.agent.position, env.block.angle, env.block.position = tuple(states[0, :2]), states[0, 4], tuple(states[0, 2:4])
     replayed = [env.step(action) for action in actions[:-1]]

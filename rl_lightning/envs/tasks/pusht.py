@@ -24,8 +24,8 @@ class PushT(PushTEnv):
     Args:
         obs_type: Beside `agent_pos`, `state` shows the T's 8 corners as `environment_state`, and `pixels` an image.
         max_steps: The time limit.
-        stop_on_success: End the episode once more than 95% is covered. An algorithm that maximises return then
-            does better to stay just short of it.
+        stop_on_success: End the episode once more than 95% is covered, as papers on imitation do. Staying just
+            short of that then returns more, so choose checkpoints by `score`.
         simulator_arguments: For gym-pusht, such as `observation_width`.
     """
 
@@ -33,7 +33,7 @@ class PushT(PushTEnv):
         self,
         obs_type: Literal["state", "pixels"] = "state",
         max_steps: int = 300,
-        stop_on_success: bool = True,
+        stop_on_success: bool = False,
         **simulator_arguments: Any,
     ) -> None:
         super().__init__(_OBSERVATIONS[checks.one_of("obs_type", obs_type, _OBSERVATIONS)], **simulator_arguments)
