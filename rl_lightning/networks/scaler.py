@@ -26,14 +26,16 @@ class Scaler(nn.Module):
     def fit(self, values: Tensor) -> None:
         if not values.numel():
             return
-        values = values.flatten(0, -2).double()
+        # Apple's GPUs have no float64.
+        values = values.flatten(0, -2).cpu().double()
         low, high = values.aminmax(dim=0)
         is_range = self.scaling == "range"
         centre, radius = ((low + high) / 2, (high - low) / 2) if is_range else (values.mean(0), values.std(0, False))
-        self.centre.copy_(centre)
-        self.radius.copy_(torch.where(high - low > _STILL * centre.abs().clamp(min=1e-2), radius, 1))
-        self.low.copy_(self(low))
-        self.high.copy_(self(high))
+        radius = torch.where(high - low > _STILL * centre.abs().clamp(min=1e-2), radius, 1)
+        centre, radius = centre.to(self.centre.dtype), radius.to(self.radius.dtype)
+        fitted = centre, radius, (low - centre) / radius, (high - centre) / radius
+        for buffer, value in zip((self.centre, self.radius, self.low, self.high), fitted, strict=True):
+            buffer.copy_(value.to(buffer.dtype))
 
     def widen(self, values: Tensor) -> None:
         """Keep the scale, which weights have been learned for, and let `clip` pass these values too."""

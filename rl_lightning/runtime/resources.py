@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 
 from rl_lightning import checks
 from rl_lightning.errors import ConfigError, ResourceError
@@ -61,6 +62,14 @@ class Resources:
         if any(word in str(given.get("strategy")).lower() for word in ("ddp_spawn", "ddp_fork", "ddp_notebook")):
             raise ConfigError(NO_SPAWNING)
         chosen = request._locally(given) if request.local_mode else request._place(given)
+        if cluster.BatchScript.detect():
+            if int(chosen.get("num_nodes", 1)) > 1:
+                raise ResourceError("This SLURM job has started one process, on one machine. Put srun before it.")
+            plugins = others.get("plugins") or []
+            plugins = plugins if isinstance(plugins, list) else [plugins]
+            own = [*plugins, getattr(given.get("strategy"), "cluster_environment", None)]
+            if not any(isinstance(each, ClusterEnvironment) for each in own):
+                chosen["plugins"] = [*plugins, cluster.BatchScript()]
         return others | chosen
 
     def _locally(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -86,8 +95,11 @@ class Resources:
             return {}
         started = cluster.started_ranks()
         per_node, nodes = started or (1, 1)
-        devices = self._existing(accelerator, devices or per_node)
-        count = len(devices) if isinstance(devices, list) else devices
+        # Such a task sees its own GPU as the first, and none of the others'.
+        is_bound = is_ours and accelerator != "cpu" and cluster.binds_gpus() and 0 < gpus.count() < per_node
+        is_bound = is_bound and _number(devices) in (None, -1, per_node)
+        devices = self._existing(accelerator, 1 if is_bound else devices or per_node)
+        count = per_node if is_bound else len(devices) if isinstance(devices, list) else devices
         nodes = checks.count("num_nodes", given.get("num_nodes", nodes))
         if started and started != (count, nodes):
             raise ResourceError(
@@ -98,6 +110,9 @@ class Resources:
             raise ConfigError("Each rank runs the script again, and a notebook has none. Use one device here.")
         if is_ours:
             strategy = ManyRanks(self._reserve) if count * nodes > 1 else OneRank(self._reserve)
+        if is_bound:
+            # Lightning takes each local rank's device from this list, and refuses the same index twice in `devices`.
+            accelerator, strategy.parallel_devices = "cuda", [torch.device("cuda", 0)] * count
         return {"accelerator": accelerator, "devices": devices, "num_nodes": nodes, "strategy": strategy}
 
     def _existing(self, accelerator: str, devices: Any) -> list[int] | int:
@@ -145,8 +160,10 @@ class Resources:
             if self.num_gpus_per_worker is not None and workers:
                 learner = {device.index: self._memory_share or 1.0 for device in devices if device.type == "cuda"}
                 each = 0 if self.fake_gpus else self.num_gpus_per_worker
-                everyones = gpus.share_out(learner, workers * len(devices), each)
-                data.worker_devices = everyones[trainer.local_rank * workers :][:workers]
+                # The ranks that see the same GPUs as this one.
+                sharers = len(learner) or len(devices)
+                everyones = gpus.share_out(learner, workers * sharers, each)
+                data.worker_devices = everyones[trainer.local_rank % sharers * workers :][:workers]
             if self._memory_share:
                 torch.cuda.set_per_process_memory_fraction(float(self._memory_share), devices[0])
                 undo.callback(torch.cuda.set_per_process_memory_fraction, 1.0, devices[0])

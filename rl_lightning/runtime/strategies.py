@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from lightning import Trainer
 from lightning.pytorch.overrides.distributed import _sync_module_states
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.strategies.launchers.launcher import _Launcher
@@ -95,6 +96,9 @@ class _Runner(_Launcher):
             return self._run(function, *args)
         data.trainer = trainer
         if (keeper := find_callback(trainer, RunKeeper)) and trainer.state.fn == "fit":
+            if TorchElasticEnvironment.detect():
+                # The ranks meet early, since none can tell alone whether torchrun has restarted them.
+                trainer.strategy.setup_environment()
             model, *loaders, ckpt_path, weights_only = args
             args = (model, *loaders, keeper.starting_point(trainer, model, data, ckpt_path), weights_only)
         with self._reserve(trainer, data):

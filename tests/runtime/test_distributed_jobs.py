@@ -85,7 +85,7 @@ def torchrun(rank, restarts=0):
 
 def srun(rank, restarts=0, job=77):
     shared = {"SLURM_JOB_ID": job, "SLURM_NTASKS": 2, "SLURM_NTASKS_PER_NODE": 2, "SLURM_NNODES": 1, "SLURM_NODEID": 0}
-    return shared | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "SLURM_RESTART_COUNT": restarts}
+    return shared | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "SLURM_RESTART_COUNT": restarts, "SLURM_STEP_ID": 0}
 
 
 @pytest.fixture
@@ -146,15 +146,43 @@ def test_a_cancelled_job_is_not_requeued_and_no_other_job_takes_its_run(scontrol
     assert "already holds a run" in str(refusal)
 
 
-def test_a_restart_by_torchrun_resumes_exactly():
-    def command(rank):
-        is_first_try = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
-        build = lambda **more: ours(devices=None, checkpoint_every=32, **more)  # noqa: E731
-        return job(build, signal.SIGKILL, step=96 if is_first_try else 32)(rank)
+def test_a_restart_by_torchrun_resumes_exactly_though_no_machine_counted_it():
+    def command(step):
+        return job(lambda **more: ours(devices=None, checkpoint_every=32, **more), signal.SIGKILL, step)
 
-    assert on_ranks(command, variables=torchrun)[1] == -signal.SIGKILL
-    first, _ = results(command, variables=lambda rank: torchrun(rank, restarts=1))
+    def agents(*names):
+        for name in names:
+            Path(name).mkdir(exist_ok=True)
+        return lambda rank: torchrun(rank) | {"TORCHELASTIC_ERROR_FILE": f"{names[rank]}/attempt_0/0/error.json"}
+
+    assert on_ranks(command(96), variables=agents("a", "b"))[1] == -signal.SIGKILL
+    refusal, _ = on_ranks(command(32), variables=agents("another", "job"))
+    assert "already holds a run" in str(refusal)
+    # The first machine has been replaced.
+    first, _ = results(command(32), variables=agents("c", "b"))
     assert same_weights(first, undisturbed())
+
+
+def test_one_machines_count_of_restarts_decides_for_all():
+    def decide(rank):
+        torch.distributed.init_process_group("gloo")
+        Path("run").mkdir(exist_ok=True)
+        Path("run", mark := cluster.job_mark("fit")).touch()
+        return str(cluster.earlier_attempt(mark, [Path("run")]))
+
+    assert results(decide, variables=lambda rank: torchrun(rank, restarts=rank)) == ["run", "run"]
+
+
+def test_a_batch_script_with_no_srun_waits_for_nobody(monkeypatch):
+    for name, value in srun(0).items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.delenv("SLURM_STEP_ID")
+    trainer = ours(devices=None)
+    train(trainer, "ppo", total_steps=32)
+    assert (trainer.world_size, cluster.requeue_signal(trainer)) == (1, signal.SIGUSR1)
+    assert not make_trainer(accelerator="cpu", devices=3).strategy.cluster_environment.creates_processes_externally
+    with pytest.raises(ResourceError, match="Put srun before it"):
+        make_trainer(accelerator="cpu", num_nodes=2)
 
 
 @pytest.mark.parametrize("launcher", [torchrun, srun])

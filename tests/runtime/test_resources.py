@@ -50,6 +50,17 @@ def granted(trainer, data, look=lambda data: data.worker_devices):
     return launcher.launch(lambda *_: look(data), A2C(), None, None, data, None, None, trainer=trainer)
 
 
+@pytest.mark.parametrize("num_gpus", [None, 4])
+def test_a_slurm_task_uses_the_one_gpu_that_it_is_shown(num_gpus, machine, monkeypatch):
+    machine(1)
+    job = {"NTASKS": 4, "NTASKS_PER_NODE": 4, "STEP_ID": 0, "GPUS_PER_TASK": 1, "PROCID": 3, "LOCALID": 3, "NODEID": 0}
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    trainer = make_trainer(resources=Resources(num_gpus, num_gpus_per_worker=0), **QUIET)
+    assert (trainer.world_size, trainer.num_devices, trainer.strategy.root_device) == (4, 4, torch.device("cuda", 0))
+    assert granted(trainer, cartpole()) == ["", ""]
+
+
 def matrix(gpus):
     return itertools.product((0, 0.1, 1, gpus + 4), (0, 0.5, 1))
 
