@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from rl_lightning import checks, randomness
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape, remaining
 from rl_lightning.data.demonstrations.held_out import HeldOutEpisode
+from rl_lightning.data.demonstrations.splitting import Uses
 from rl_lightning.data.evaluation import Episode
 from rl_lightning.data.layout import Experience
 from rl_lightning.data.rounds import Round
@@ -80,6 +81,7 @@ class Algorithm(LightningModule, ABC):
         is_blank: The weights come from no checkpoint and no earlier run.
         origin: Where the weights came from, if not from this run alone.
         trained_on: The episodes of each set of demonstrations that the weights have seen.
+        episode_uses: Which episodes have trained, validated or been kept to test them, known by their content.
         bound_arguments: Those that give the weights their meaning without changing their shapes.
         live_arguments: Those whose attribute may be set during a fit. A change to any other is refused.
     """
@@ -124,6 +126,7 @@ class Algorithm(LightningModule, ABC):
         self.is_blank = True
         self.origin: dict[str, Any] = {}
         self.trained_on: dict[str, list[int]] = {}
+        self.episode_uses: Uses = {}
 
     # What an algorithm writes.
 
@@ -152,7 +155,7 @@ class Algorithm(LightningModule, ABC):
         return spaces
 
     def initialize(self, demonstrations: Iterable[Tensors]) -> None:
-        """Called as a new run starts, with any demonstrations less their images. See `is_blank`."""
+        """Gets any demonstrations, less their images, as a run starts or resumes with new ones. See `is_blank`."""
 
     def illustrate(self) -> None:
         """Called after each validation, to log pictures."""

@@ -1,6 +1,5 @@
 """What TD-MPC and TD-MPC2 share: a latent model that is unrolled along replayed windows, and the planner."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -106,20 +105,16 @@ class PlanningAlgorithm(ReplayAlgorithm):
         return self.replay(Window(self.planner.horizon + 1), default_buffer=partial(ReplayBuffer, capacity=1_000_000))
 
     def initialize(self, demonstrations: Iterable[Tensors]) -> None:
-        """Where actions have no bounds, plans keep within the demonstrations' range."""
+        """Where actions have no bounds, plans keep within the range of all the demonstrations so far."""
         actions, scaler = self.policy.spaces.action, self.policy.action_scaler
-        shown = [batch["action"][:, 0] for batch in (demonstrations if actions.unbounded else ())]
-        if not self.is_blank:
-            if any(scaler(each).abs().max() > 1.01 for each in shown):
-                warnings.warn(
-                    "These demonstrations' actions leave the range of those that the model first learned from, which "
-                    "plans keep to. Train a new model to reach them.",
-                    stacklevel=1,
-                )
-        elif shown:
-            seen = torch.stack(tuple(torch.cat(shown).cpu().aminmax(dim=0)))
-            scaler.fit(torch.where(torch.from_numpy(actions.is_bounded), torch.tensor([[-1.0], [1.0]]), seen))
-        else:
+        ends = torch.tensor([[-1.0], [1.0]])
+        if shown := [batch["action"][:, 0].cpu() for batch in (demonstrations if actions.unbounded else ())]:
+            seen = torch.where(torch.from_numpy(actions.is_bounded), ends, torch.stack(torch.cat(shown).aminmax(dim=0)))
+            before = seen if self.is_blank else scaler.restore(ends.to(scaler.centre)).cpu()
+            # The policy and the planner end at ±1, so a wider range needs a new scale, which the model then learns.
+            if self.is_blank or not torch.allclose(seen.clamp(*before), seen, atol=1e-6):
+                scaler.fit(torch.cat([seen, before]))
+        elif self.is_blank:
             require_bounded(self, self.policy.spaces, "give demonstrations, whose range then serves")
 
     def unroll(self, model: LatentModel, batch: Tensors) -> tuple[Tensor, Tensor]:

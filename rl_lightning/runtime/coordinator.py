@@ -103,11 +103,9 @@ class RunCoordinator(Callback):
         data, last_fit = trainer.datamodule, list(model.updates.values())
         if trainer.lr_scheduler_configs:
             raise ConfigError("A scheduler from configure_optimizers would never be stepped. Use lr_schedule.")
-        if not self._resumed:
+        learns_more = data.demonstrations.path and data.demonstrations.note_use(model.trained_on, model.episode_uses)
+        if learns_more or not self._resumed:
             model.initialize(data.feed.demonstrations())
-        if (demonstrations := data.demonstrations).path:
-            seen = {*model.trained_on.get(demonstrations.name, ()), *demonstrations.split["train"]}
-            model.trained_on[demonstrations.name] = sorted(seen)
         model.steps, model.is_blank = self.clock.steps, False
         compiled = should_compile(model.compile_update, self._count_updates(trainer), self._resumed.get("compiled"))
         self._optimization = Optimization(model, trainer.optimizers, compiled, step_hooks(trainer))

@@ -13,7 +13,7 @@ from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.collector import Collector
 from rl_lightning.data.demonstrations.cameras import Augmentation
 from rl_lightning.data.demonstrations.held_out import HeldOut
-from rl_lightning.data.demonstrations.source import Demonstrations
+from rl_lightning.data.demonstrations.source import HELD_OUT_SHARE, Demonstrations
 from rl_lightning.data.episodes import REDUCTIONS, TrainingEpisodes
 from rl_lightning.data.evaluation import Evaluation, Joined
 from rl_lightning.data.feeding import FeedFactory
@@ -76,7 +76,7 @@ class EnvDataModule(LightningDataModule):
         demo_columns: The recorded column for an observation key, `action` or `reward`, where the names differ.
             With no env, the policy observes just the keys named here.
         demo_val_fraction: The share of episodes held out for `val/loss`. By default a tenth, or none with an env.
-        demo_test_fraction: The share held out for `test/loss`.
+        demo_test_fraction: The share held out for `test/loss`. By default another tenth, or none with an env.
         demo_shift: Move each sample's images by up to this many pixels.
         demo_jitter: Change their brightness, contrast and colour by up to this share.
         demo_cache_gb: Memory for decoded images, per rank.
@@ -126,7 +126,7 @@ class EnvDataModule(LightningDataModule):
         demo_episodes: int | str | list[int] | None = None,
         demo_columns: dict[str, str] | None = None,
         demo_val_fraction: float | None = None,
-        demo_test_fraction: float = 0.0,
+        demo_test_fraction: float | None = None,
         demo_shift: int = 0,
         demo_jitter: float = 0.0,
         demo_cache_gb: float = 2.0,
@@ -175,6 +175,7 @@ class EnvDataModule(LightningDataModule):
                 raise ConfigError(f"info_metrics cannot use the name {key!r}, which is taken. Rename it in the env.")
         self.seed = _optional_count("seed", seed, 0)
 
+        usual_share = 0.0 if env or val_every == 0 else HELD_OUT_SHARE
         self.demonstrations = Demonstrations(
             path=None if demonstrations is None else fspath(demonstrations),
             task=env if isinstance(env, str) and env in TASKS else None,
@@ -183,8 +184,8 @@ class EnvDataModule(LightningDataModule):
             prefill=demo_prefill,
             episodes=demo_episodes,
             columns=demo_columns or {},
-            val_fraction=(0.0 if env or val_every == 0 else 0.1) if demo_val_fraction is None else demo_val_fraction,
-            test_fraction=demo_test_fraction,
+            val_fraction=usual_share if demo_val_fraction is None else demo_val_fraction,
+            test_fraction=0.0 if env and demo_test_fraction is None else demo_test_fraction,
             augmentation=Augmentation(demo_shift, demo_jitter),
             cache_gb=demo_cache_gb,
             num_workers=_optional_count("num_workers", num_workers, 0, MAX_WORKERS),
@@ -271,14 +272,22 @@ class EnvDataModule(LightningDataModule):
         # Without `seed_everything`, each rank would have a seed of its own.
         self.run_seed = ranks.gather(randomness.run_seed())[0]
         self._seed = self.run_seed if self.seed is None else self.seed
+        model = self.trainer.lightning_module
+        self.demonstrations.recall(model.trained_on, model.episode_uses)
         if not self.has_env:
-            recorded = self.demonstrations.spaces(self.drop_observations, self.image_size)
-            self.spaces = self._prepared(recorded, recorded.masked)
+            self.observe_as(model.policy.spaces if hasattr(model, "policy") else None)
             return
         if stage == "fit":
             self._start_training_envs()
         if evaluates:
             self._start_evaluation_envs(stage)
+
+    def observe_as(self, trained: Spaces | None) -> None:
+        """With no env, take `spaces` from the demonstrations. A trained policy keeps the columns that it observes."""
+        if not self.has_env:
+            kept = [entry.name for entry in trained.observation.entries] if trained else []
+            recorded = self.demonstrations.spaces(self.drop_observations, self.image_size, kept)
+            self.spaces = self._prepared(recorded, recorded.masked)
 
     def _start_evaluation_envs(self, stage: str) -> None:
         episodes = self.test_episodes if stage == "test" else self.val_episodes
@@ -365,10 +374,11 @@ class EnvDataModule(LightningDataModule):
         if self.has_env:
             assert self._eval_envs is not None, "setup() comes first"
             parts.append(self.evaluation(stage, episodes, self._eval_envs))
-        if held := self.demonstrations.held_out_stage(stage, is_needed=not self.has_env):
+        if not self._is_fitting:
+            self.demonstrations.recall(model.trained_on, model.episode_uses)
+        if self.demonstrations.holds_out(stage, is_needed=not self.has_env):
             experience = model.experience()
-            self.demonstrations.warn_if_seen(held, model.trained_on)
-            table = self.demonstrations.table(held, model.policy, experience, self.clip_rewards)
+            table = self.demonstrations.table(stage, model.policy, experience, self.clip_rewards)
             prepare = self.feed.prepare if self._is_fitting else model.policy.prepare_batch
             parts.append(HeldOut(table, experience.batch_size, prepare, self.trainer.global_rank))
         return Joined(parts)
@@ -396,6 +406,13 @@ class EnvDataModule(LightningDataModule):
         if ("collector" in snapshot["feed"]) != isinstance(self.feed, CollectingFeed):
             raise ConfigError("A resumed run cannot gain or lose its env. Start a new one with --init_from.")
         self._seed = snapshot["seed"]
+        if self.demonstrations.path:
+            # The feed was made before the checkpoint said which episodes and columns its weights have met.
+            model, split = self.trainer.lightning_module, self.demonstrations.split
+            self.demonstrations.recall(model.trained_on, model.episode_uses, resumes=True)
+            if self.demonstrations.split != split or self.feed.policy is not model.policy:
+                self._finished_state = {}
+                self.connect(model.policy, model.experience(), model.gamma)
         RunCoordinator.of(self.trainer).clock.start_at(snapshot["steps"])
         self.feed.load_state_dict(snapshot["feed"])
 

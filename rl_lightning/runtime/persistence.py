@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rl_lightning import __version__
+from rl_lightning.data.demonstrations.source import saved_uses
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import CheckpointError, ConfigError
 from rl_lightning.naming import import_named
@@ -42,6 +43,7 @@ def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
         "spaces": model.policy.spaces.describe(),
         "steps": model.steps,
         "trained_on": model.trained_on,
+        "episode_uses": model.episode_uses,
     }
     checkpoint["hyper_parameters"] = config["model"]["init_args"]
     # The step count is all that a resumed loop needs, and Lightning's own counters can repeat or skip a batch.
@@ -95,6 +97,7 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 def restore_history(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     model.steps, model.trained_on, model.is_blank = checkpoint[KEY]["steps"], checkpoint[KEY]["trained_on"], False
+    model.episode_uses = saved_uses(checkpoint[KEY])
 
 
 def _refuse_changes_that_cannot_act(saved: dict[str, Any], now: dict[str, Any]) -> None:

@@ -87,7 +87,8 @@ def test_fine_tuning_keeps_the_scale_and_widens_the_range():
 def test_a_trainer_that_read_a_checkpoint_before_still_starts_a_new_model_from_its_data():
     trainer = train(write_zarr(), 1)
     trainer.save_checkpoint("model.ckpt")
-    trainer.validate(trainer.lightning_module, EnvDataModule(demonstrations="demo.zarr"), ckpt_path="model.ckpt")
+    unseen = EnvDataModule(demonstrations=write_zarr("unseen.zarr", lengths=(4, 7)))
+    trainer.validate(trainer.lightning_module, unseen, ckpt_path="model.ckpt")
     trainer.should_stop = False
     trainer.fit(model := small("diffusion"), EnvDataModule(demonstrations="demo.zarr", total_steps=1, val_every=0))
     assert model.policy.network.action_scaler.radius.item() == pytest.approx(0.205 / 2)

@@ -204,3 +204,5 @@ def test_unbounded_actions_need_demonstrations():
     path = write_zarr(action=np.stack([counting() * 0, counting()], 1), reward=counting())
     fit(model := small("tdmpc"), env, 1, demonstrations=path)
     assert model.policy.action_scaler.restore(torch.tensor([[-1.0, -1], [1, 1]])).tolist() == [[-1, 0], [1, 204]]
+    fit(model, env, 2, demonstrations=write_zarr("more.zarr", action=np.tile([0, 300.0], (14, 1)), reward=counting()))
+    assert model.policy.action_scaler.restore(torch.tensor([[-1.0, -1], [1, 1]])).tolist() == [[-1, 0], [1, 300]]

@@ -1,6 +1,5 @@
 """A recording's episodes in the one data layout, checked against the spaces."""
 
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
@@ -14,10 +13,13 @@ from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import DemonstrationError
 
-# From an episode's recorded columns and the names that are wanted, to more columns.
+# From an episode's recorded `state` column and the names that are wanted, to more columns.
 Derive = Callable[[Columns, Collection[str]], Columns]
 
 _LEAVE_OUT = "Correct it, or leave the episode out with demo_episodes"
+# Distances beyond an action's bounds, in half ranges, each with the share of steps that may lie further out. Gaussian
+# exploration that was logged before the env clipped it stays within these, and other units do not.
+_OVERSHOOT = {0.05: 0.5, 1: 0.1, 10: 0}
 
 
 class EpisodeReader:
@@ -51,15 +53,17 @@ class EpisodeReader:
 
     def read_all(self, episodes: Sequence[int]) -> list[Columns]:
         tables = [self._read(episode) for episode in episodes]
-        actions, outside = self.spaces.action, 0
+        excess = []
         for table in tables:
-            clipped = actions.clip(table["action"])
-            outside += int((np.abs(clipped - table["action"]) > 0.01).any(1).sum())
-            table["action"] = clipped
-        if outside:
-            warnings.warn(
-                f"{outside:,} recorded actions lie outside {actions.space}, and are clipped. Check their units.",
-                stacklevel=1,
+            recorded, table["action"] = table["action"], self.spaces.action.clip(table["action"])
+            excess.append(np.abs(recorded - table["action"])[:-1])
+        joined = np.concatenate(excess)
+        if any(((joined > distance).mean(0) > share).any() for distance, share in _OVERSHOOT.items()):
+            raise DemonstrationError(
+                f"{(joined > min(_OVERSHOOT)).any(1).sum():,} of {len(joined):,} actions in {self.recording.path} lie "
+                f"outside {self.spaces.action.space}, furthest in episode "
+                f"{episodes[int(np.argmax([each.max() for each in excess]))]}. Convert them to the env's units, name "
+                "another column with demo_columns, or leave episodes out with demo_episodes."
             )
         return tables
 
@@ -81,9 +85,11 @@ class EpisodeReader:
         offered |= {name: resized_shape(shape, self.spaces.image_size) for name, shape in recording.images.items()}
         sources = match_columns(self._wanted, offered, self._chosen, subject)
         self.cameras = {name: column for name, column in sources.items() if column not in recorded}
-        for column in (column for name, column in sources.items() if name not in ("reward", "terminated")):
-            with reading(f"column {column} in {place}"):
-                recording.check(episode, column)
+        for name, column in sources.items():
+            is_derived = column not in recording.shapes and column not in recording.images
+            if name != "terminated":
+                with reading(f"column {column} in {place}"):
+                    recording.check(episode, "state" if is_derived else column, name in self._actions)
 
         def checked(column: str, shape: tuple[int, ...]) -> np.ndarray:
             return _checked(recorded[column], length, f"{subject}: column {column}").reshape(-1, *shape)

@@ -71,7 +71,7 @@ class LeRobotRecording(Recording):
         images = self._rows(episode, (column,))[column][start:stop].to_pylist()
         return np.stack([decode_image(image["bytes"], self.images[column]) for image in images])
 
-    def check(self, episode: int, column: str) -> None:
+    def check(self, episode: int, column: str, is_action: bool) -> None:
         if column in self.images and (video := self._video(episode, column)):
             video.stat()
 

@@ -68,7 +68,7 @@ class DemonstrationLoader:
         if state["windows"] != len(self.table):
             warnings.warn(
                 f"The demonstrations gave {state['windows']:,} samples, and now give {len(self.table):,}. "
-                "The run continues on the new ones, with the old ones' statistics.",
+                "The run continues on the new ones, so not exactly as it would have.",
                 stacklevel=1,
             )
 
@@ -114,6 +114,6 @@ def _unchanged(batch: Any) -> Any:
 
 def _ignore_stop_signals(worker: int) -> None:
     """They are meant for the main process, which finishes its round and saves. A worker ends when that one does."""
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)

@@ -1,6 +1,7 @@
 """Which recorded column supplies each entry of an env's spaces, and the spaces of a recording with no env."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import gymnasium as gym
@@ -17,6 +18,17 @@ Shapes = Mapping[str, tuple[int, ...]]
 # What LeRobot and Diffusion Policy call the entries that their own envs give.
 _OTHER_NAMES = {"observation": ("state", "obs"), "agent_pos": ("state",), "pixels": ("image", "img")}
 _NOT_OBSERVED = ("action", "reward", "terminated", "truncated", "next.")
+_BOOKKEEPING = re.compile(
+    r".*time_?stamp.*|(?:(?:wall|unix|sim|system|elapsed|receive|capture)_?)?(?:time|clock)s?(?:_[mun]?s|_sec)?|t"
+    r"|(?:episode|step|time_?step)s?|(?:(?:episode|frame|step|task)_)?(?:index|idx|id|number)|stage"
+    r"|dones?|terminals?|timeouts?|success|discount|is_(?:first|last|terminal|success)|next_.*",
+    re.IGNORECASE,
+)
+
+
+def is_bookkeeping(recording: Recording, column: str) -> bool:
+    """Whether it tells of the recording or of what came next, which a deployed policy cannot know."""
+    return column in recording.clocks or bool(_BOOKKEEPING.fullmatch(column))
 
 
 def key_of(name: str) -> str:
@@ -63,9 +75,12 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def spaces_of(recording: Recording, chosen: Mapping[str, str], drop: Sequence[str], size: Size | None) -> Spaces:
+def spaces_of(
+    recording: Recording, chosen: Mapping[str, str], drop: Sequence[str], size: Size | None, kept: Collection[str]
+) -> Spaces:
     """With no env, the policy observes what `chosen` names, or else every observation that was recorded.
 
+    Bookkeeping is left out, but for the entries in `kept`, which a trained policy observes already.
     Unless the format records bounds there are none, so that a policy can go on to other data of the same robot.
     """
 
@@ -87,6 +102,8 @@ def spaces_of(recording: Recording, chosen: Mapping[str, str], drop: Sequence[st
             columns = [name for name in (*recording.shapes, *recording.images) if not name.startswith(_NOT_OBSERVED)]
             marked = [name for name in columns if name.startswith("observation")]
             observed = {key_of(name): name for name in marked or columns if name not in chosen.values()}
+            unseen = {key for key, name in observed.items() if is_bookkeeping(recording, name)}
+            drop = [*drop, *unseen.difference(map(key_of, kept))]
         observation = gym.spaces.Dict({key: space(column) for key, column in observed.items()})
     is_recorded = recording.spaces and "action" not in chosen
     action = recording.spaces[1] if recording.spaces and is_recorded else space(chosen.get("action", "action"))

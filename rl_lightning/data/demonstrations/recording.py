@@ -25,6 +25,7 @@ class Recording(ABC):
         shapes: The shape of one row of each small column.
         images: The shape of one frame of each image column.
         spaces: The observation and action space, if the format records them.
+        clocks: The small columns that hold the time of day, whatever their names.
     """
 
     path: Path
@@ -32,6 +33,7 @@ class Recording(ABC):
     shapes: dict[str, tuple[int, ...]]
     images: dict[str, tuple[int, ...]]
     spaces: tuple[gym.Space, gym.Space] | None = None
+    clocks: tuple[str, ...] = ()
     has_final_observations = False
 
     @abstractmethod
@@ -42,7 +44,7 @@ class Recording(ABC):
     def frames(self, episode: int, column: str, start: int, stop: int) -> np.ndarray:
         """Frames [time, ...] as uint8, as many of those from `start` to `stop` as there are."""
 
-    def check(self, episode: int, column: str) -> None:  # noqa: B027
+    def check(self, episode: int, column: str, is_action: bool) -> None:  # noqa: B027
         """Find a missing file now that reading would find only later, or never."""
 
 

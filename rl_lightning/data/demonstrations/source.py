@@ -1,15 +1,17 @@
 """What a user asked of their demonstrations, checked, and the tables that follow from it."""
 
 import re
-import warnings
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from rl_lightning import checks
+from rl_lightning.data.demonstrations import splitting
 from rl_lightning.data.demonstrations.cameras import Augmentation
 from rl_lightning.data.demonstrations.episodes import EpisodeReader
 from rl_lightning.data.demonstrations.formats import open_recording
@@ -26,6 +28,8 @@ from rl_lightning.errors import ConfigError, DemonstrationError
 from rl_lightning.policies.base import Policy
 from rl_lightning.randomness import derive_seed
 
+HELD_OUT_SHARE = 0.1
+
 _SPAN = re.compile(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?")
 
 
@@ -35,6 +39,7 @@ class Demonstrations:
 
     Attributes:
         task: The built-in task that they are for, if any.
+        test_fraction: None is a tenth of a dataset that can spare it.
     """
 
     path: str | None
@@ -45,7 +50,7 @@ class Demonstrations:
     episodes: str | int | Sequence[int] | None
     columns: Mapping[str, str]
     val_fraction: float
-    test_fraction: float
+    test_fraction: float | None
     augmentation: Augmentation
     cache_gb: float
     num_workers: int | None
@@ -56,9 +61,13 @@ class Demonstrations:
             raise ConfigError("A demo_ratio of 1 would never use a collected step. Lower it, or use offline_steps.")
         checks.number("demo_cache_gb", self.cache_gb, 0)
         held = checks.fraction("demo_val_fraction", self.val_fraction)
-        if held + checks.fraction("demo_test_fraction", self.test_fraction) >= 1:
+        spare = HELD_OUT_SHARE if 0 < held <= 0.5 else 0
+        test = spare if self.test_fraction is None else checks.fraction("demo_test_fraction", self.test_fraction)
+        if held + test >= 1:
             raise ConfigError("demo_val_fraction and demo_test_fraction leave nothing to train on. Lower them.")
+        self._shares = {"val": held, "test": test}
         self._spans = None if self.episodes is None else _read_spans(self.episodes)
+        self.recall({}, {})
 
     def check_use(self, algorithm: str, experience: Experience, collects: bool, total_steps: int) -> None:
         """Refuse a fit in which some setting could have no effect."""
@@ -94,58 +103,83 @@ class Demonstrations:
         assert self.path is not None
         return open_recording(self.path, self._hint)
 
-    def spaces(self, drop: Sequence[str], size: Size | None) -> Spaces:
-        return spaces_of(self.recording, self.columns, drop, size)
+    def spaces(self, drop: Sequence[str], size: Size | None, observed: Collection[str] = ()) -> Spaces:
+        return spaces_of(self.recording, self.columns, drop, size, observed)
+
+    @property
+    def name(self) -> str:
+        """What they are called in a checkpoint, wherever they are moved."""
+        return Path(self.path or "").name
 
     @cached_property
-    def split(self) -> dict[str, list[int]]:
-        """The episodes of `train`, `val` and `test`. They are the same for every seed, so that runs compare."""
+    def _fingerprints(self) -> dict[int, str]:
+        """Of the chosen episodes."""
         known = self.recording.lengths
         for span in self._spans or ():
             if absent := [number for number in span[: len(known) + 1] if number not in known]:
                 raise DemonstrationError(
                     f"demo_episodes names episode {absent[0]}, but {self.path} has {len(known)}, counted from 0."
                 )
-        chosen = sorted(known if self._spans is None else {number for span in self._spans for number in span})
-        test, val = (share and max(1, round(share * len(chosen))) for share in (self.test_fraction, self.val_fraction))
-        if len(chosen) <= test + val:
-            raise DemonstrationError(
-                f"{self.path} gives {len(chosen)} episodes, and none is left to train on. "
-                "Record more, or lower demo_val_fraction."
-            )
-        # The legacy generator, whose stream NumPy never changes.
-        parts = np.split(np.random.RandomState(0).permutation(chosen), [int(test), int(test + val)])
-        return {stage: sorted(part.tolist()) for stage, part in zip(("test", "val", "train"), parts, strict=True)}
+        chosen = sorted(known) if self._spans is None else _numbers(self._spans)
+        actions = [column for key, column in self.columns.items() if key.startswith("action")]
+        return {number: splitting.fingerprint(self.recording, number, actions) for number in chosen}
 
-    def held_out_stage(self, stage: str, is_needed: bool) -> str | None:
-        """The part of the split that `val` or `test` scores, if there is one."""
-        if self.path and (self.val_fraction if stage == "val" else self.test_fraction):
-            return stage
-        if is_needed and not self.val_fraction:
-            raise ConfigError("There is no env and no held-out episode to evaluate on. Set demo_val_fraction.")
-        if is_needed:
-            warnings.warn(
-                "The test scores the validation episodes, which chose best.ckpt. Train with demo_test_fraction "
-                "to keep others for it.",
-                stacklevel=1,
-            )
-        return "val" if is_needed else None
+    @cached_property
+    def _copies(self) -> list[int] | None:
+        """Episodes that are there twice, and so cannot be held out. None if a toy task repeats nearly all of them."""
+        counts, total = Counter(self._fingerprints.values()), len(self._fingerprints)
+        copies = [number for number, mark in self._fingerprints.items() if counts[mark] > 1]
+        return None if copies and total - len(copies) < 2 + sum(self._shares.values()) * total else copies
 
-    @property
-    def name(self) -> str:
-        """What they are known by in a checkpoint, wherever they are moved."""
-        return Path(self.path or "").name
+    def recall(self, trained_on: Mapping[str, list[int]], uses: splitting.Uses, resumes: bool = False) -> None:
+        """Split for a model with these records. A resumed run holds out no more, so that its losses compare."""
+        self._doubtful, self._uses, self._grows = set(trained_on.get(self.name, ())), uses, not resumes
+        vars(self).pop("split", None)
 
-    def warn_if_seen(self, stage: str, trained_on: Mapping[str, list[int]]) -> None:
-        if seen := sorted(set(self.split[stage]).intersection(trained_on.get(self.name, ()))):
-            warnings.warn(
-                f"The policy was trained on {len(seen)} of the held-out episodes, such as {seen[0]}, so their loss "
-                "flatters it. Keep demo_episodes, demo_val_fraction and demo_test_fraction as they were in training.",
-                stacklevel=1,
-            )
+    def _served(self) -> dict[int, str]:
+        return splitting.served(self._uses, self.name, self.recording.lengths, self._fingerprints)
+
+    @cached_property
+    def split(self) -> splitting.Split:
+        """The episodes of `train`, `val` and `test`. They are the same for every seed, so that runs compare."""
+        chosen, before = list(self._fingerprints), self._served() | dict.fromkeys(self._copies or (), "train")
+        return splitting.divide(
+            chosen,
+            self._shares,
+            before,
+            doubtful=self._doubtful,
+            grows=self._grows,
+            needs_test=bool(self.test_fraction),
+        )
+
+    def note_use(self, trained_on: dict[str, list[int]], uses: splitting.Uses) -> bool:
+        """Add the split to a model's records. Returns whether it trains on an episode for the first time."""
+        split, before, own = self.split, self._served(), uses.setdefault(self.name, {})
+        trained_on[self.name] = sorted({*trained_on.get(self.name, ()), *split["train"]})
+        for stage, numbers in split.items():
+            own |= {number if self._copies is None else self._fingerprints[number]: stage for number in numbers}
+        return any(before.get(number) != "train" for number in split["train"])
+
+    def holds_out(self, stage: str, is_needed: bool) -> bool:
+        """Whether `val` or `test` scores demonstrations. With no env, it is needed."""
+        if not (is_needed or (self.path and self._shares[stage])):
+            return False
+        if not self.split[stage]:
+            setting = f"demo_{stage}_fraction"
+            if self._shares[stage] and self._served():
+                use = "trained on" if stage == "val" else "trained or validated on"
+                mend = f"Record more, or {'train from the start with a' if stage == 'test' else 'give 0 as'} {setting}"
+                raise DemonstrationError(f"No episode of {self.path} can give {stage}/loss: all were {use}. {mend}.")
+            raise ConfigError(f"There is no env and no held-out episode to evaluate on. Set {setting}.")
+        return True
 
     def table(self, stage: str, policy: Policy, experience: Imitation | Replay, clip: bool) -> DemonstrationTable:
         """The stages share the cache in proportion to their episodes. `clip` keeps only the sign of rewards."""
+        if stage == "train" and not self.split[stage]:
+            raise DemonstrationError(
+                f"{self.path} gives {len(self._fingerprints)} episodes, and none is left to train on. "
+                "Record more, or lower demo_val_fraction."
+            )
         derive = getattr(task_class(self.task), "derive_columns", None) if self.task else None
         reader = EpisodeReader(self.recording, policy.spaces, self.columns, isinstance(experience, Replay), derive)
         share = len(self.split[stage]) / sum(map(len, self.split.values()))
@@ -160,8 +194,26 @@ class Demonstrations:
         self, policy: Policy, experience: Imitation | Replay, clip: bool, seed: int, rank: int
     ) -> DemonstrationLoader:
         table = self.table("train", policy, experience, clip)
+        self.holds_out("val", is_needed=False)
         workers = (2 if table.cameras else 0) if self.num_workers is None else self.num_workers
         return DemonstrationLoader(table, self.augmentation, workers, derive_seed(seed, "demonstrations"), rank)
+
+
+def saved_uses(record: Mapping[str, Any]) -> splitting.Uses:
+    """A checkpoint's `episode_uses`, which one of 0.1.0 lacks."""
+    if "episode_uses" in record or not record["trained_on"]:
+        return record.get("episode_uses", {})
+    data = record["config"]["data"]
+    # An env that a config cannot hold is left out of it.
+    usual = 0 if data.get("env", True) or data.get("val_every") == 0 else HELD_OUT_SHARE
+    val, episodes = data.get("demo_val_fraction"), data.get("demo_episodes")
+    shares = {"val": usual if val is None else val, "test": data.get("demo_test_fraction") or 0}
+    chosen = None if episodes is None else _numbers(_read_spans(episodes))
+    return {name: splitting.uses_by_number(each, shares, chosen) for name, each in record["trained_on"].items()}
+
+
+def _numbers(spans: list[range]) -> list[int]:
+    return sorted({number for span in spans for number in span})
 
 
 def _set(settings: Mapping[str, object]) -> list[str]:

@@ -5,6 +5,7 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import pytest
+import zarr
 from gymnasium import spaces
 
 from rl_lightning import DemonstrationError
@@ -124,8 +125,37 @@ def test_a_missing_chunk_is_not_read_as_zeros():
     with pytest.raises(DemonstrationError, match=r"episode 0.*img|img.*episode 0"):
         table_of("demo.zarr")
     Path("demo.zarr/data/action/3.0").unlink()
-    with pytest.warns(UserWarning, match="lacks data/action/3.0, so column action reads as zeros in episode 2"):
+    with pytest.raises(DemonstrationError, match=r"action in episode 2 .* data/action/3.0 is missing"):
         table_of("demo.zarr", drop_observations=["img"])
+    assert table_of("demo.zarr", drop_observations=["img"], demo_episodes=2).episodes == [0, 1]
+
+
+@pytest.mark.parametrize("shards", [None, (8,)])
+def test_zeros_that_zarr_left_out_are_told_from_a_lost_file(shards):
+    data = zarr.open_group("demo.zarr", mode="w")
+    data.create_array("meta/episode_ends", data=np.cumsum(LENGTHS))
+    for name, values in {
+        "state": counting() + 1,
+        "action": counting() + 1,
+        "reward": 1.0 * (counting() == 205),
+    }.items():
+        data.create_array(f"data/{name}", data=values, chunks=(2,), shards=shards)
+    assert not Path("demo.zarr/data/reward/c/0").exists()
+    assert table_of("demo.zarr", windows()).columns["reward"].sum() == 1
+    Path("demo.zarr/data/state/c/0").unlink()
+    with pytest.raises(DemonstrationError, match="state in episode 0"):
+        table_of("demo.zarr", windows())
+
+
+def test_bookkeeping_is_observed_only_by_name():
+    books = {name: counting() for name in ("timestamp", "robot_receive_timestamp", "step_idx", "stage", "next_state")}
+    path = write_zarr(left_index=counting(), when=1.7e9 + counting().astype(float), **books)
+
+    def observed(**arguments):
+        return {entry.name for entry in table_of(path, **arguments).spaces.observation.entries}
+
+    assert observed() == observed(drop_observations=["timestamp"]) == {"observation.state", "observation.left_index"}
+    assert observed(demo_columns={"stage": "stage"}) == {"observation.stage"}
 
 
 @pytest.mark.parametrize(("rewards", "steps"), [([1, 2, 3], 2), ([0, 0, 0], 2), ([0, 0, 1], 3)])

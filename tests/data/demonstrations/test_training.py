@@ -163,11 +163,18 @@ def test_a_mismatched_shape_is_named_and_images_can_be_resized():
     assert len(rollout(env, policy, 3)) == 3
 
 
-def test_actions_outside_the_bounds_are_clipped_with_a_warning():
-    path = write_zarr(action=counting()[:, None] - 1, reward=counting())
-    with pytest.warns(UserWarning, match="8 recorded actions lie outside"):
-        (batch,) = batches_of(SAC, ENV, 1, REPLAY, demonstrations=path, offline_steps=1)
-    assert batch["action"].max() == 1
+@pytest.mark.filterwarnings("error:.*actions")
+def test_actions_a_little_outside_the_bounds_are_clipped_and_other_units_are_refused():
+    def run(actions):
+        path = write_zarr(lengths=[20] * 20, action=actions, reward=np.ones(400))
+        return batches_of(SAC, ENV, 1, REPLAY | {"batch_size": 64}, demonstrations=path, offline_steps=1)
+
+    noise = np.random.default_rng(0).normal(size=(400, 1))
+    assert run(noise)[0]["action"].max() == 1
+    one_in_degrees = np.where(np.arange(400)[:, None] // 20 == 7, 57, 1) * noise.clip(-1, 1)
+    for actions, message in [(3 * noise, "of 380 actions"), (1.3 + noise / 10, "units"), (one_in_degrees, "episode 7")]:
+        with pytest.raises(ConfigError, match=message):
+            run(actions)
 
 
 @pytest.mark.parametrize(
@@ -202,17 +209,6 @@ def test_held_out_loss_is_reported_beside_the_return_and_changes_no_weight():
     (again,) = trainer.validate(model, trainer.datamodule, verbose=False)
     assert again.keys() == {"val/return", "val/length", "val/loss"}
     assert [again] == trainer.validate(model, trainer.datamodule, verbose=False)
-
-
-def test_a_split_that_scores_training_episodes_is_called_out():
-    path, trainer, model = write_zarr(lengths=[3] * 10), quiet_trainer(), small("diffusion")
-    trainer.fit(model, EnvDataModule(demonstrations=path, total_steps=1))
-    trainer.save_checkpoint("model.ckpt")
-    with pytest.warns(UserWarning, match="scores the validation episodes"):
-        trainer.test(model, trainer.datamodule, verbose=False)
-    data = EnvDataModule(demonstrations=path, demo_test_fraction=0.3)
-    with pytest.warns(UserWarning, match="trained on 2 of the held-out episodes"):
-        trainer.test(small("diffusion"), data, ckpt_path="model.ckpt", verbose=False)
 
 
 def test_a_test_in_the_env_needs_no_demonstrations():

@@ -1,0 +1,87 @@
+"""Which episodes train, validate and test, given what a model's weights have met already."""
+
+import hashlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from rl_lightning.data.demonstrations.formats import reading
+from rl_lightning.data.demonstrations.matching import is_bookkeeping
+from rl_lightning.data.demonstrations.recording import Recording
+
+Split = dict[str, list[int]]
+# For each dataset's name, the stage that each episode has served, by its fingerprint or else its number.
+Uses = dict[str, dict[str | int, str]]
+
+# An episode that has served one stage can never serve an earlier one.
+STAGES = ("test", "val", "train")
+_FEW_VALUES = 8
+
+
+def fingerprint(recording: Recording, episode: int, action_columns: Collection[str]) -> str:
+    """Known by its actions, an episode stays the same when it is renumbered, converted or given more columns."""
+    with reading(f"episode {episode} of {recording.path}"):
+        recorded = recording.read(episode)
+    numbers = {name: values.astype(np.float32) for name, values in recorded.items() if values.dtype.kind in "biuf"}
+    parts = [values for name, values in numbers.items() if name.partition(".")[0] == "action" or name in action_columns]
+    if not any(len(np.unique(values)) > _FEW_VALUES for values in parts):
+        # Another episode may well have the same actions.
+        parts = [values for name, values in numbers.items() if not is_bookkeeping(recording, name)]
+    return hashlib.blake2b(b"".join(sorted(values.tobytes() for values in parts)), digest_size=8).hexdigest()
+
+
+def furthest(stages: Iterable[str | None]) -> str | None:
+    return max(filter(None, stages), key=STAGES.index, default=None)
+
+
+def served(uses: Uses, name: str, known: Collection[int], fingerprints: Mapping[int, str]) -> dict[int, str]:
+    """The stage that each episode of the dataset `name` has served, if any. `known` is all of its numbers."""
+    found: dict[int, str] = {}
+    for other, stages in uses.items():
+        # Numbers count for any dataset that could be that one under a new name.
+        by_number = other == name or all(key in known for key in stages if isinstance(key, int))
+        for number, mark in fingerprints.items():
+            if stage := furthest([found.get(number), stages.get(mark), stages.get(number) if by_number else None]):
+                found[number] = stage
+    return found
+
+
+def divide(
+    episodes: Sequence[int],
+    shares: Mapping[str, float],
+    before: Mapping[int, str],
+    *,
+    doubtful: Collection[int] = (),
+    grows: bool = True,
+    needs_test: bool = True,
+) -> Split:
+    """Episodes keep the stage that they served `before`, and only new ones can join `val` or `test`.
+
+    Args:
+        shares: Of `val` and `test`.
+        doubtful: Numbers that were trained on. An episode there that seems new may only have been edited.
+        grows: Whether a stage that has episodes already takes its share of the new ones.
+        needs_test: Whether `test` gets an episode even if its share rounds to none, as `val` does.
+    """
+    # The legacy generator, whose stream NumPy never changes.
+    order = np.random.RandomState(0).permutation(episodes).tolist()
+    new = sorted((number for number in order if number not in before), key=doubtful.__contains__)
+    count, split = len(new), {}
+    for stage in STAGES[:2]:
+        most = max(1, round(shares[stage] * len(order))) if shares[stage] else 0
+        kept = [number for number in order if before.get(number) == stage][:most]
+        wanted = round(shares[stage] * count) if grows or not kept else 0
+        more = min(most - len(kept), max(wanted, not kept and (stage == "val" or needs_test)))
+        split[stage], new = sorted(kept + new[:more]), new[more:]
+    return split | {"train": sorted(set(order).difference(*split.values()))}
+
+
+def uses_by_number(trained: list[int], shares: Mapping[str, float], chosen: list[int] | None) -> dict[str | int, str]:
+    """0.1.0 saved only the numbers that it trained on. The others follow from the settings that drew them."""
+    uses: dict[str | int, str] = dict.fromkeys(range(max(trained)), "val")
+    counts = range(max(trained) + 1, int((len(trained) + 2) / (1 - sum(shares.values()))) + 1)
+    for episodes in [chosen] if chosen else map(range, counts):
+        if (split := divide(episodes, shares, {}))["train"] == trained:
+            uses = {number: stage for stage, numbers in split.items() for number in numbers}
+            break
+    return uses | dict.fromkeys(trained, "train")
