@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 
 from rl_lightning import __version__
 from rl_lightning.envs.setup import EnvSetup
+from rl_lightning.data.demonstrations.source import saved_uses
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import CheckpointError, ConfigError, NonFiniteError
 from rl_lightning.naming import import_named
@@ -51,6 +52,7 @@ def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
         "steps": model.steps,
         "trained_on": model.trained_on,
         "wrapper_statistics": pack(model.policy.env_setup.statistics),
+        "episode_uses": model.episode_uses,
     }
     if keeper := find_callback(model.trainer, RunKeeper):
         record["chosen_by"] = keeper.best.record()
@@ -147,6 +149,7 @@ def restore_history(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     model.steps, model.trained_on, model.is_blank = checkpoint[KEY]["steps"], checkpoint[KEY]["trained_on"], False
     data, statistics = checkpoint[KEY]["config"].get("data", {}), unpack(checkpoint[KEY].get("wrapper_statistics", []))
     model.policy.env_setup = EnvSetup(data.get("action_repeat", 1), data.get("atari", False), statistics)
+    model.episode_uses = saved_uses(checkpoint[KEY])
 
 
 def _refuse_changes_that_cannot_act(saved: dict[str, Any], now: dict[str, Any]) -> None:
