@@ -49,7 +49,7 @@ def _train(run: SeedRun, flags: dict[str, Any], is_first: bool) -> None:
     trainer.fit(cli.model, cli.datamodule, ckpt_path=flags.get("ckpt_path"))
     if not (cli.datamodule.validation_interval and trainer.limit_val_batches and trainer.global_step):
         trainer.validate(cli.model, cli.datamodule)
-    if tests and (cli.datamodule.has_env or cli.datamodule.demonstrations.test_fraction):
+    if tests and (cli.datamodule.has_env or cli.datamodule.demonstrations.split["test"]):
         trainer.test(cli.model, cli.datamodule, ckpt_path=run.folder / BEST)
     if is_first:
         run.mark_done()

@@ -89,6 +89,11 @@ def saved_config(checkpoint: dict[str, Any]) -> dict[str, Any]:
     # 0.1.0 saved what a stock LightningCLI adds to the hyperparameters.
     for name in ("_class_path", "_instantiator"):
         config["model"]["init_args"].pop(name, None)
+    # In 0.1.0, which saved no `episode_uses`, PushT stopped on success by default.
+    data = config.get("data", {})
+    for env, arguments in (("env", "env_kwargs"), ("eval_env", "eval_env_kwargs")):
+        if data.get(env) == "pusht" and "episode_uses" not in checkpoint[KEY]:
+            data[arguments] = {"stop_on_success": True} | (data.get(arguments) or {})
     return config
 
 

@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 
 from rl_lightning import __version__
-from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.data.demonstrations.source import saved_uses
+from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import CheckpointError, ConfigError, NonFiniteError
 from rl_lightning.naming import import_named
@@ -108,8 +108,9 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
     saved_name = record["config"]["model"]["class_path"].rpartition(".")[2]
     if resuming and saved_name not in (cls.__name__ for cls in type(model).__mro__):
         raise CheckpointError(f"{trainer.ckpt_path} holds a run of {saved_name}. Resume it with one. {_FINE_TUNE}")
+    trainer.datamodule.observe_as(spaces)
     check_spaces(spaces, model.adapt_spaces(trainer.datamodule.spaces), training=resuming)
-    if not resuming and spaces.describe() != model.policy.spaces.describe():
+    if spaces.difference(model.policy.spaces) if resuming else spaces.describe() != model.policy.spaces.describe():
         model.build_for(spaces)
         model.call_own_hook("configure_model")
     check_weights(model, checkpoint)

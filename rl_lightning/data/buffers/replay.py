@@ -272,7 +272,7 @@ class ReplayBuffer:
                 raise CheckpointError(
                     f"The saved buffer's {name} is {saved}, but this one's is {ours}. Use the saved value."
                 )
-        schema = {name: like.numpy(force=True) for name, like in state["schema"].items()}
+        schema = {name: like.numpy(force=True).copy() for name, like in state["schema"].items()}
         if schema and self._schema and _describe(schema) != _describe(self._schema):
             raise CheckpointError(
                 f"The saved buffer's columns are {_describe(schema)}, but this one's are "

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rl_lightning import ConfigError, DiffusionPolicy, EnvDataModule
-from rl_lightning.runtime.checkpoint import KEY
+from rl_lightning.runtime.checkpoint import KEY, saved_config
 from tests.data.demonstrations.writing import write_zarr
 from tests.support import quiet_trainer, small
 
@@ -58,6 +58,21 @@ def test_fine_tuning_on_a_changed_dataset(episodes):
     assert not second["val"] & learned
     assert scored_by_test(changed) == second["test"]
     assert not second["test"] & (learned | first["val"] | second["val"])
+
+
+def test_a_policy_that_observes_a_clock_goes_on_doing_so():
+    recording = record("arm.zarr", range(10), timestamp=np.arange(10.0 * LENGTH))
+    _, first = train(recording, demo_columns={"state": "state", "timestamp": "timestamp"})
+    model, second = train(recording, ckpt_path="model.ckpt")
+    assert (len(model.policy.spaces.observation.entries), model.steps, second) == (2, 2, first)
+    assert scored_by_test(recording) == first["test"]
+    train(recording, DiffusionPolicy.load_from_checkpoint("model.ckpt"))
+
+
+def test_an_old_run_on_pusht_still_stops_on_success():
+    saved = {"config": {"model": {"init_args": {}}, "data": {"env": "pusht", "env_kwargs": None}}}
+    assert saved_config({KEY: saved})["data"]["env_kwargs"] == {"stop_on_success": True}
+    assert saved_config({KEY: saved | {"episode_uses": {}}})["data"]["env_kwargs"] is None
 
 
 def test_edited_episodes_are_held_out_last():
