@@ -304,7 +304,7 @@ def test_a_forked_child_does_not_end_the_workers(pool):
 @pytest.mark.parametrize(
     ("trick", "message", "note"),
     [
-        (lambda _: sys.exit(3), "Env 3 ended its worker with exit code 3", None),
+        (lambda _: os._exit(3), "Env 3 ended its worker with exit code 3", None),
         (lambda _: os.kill(os.getpid(), signal.SIGKILL), "Env 3 lost its worker to SIGKILL, which may", None),
         (lambda _: ctypes.string_at(0), "Env 3 lost its worker to SIGSEGV", "in string_at"),
         (
