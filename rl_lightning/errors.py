@@ -47,8 +47,8 @@ class Stopped(SystemExit):
     """A signal ended the run."""
 
     def __init__(self, number: int) -> None:
-        super().__init__(128 + number)
-        self.number = number
+        super().__init__(number)
+        self.number, self.code = number, 128 + number
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """A policy as one ONNX file."""
 
 import copy
+import json
 import logging
 import warnings
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from io import StringIO
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -83,6 +85,9 @@ def _translate(flat: FlatPolicy, inputs: Columns, outputs: list[str]) -> bytes:
     for node in program.model.graph.all_nodes():
         # Stack traces, with the paths of this machine.
         node.metadata_props.clear()
+    if statistics := flat.policy.env_setup.statistics:
+        listed = [{name: np.asarray(each[name]).tolist() for name in ("mean", "var")} for each in statistics]
+        program.model.metadata_props["wrapper_statistics"] = json.dumps(listed)
     return program.model_proto.SerializeToString()
 
 

@@ -21,7 +21,6 @@ from rl_lightning import (
     EnvError,
     NonFiniteError,
     RankError,
-    load_policy,
     make_trainer,
     ranks,
 )
@@ -223,7 +222,7 @@ def test_a_failing_env_ends_the_other_rank_with_its_message(field, kind, faulty)
     assert type(outcomes[faulty]) is kind
     assert type(outcomes[1 - faulty]) is RankError
     assert str(outcomes[1 - faulty]) == f"Rank {faulty} failed: {outcomes[faulty]}"
-    load_policy("run/last.ckpt")
+    assert read_checkpoint("run/last.ckpt")[KEY]["steps"] == 20
 
 
 def test_a_stock_trainer_names_the_failed_rank_too():
@@ -254,8 +253,8 @@ def test_a_rank_does_not_wait_for_one_that_failed_and_lives_on():
     def run(rank):
         lifeline.GRACE_SECONDS = 0.2
         Path(f"{rank}.pid").write_text(str(os.getpid()))
-        with pytest.raises(EnvError):
-            train(stock(), env=lambda: Faulty("exception") if rank else Constant())
+        with pytest.raises(ZeroDivisionError):
+            train(stock(callbacks=[at_step(40, lambda *_: 1 / 0)] * rank))
         while psutil.pid_exists(int(Path("0.pid").read_text())):
             time.sleep(0.05)
 
