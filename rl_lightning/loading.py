@@ -65,6 +65,7 @@ def make_policy(
     else:
         model, spaces = algorithm(**overrides), _spaces_of(recipe)
         model.build_for(model.adapt_spaces(replace(spaces, normalize_observations=True)))
+        model.refuse_idle_arguments()
         model.policy.normalizer.start_from_bounds(spaces)
         model.initialize([])
     return model.policy.to(device).eval().requires_grad_(False)

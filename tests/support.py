@@ -48,7 +48,6 @@ DREAMER = {
     "recurrent_size": 8,
     "num_latents": 2,
     "num_classes": 3,
-    "channel_multiplier": 1,
 }
 PLANNING = {
     "warmup_steps": 24,
@@ -62,7 +61,6 @@ PLANNING = {
     "num_elites": 2,
     "latent_size": 8,
     "encoder_size": 8,
-    "conv_size": 2,
     "num_critics": 3,
 }
 TEAM = {

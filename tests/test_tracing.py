@@ -38,6 +38,8 @@ CASES = {
     "hybrid": ("ppo", {"std_mode": "conditioned", "bound_mean": True, "activation": "relu"}, {"env": HYBRID}, 3),
     "recurrent": ("ppo", {"recurrent": True}, {"env": Recall}, 2),
     "team": ("ppo", {}, {"env": small_hunt}, 3),
+    "central": ("ppo", {"central_critic": True}, {"env": small_hunt}, 3),
+    "central-a2c": ("a2c", {"central_critic": True}, {"env": small_hunt}, 3),
     "dqn": ("dqn", {"double": True, "dueling": True, "lr": 1e-2}, {"env": Masked}, 2),
     "sac": ("sac", {}, {}, 2),
     "wide-sac": ("sac", {"hidden_sizes": [128, 128]}, {}, 2),
@@ -171,12 +173,13 @@ def test_a_run_records_each_update_once_and_its_model_can_be_copied(name, monkey
     assert same_weights(copy.deepcopy(model), model)
 
 
+@pytest.mark.parametrize("is_test", [False, True])
 @pytest.mark.parametrize("may_replay", [True, False])
-def test_a_policy_that_may_not_be_replayed_acts_in_torch(may_replay):
+def test_a_policy_that_may_not_be_replayed_acts_in_torch(may_replay, is_test):
     fit(model := small("dqn"), "CartPole-v1", 0)
     model.policy.may_replay, actor = may_replay, Actor(model.policy, 1)
     row = {"observation": np.zeros((1, 4), np.float32), "first": np.ones(1, bool)}
-    with actor:
+    with torch.inference_mode(is_test), actor:
         actor.decide(row, True, False)
         with torch.profiler.profile() as profiler:
             actor.decide(row, True, False)

@@ -6,7 +6,6 @@ model:
     recurrent_size: 256
     hidden_sizes: [128, 128]
     num_classes: 8
-    channel_multiplier: 8
     lr: 1e-3
     lr_warmup_updates: 100
     gamma: 0.99

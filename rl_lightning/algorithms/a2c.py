@@ -6,6 +6,7 @@ from torch import Tensor
 
 from rl_lightning.algorithms.on_policy import OnPolicyAlgorithm, acted
 from rl_lightning.data.rounds import Round
+from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.objectives.losses import masked_mean, standardize
 from rl_lightning.tracing import traceable
@@ -37,6 +38,11 @@ class A2C(OnPolicyAlgorithm):
             lr=lr, rollout_steps=rollout_steps, gae_lambda=gae_lambda, max_grad_norm=max_grad_norm, **kwargs
         )
         self.normalize_advantages = normalize_advantages
+
+    def build(self, spaces: Spaces) -> None:
+        super().build(spaces)
+        # The batch is the whole rollout, however long that is.
+        self.policy.network.actor.encoder.recomputes = self.policy.network.critic.encoder.recomputes = True
 
     def configure_optimizers(self) -> Any:
         return self.rmsprop(self)

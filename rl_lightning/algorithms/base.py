@@ -1,8 +1,10 @@
 """The base class of every algorithm."""
 
+import io
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import partial
 from os import PathLike
 from typing import Any, Literal, Self
 
@@ -10,13 +12,15 @@ import torch
 from lightning import LightningModule
 from torch.optim import Optimizer
 
-from rl_lightning import checks, randomness
+from rl_lightning import checks, randomness, room
+from rl_lightning.algorithms import arguments
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape, remaining
 from rl_lightning.data.demonstrations.held_out import HeldOutEpisode
 from rl_lightning.data.evaluation import Episode
-from rl_lightning.data.layout import Experience
+from rl_lightning.data.layout import Experience, Rollouts
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.networks import weighing
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.optim.update import Loss, Update
 from rl_lightning.policies.base import Policy
@@ -169,6 +173,26 @@ class Algorithm(LightningModule, ABC):
         """How often `learn` updates per batch in rounds of `rows` steps. It tells `auto` whether compiling pays."""
         return 1
 
+    def idle_arguments(self) -> dict[str, str]:
+        """The arguments that do nothing in the built model, each with the reason. A new run refuses them."""
+        return {}
+
+    def batch_bytes(self, experience: Experience, num_envs: int) -> int:
+        """The least that the networks hold for a batch."""
+        rows = num_envs if isinstance(experience, Rollouts) else experience.batch_size
+        return rows * (weighing.input_bytes(self.policy.spaces) + weighing.activation_bytes(self))
+
+    def memory_needs(self, experience: Experience, num_envs: int) -> list[room.Need]:
+        """What training will take on the model's device, beside the weights."""
+        smaller = arguments.smaller_network(self)
+        rows = "batch_size" if "batch_size" in self.arguments else "rollout_steps or num_envs"
+        return [
+            room.Need("The network's training", weighing.TRAINING_COPIES * weighing.trained_bytes(self), smaller),
+            room.Need(
+                "A batch", self.batch_bytes(experience, num_envs), f"Lower {rows}, or a sample's steps. {smaller}"
+            ),
+        ]
+
     def adam(self, *owners: Owner, **settings: Any) -> Optimizer:
         """Fused Adam at `self.lr`, over the trainable parameters of the given modules."""
         return torch.optim.Adam(_trainable(owners), **{"lr": self.lr, "fused": True, **settings})
@@ -179,8 +203,30 @@ class Algorithm(LightningModule, ABC):
     # What the Trainer and the coordinator call.
 
     def build_for(self, spaces: Spaces) -> None:
-        self.build(spaces)
+        """`build`, unless the networks cannot fit."""
+        trainer, smaller = self._trainer, partial(arguments.smaller_network, self)
+        trains_here = trainer is not None and trainer.state.fn == "fit" and trainer.strategy.root_device.type == "cpu"
+
+        def check(weights: int) -> None:
+            size = weights * (1 + trains_here * weighing.TRAINING_COPIES)
+            room.require_memory([room.Need("The network", size, smaller())])
+
+        # Building passes an example through each encoder.
+        example = room.Need("An observation", 2 * weighing.input_bytes(spaces), "Lower frame_stack or image_size.")
+        room.require_memory([example])
+        try:
+            with room.naming_shortage("The network", smaller):
+                weighing.build_if_it_fits(partial(self.build, spaces), check)
+        except Exception:
+            # A model with hollow weights must not pass for a built one.
+            for name, child in list(self._modules.items()):
+                if name == "policy" or (child is not None and any(weight.is_meta for weight in child.parameters())):
+                    delattr(self, name)
+            raise
         self.policy.may_replay = self.compile_update is not False
+
+    def refuse_idle_arguments(self, buffer: Any = None) -> None:
+        arguments.refuse_idle_arguments(self, buffer)
 
     def prepare_to_train(self) -> None:
         self._schedules = [module for module in self.modules() if isinstance(module, Schedule)]
@@ -224,14 +270,16 @@ class Algorithm(LightningModule, ABC):
 
         Args:
             checkpoint_path: Any checkpoint of a run.
-            map_location: The device to put the model on.
+            map_location: Where to put the model: a device, or a dict or function as `torch.load` takes them.
             trust: Import and run the code that the checkpoint names, such as a user's encoder.
             overrides: Constructor arguments that replace the saved ones.
         """
         checkpoint = read_checkpoint(checkpoint_path)
         model = persistence.instantiate(cls, checkpoint, trust, overrides)
         model._take_weights(checkpoint)
-        return model.to(map_location or "cpu")
+        # Every checkpoint is read to the CPU, so torch is asked where it would put a tensor from there.
+        torch.save(torch.zeros(1, device="cpu"), probe := io.BytesIO())
+        return model.to(torch.load(io.BytesIO(probe.getvalue()), map_location, weights_only=True).device)
 
     def load_weights(self, ckpt_path: str | PathLike[str]) -> None:
         """Take a checkpoint's networks and observation statistics, to fine-tune them in a new run."""

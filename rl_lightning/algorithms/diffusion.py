@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rl_lightning import checks
+from rl_lightning.algorithms.arguments import idle_if
 from rl_lightning.algorithms.base import DEFAULT_GAMMA, Algorithm
 from rl_lightning.algorithms.requirements import require_continuous
 from rl_lightning.algorithms.schedules import Shape
@@ -22,6 +23,7 @@ from rl_lightning.networks.resnet import RESNET18, KeypointEncoder
 from rl_lightning.networks.scaler import Scaling
 from rl_lightning.networks.targets import follow, target_copy
 from rl_lightning.networks.unet import ConditionalUNet
+from rl_lightning.networks.weighing import activation_bytes
 from rl_lightning.objectives.denoising import NoiseSchedule, Prediction, Sampler
 from rl_lightning.objectives.losses import masked_mean
 from rl_lightning.policies.diffusion import DenoisingPolicy
@@ -173,6 +175,20 @@ class DiffusionPolicy(Algorithm):
 
     def experience(self) -> Imitation:
         return Imitation(self.batch_size, self.horizon, self.n_obs_steps - 1, self.max_padding)
+
+    def idle_arguments(self) -> dict[str, str]:
+        return (
+            idle_if(not self.network.cameras, "with no image", "crop_fraction")
+            | idle_if(self.n_obs_steps == 1, "with an n_obs_steps of 1", "frame_differences")
+            | idle_if(not self.ema_decay, "with an ema_decay of 0", "ema_power")
+        )
+
+    def batch_bytes(self, experience: Any, num_envs: int) -> int:
+        # The U-Net's narrowest level has this many places.
+        places = self.horizon // 2 ** (len(self._unet.keywords["widths"]) - 1)
+        return super().batch_bytes(experience, num_envs) + self.batch_size * places * activation_bytes(
+            self.network.unet
+        )
 
     def configure_optimizers(self) -> Any:
         return self.adam(self.network, betas=(0.95, 0.999), weight_decay=self.weight_decay, decoupled_weight_decay=True)

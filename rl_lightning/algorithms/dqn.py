@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rl_lightning import checks
+from rl_lightning.algorithms.arguments import idle_epsilon
 from rl_lightning.algorithms.off_policy import NStepAlgorithm, at, weighted_mean
 from rl_lightning.algorithms.requirements import require_one_agent
 from rl_lightning.algorithms.schedules import epsilon_schedule
@@ -86,6 +87,9 @@ class DQN(NStepAlgorithm):
         self.policy = EpsilonGreedyPolicy(spaces, network, self.epsilon)
         self.target = target_copy(network)
 
+    def idle_arguments(self) -> dict[str, str]:
+        return super().idle_arguments() | idle_epsilon(self.epsilon)
+
     def learn(self, round: Round) -> None:
         if round.crosses(self.target_update_every):
             follow(self.target, self.policy.network)
@@ -107,7 +111,6 @@ class DQN(NStepAlgorithm):
 
     def best_value(self, rows: Tensors) -> Tensor:
         """The target network's value [batch] of the best legal action."""
-        values, mask = self.target(rows), rows.get("action_mask")
-        if not self.double_q:
-            return masked(values, mask).amax(-1)
-        return values.gather(-1, masked(self.policy.network(rows), mask).argmax(-1, keepdim=True)).squeeze(-1)
+        values = self.target(rows)
+        best = masked(self.policy.network(rows) if self.double_q else values, rows.get("action_mask"))
+        return values.gather(-1, best.argmax(-1, keepdim=True)).squeeze(-1)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_lightning import checks, randomness
+from rl_lightning.algorithms.arguments import idle_if
 from rl_lightning.algorithms.off_policy import ReplayAlgorithm, at, later, weighted_mean
 from rl_lightning.algorithms.requirements import require_bounded, require_one_agent
 from rl_lightning.data.buffers import ReplayBuffer
@@ -21,6 +22,7 @@ from rl_lightning.networks.dreamer import DreamerActorCritic, WorldModel
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.rssm import BLOCKS, State
 from rl_lightning.networks.targets import follow, target_copy
+from rl_lightning.networks.weighing import activation_bytes
 from rl_lightning.objectives.losses import balanced_kl, percentile_range
 from rl_lightning.objectives.returns import imagined_return, lambda_return
 from rl_lightning.optim.laprop import LaProp
@@ -149,6 +151,15 @@ class DreamerV3(ReplayAlgorithm):
         """A window's first row only says which action and reward led to the second."""
         window, buffer = Window(self.sequence_length + 1, "cross"), partial(ReplayBuffer, capacity=500_000)
         return self.replay(window, default_buffer=buffer, recorded=STATE_COLUMNS, rewrites=True)
+
+    def idle_arguments(self) -> dict[str, str]:
+        is_overridden = all(self.arguments.get(name) is not None for name in Size._fields)
+        idle = idle_if(is_overridden, "when all five of its sizes are given", "size")
+        return idle | idle_if(not self.world.autoencoder.pictures, "with no image", "channel_multiplier")
+
+    def batch_bytes(self, experience: Any, num_envs: int) -> int:
+        imagined = experience.batch_size * self.horizon * activation_bytes(self.actor_critic)
+        return self.sequence_length * (super().batch_bytes(experience, num_envs) + imagined)
 
     def configure_optimizers(self) -> Any:
         return LaProp(

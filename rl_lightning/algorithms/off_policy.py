@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning import checks
+from rl_lightning.algorithms.arguments import idle_image_sizes
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.layout import Replay, Window
@@ -80,6 +81,9 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
             "channels": channels,
             "image_features": image_features,
         }
+
+    def idle_arguments(self) -> dict[str, str]:
+        return idle_image_sizes(self)
 
 
 class NStepAlgorithm(OffPolicyAlgorithm):

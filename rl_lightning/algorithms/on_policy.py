@@ -1,5 +1,6 @@
 """What A2C and PPO share: the actor-critic, and turning a rollout into advantages."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,17 +8,20 @@ import torch
 from torch import Tensor
 
 from rl_lightning import checks
+from rl_lightning.algorithms.arguments import idle_if, idle_image_sizes
 from rl_lightning.algorithms.base import Algorithm
-from rl_lightning.data.layout import Rollouts
+from rl_lightning.data.layout import Experience, Rollouts
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.actor_critic import ActorCritic, ActorCriticOutput
 from rl_lightning.networks.encoders import EncoderSpec, Tensors
 from rl_lightning.networks.heads import StdMode
+from rl_lightning.networks.weighing import activation_bytes, layer_bytes
 from rl_lightning.objectives.losses import explained_variance, masked_mean
 from rl_lightning.objectives.returns import gae
 from rl_lightning.policies.base import acting
 from rl_lightning.policies.model_free import ActorCriticPolicy
+from rl_lightning.room import Need
 from rl_lightning.tracing import Traced
 
 _MAX_REPLAYED_STEPS = 32
@@ -47,6 +51,8 @@ class OnPolicyAlgorithm(Algorithm):
     """
 
     policy: ActorCriticPolicy
+    # A rollout's length is a multiple of this.
+    sequence_length = 1
     bound_arguments = ("activation", "bound_mean")
     live_arguments = Algorithm.live_arguments | {"gae_lambda", "entropy_coef", "value_coef", "normalize_advantages"}
 
@@ -107,7 +113,27 @@ class OnPolicyAlgorithm(Algorithm):
         self.policy = ActorCriticPolicy(spaces, network)
 
     def experience(self) -> Rollouts:
-        return Rollouts(self.rollout_steps, recorded=("state",) if self.recurrent else ())
+        return Rollouts(self.rollout_steps, ("state",) if self.recurrent else (), self.sequence_length)
+
+    def idle_arguments(self) -> dict[str, str]:
+        is_discrete = not self.policy.spaces.action.num_continuous
+        return (
+            idle_image_sizes(self)
+            | idle_if(not self.recurrent, "without recurrent", "recurrent_size", "sequence_length")
+            | idle_if(is_discrete, "with no continuous action", "std_mode", "initial_std", "bound_mean")
+            | idle_if(self.central_critic and self._share_encoder, "with a central_critic", "share_encoder")
+        )
+
+    def rollout_rows(self, experience: Any, num_envs: int) -> int:
+        return experience.steps * num_envs * math.prod(self.policy.spaces.agent_axes)
+
+    def batch_bytes(self, experience: Experience, num_envs: int) -> int:
+        return self.rollout_rows(experience, num_envs) * activation_bytes(self)
+
+    def memory_needs(self, experience: Experience, num_envs: int) -> list[Need]:
+        valued = 2 * self.rollout_rows(experience, num_envs) * max(layer_bytes(self))
+        mend = "Lower rollout_steps, num_envs or hidden_sizes."
+        return [*super().memory_needs(experience, num_envs), Need("The rollout's values", valued, mend)]
 
     def prepare_to_train(self) -> None:
         super().prepare_to_train()
@@ -135,20 +161,25 @@ class OnPolicyAlgorithm(Algorithm):
             "target": value + advantage,
         }
         # Dropping the final observations' rows, whose number varies, gives every batch the same shape.
-        times = (~valid).argsort(dim=1, stable=True)[:, : self.rollout_steps]
+        steps = min(self.rollout_steps, (valid.shape[1] - 1) // self.sequence_length * self.sequence_length)
+        times = (~valid).argsort(dim=1, stable=True)[:, :steps]
         envs = torch.arange(len(times), device=times.device).unsqueeze(1)
-        return {name: column[envs, times] for name, column in columns.items()}
+        decisions = {name: column[envs, times] for name, column in columns.items() if name != "team_state"}
+        if self.central_critic:
+            state = rollout["team_state"]
+            decisions["team_state"] = state[envs[: len(state)], times[:: len(times) // len(state)]]
+        return decisions
 
     def _by_agent(self, rollout: Tensors) -> Tensors:
-        """Make each agent an env of its own, with the team's reward and episodes: [env × agents, time, ...]."""
-        alive, state = rollout["alive"], rollout["global_state"]
+        """Make each agent an env of its own, with the team's reward and episodes: [env × agents, time, ...].
+
+        A central critic's `team_state` stays [env, time, size], since it grows with the team too.
+        """
         columns = {name: column for name, column in rollout.items() if name != "global_state"}
         for name in ("reward", "terminated", "truncated", "valid"):
-            columns[name] = rollout[name].unsqueeze(-1).expand_as(alive)
-        if self.central_critic:
-            slots = torch.eye(alive.shape[-1]).to(state).expand(*alive.shape, -1)
-            columns["observation.critic"] = torch.cat([state.unsqueeze(-2).expand(*alive.shape, -1), slots], -1)
-        return {name: column.transpose(1, 2).flatten(0, 1) for name, column in columns.items()}
+            columns[name] = rollout[name].unsqueeze(-1).expand_as(rollout["alive"])
+        columns = {name: column.transpose(1, 2).flatten(0, 1) for name, column in columns.items()}
+        return columns | ({"team_state": rollout["global_state"]} if self.central_critic else {})
 
     def unroll(self, batch: Tensors) -> ActorCriticOutput:
         """The network's outputs [batch, time], from the memory that the policy had at each sequence's start."""

@@ -10,15 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rl_lightning import checks
+from rl_lightning.algorithms.arguments import idle_if
 from rl_lightning.algorithms.off_policy import ReplayAlgorithm, at, weighted_mean
 from rl_lightning.algorithms.requirements import require_bounded
 from rl_lightning.data.buffers import ReplayBuffer
-from rl_lightning.data.layout import Replay, Window
+from rl_lightning.data.layout import Experience, Replay, Window
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.latent_models import LatentModel
+from rl_lightning.networks.weighing import FLOAT_BYTES, activation_bytes
 from rl_lightning.objectives.losses import masked_mean
 from rl_lightning.policies.planner import Planner, PlanningPolicy
+from rl_lightning.room import Need
 
 
 class PlanningAlgorithm(ReplayAlgorithm):
@@ -101,6 +104,31 @@ class PlanningAlgorithm(ReplayAlgorithm):
         self.consistency_coef = checks.number("consistency_coef", consistency_coef, 0)
         self.reward_coef = checks.number("reward_coef", reward_coef, 0)
         self.value_coef = checks.number("value_coef", value_coef, 0)
+
+    def idle_arguments(self) -> dict[str, str]:
+        entries = self.policy.spaces.observation.entries
+        planning = "num_samples", "num_policy_samples", "num_elites", "temperature", "momentum", "uncertainty_penalty"
+        return (
+            idle_if(not self.planner.iterations, "with 0 iterations", *planning)
+            | idle_if(not any(entry.is_image for entry in entries), "with no image", "conv_size")
+            | idle_if(not any(entry.kind == "pixels" for entry in entries), "with no pixels", "image_shift")
+            | idle_if(all(entry.is_image for entry in entries), "with only images", "encoder_size")
+        )
+
+    def batch_bytes(self, experience: Experience, num_envs: int) -> int:
+        # Only a window's first observation is encoded with gradients.
+        unrolled = experience.batch_size * (self.planner.horizon - 1) * activation_bytes(self)  # type: ignore[union-attr]
+        return super().batch_bytes(experience, num_envs) + unrolled
+
+    def memory_needs(self, experience: Experience, num_envs: int) -> list[Need]:
+        planner, (latent, widths, *_) = self.planner, self.model_arguments
+        plans = num_envs * (planner.num_samples + planner.num_policy_samples) * bool(planner.iterations)
+        # A plan's latents are held twice, while either its rewards or its last values are found.
+        floats = 2 * (planner.horizon * latent + max(planner.horizon, 2) * max(widths))
+        need = Need(
+            "Planning", plans * floats * FLOAT_BYTES, "Lower num_samples, num_policy_samples, horizon or num_envs."
+        )
+        return [*super().memory_needs(experience, num_envs), need]
 
     def experience(self) -> Replay:
         return self.replay(Window(self.planner.horizon + 1), default_buffer=partial(ReplayBuffer, capacity=1_000_000))

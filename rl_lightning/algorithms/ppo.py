@@ -5,14 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rl_lightning import checks
 from rl_lightning.algorithms.on_policy import OnPolicyAlgorithm, acted
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape
+from rl_lightning.data.layout import Experience
 from rl_lightning.data.rounds import Round
 from rl_lightning.errors import ConfigError
-from rl_lightning.networks.encoders import Tensors
+from rl_lightning.networks.encoders import PIECE, Tensors
+from rl_lightning.networks.weighing import activation_bytes, input_bytes
 from rl_lightning.objectives.losses import approximate_kl, clipped_surrogate, masked_mean, standardize
 from rl_lightning.tracing import traceable
 
@@ -72,6 +75,10 @@ class PPO(OnPolicyAlgorithm):
     def updates_per_batch(self, rows: int) -> int:
         return self.epochs * math.ceil(rows * math.prod(self.policy.spaces.agent_axes) / self.batch_size)
 
+    def batch_bytes(self, experience: Experience, num_envs: int) -> int:
+        rows = min(self.batch_size, self.rollout_rows(experience, num_envs))
+        return rows * (input_bytes(self.policy.spaces.agent) + activation_bytes(self))
+
     def learn(self, round: Round) -> None:
         update = self.updates["total"]
         for rollout in round:
@@ -84,16 +91,30 @@ class PPO(OnPolicyAlgorithm):
     def minibatches(self, decisions: Tensors) -> Iterator[Tensors]:
         """Every epoch's shuffled sequences [batch_size / sequence_length, sequence_length]."""
         length, size = self.sequence_length, self.batch_size // self.sequence_length
-        sequences = {name: column.reshape(-1, length, *column.shape[2:]) for name, column in decisions.items()}
-        if size >= len(sequences["valid"]):
+        own = {name: column for name, column in decisions.items() if name != "team_state"}
+        sequences = {name: column.reshape(-1, length, *column.shape[2:]) for name, column in own.items()}
+        count, state = len(sequences["valid"]), decisions.get("team_state")
+        if size >= count:
             # One minibatch holds everything, so its order is of no account.
-            yield from [sequences] * self.epochs
+            yield from [decisions | sequences] * self.epochs
             return
+        # Many small minibatches are gathered at once, but a large rollout is never copied whole.
+        values = sum(column[0].numel() for column in sequences.values())
+        values += 0 if state is None else state[0, :length].numel()
         for _ in range(self.epochs):
-            order = torch.randperm(len(sequences["valid"]), device=self.device)
-            shuffled = [column.index_select(0, order).split(size) for column in sequences.values()]
-            for columns in zip(*shuffled, strict=True):
-                yield dict(zip(sequences, columns, strict=True))
+            for order in torch.randperm(count, device=self.device).split(size * max(1, PIECE // (size * values))):
+                shuffled = {name: column.index_select(0, order) for name, column in sequences.items()}
+                if state is not None:
+                    shuffled["observation.critic"] = self._critic_input(state, order)
+                for columns in zip(*(column.split(size) for column in shuffled.values()), strict=True):
+                    yield dict(zip(shuffled, columns, strict=True))
+
+    def _critic_input(self, team_state: Tensor, order: Tensor) -> Tensor:
+        """The state and the one-hot slot, for the sequences with these indices: [sequences, sequence_length, size]."""
+        states, (agents,) = team_state.unflatten(1, (-1, self.sequence_length)), self.policy.spaces.agent_axes
+        row, part = order // states.shape[1], order % states.shape[1]
+        slots = F.one_hot(row % agents, agents).to(states).unsqueeze(1).expand(-1, self.sequence_length, -1)
+        return torch.cat([states[row // agents, part], slots], -1)
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
         """The clipped surrogate, with the critic's loss and the entropy bonus, on columns [batch, time].

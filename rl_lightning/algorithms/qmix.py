@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rl_lightning import checks
+from rl_lightning.algorithms.arguments import idle_epsilon, idle_if
 from rl_lightning.algorithms.off_policy import OffPolicyAlgorithm, weighted_mean
 from rl_lightning.algorithms.schedules import epsilon_schedule
 from rl_lightning.data.buffers import ReplayBuffer
@@ -21,6 +22,7 @@ from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.factored import AgentNetwork, FactoredQ
 from rl_lightning.networks.mixers import MonotonicMixer, SumMixer
 from rl_lightning.networks.targets import follow, target_copy
+from rl_lightning.networks.weighing import activation_bytes, input_bytes
 from rl_lightning.objectives.losses import masked_mean
 from rl_lightning.objectives.returns import lambda_return
 from rl_lightning.policies.model_free import RecurrentAgentsPolicy
@@ -118,6 +120,15 @@ class QMIX(OffPolicyAlgorithm):
         mixer = SumMixer() if is_sum else MonotonicMixer(num_agents, spaces.global_state_size, self.mixer_size)
         self.online = FactoredQ(AgentNetwork(spaces.agent, self.hidden_sizes, **self.encoder_arguments), mixer)
         self.target = target_copy(self.online)
+
+    def idle_arguments(self) -> dict[str, str]:
+        own = idle_epsilon(self.epsilon) | idle_if(self.mixer == "vdn", "with the vdn mixer", "mixer_size")
+        return super().idle_arguments() | own
+
+    def batch_bytes(self, experience: Any, num_envs: int) -> int:
+        spaces = self.policy.spaces
+        agents = spaces.agent_axes[0] * (input_bytes(spaces.agent) + activation_bytes(self.online.agent))
+        return experience.batch_size * (self._rows or 2) * (agents + activation_bytes(self.online.mixer))
 
     def configure_optimizers(self) -> Any:
         return self.adam(self) if self.optimizer_name == "adam" else self.rmsprop(self)

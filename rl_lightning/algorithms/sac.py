@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning import checks
+from rl_lightning.algorithms.arguments import idle_if
 from rl_lightning.algorithms.off_policy import NStepAlgorithm, at, weighted_mean
 from rl_lightning.algorithms.requirements import require_bounded, require_continuous
 from rl_lightning.data.rounds import Round
@@ -79,6 +80,10 @@ class SAC(NStepAlgorithm):
             self.make_encoder(spaces), actions.size, self.num_critics, self.hidden_sizes, self.activation
         )
         self.target = target_copy(self.critic)
+
+    def idle_arguments(self) -> dict[str, str]:
+        learned = "initial_entropy_coef", "target_entropy"
+        return super().idle_arguments() | idle_if(self.entropy_coef is not None, "with a fixed entropy_coef", *learned)
 
     def losses(self) -> dict[str, Loss]:
         return {"critic": self.critic_loss, "actor": self.actor_loss}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rl_lightning import checks
+from rl_lightning.algorithms.arguments import idle_if
 from rl_lightning.algorithms.qmix import QMIX
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.encoders import Tensors
@@ -48,6 +49,9 @@ class WQMIX(QMIX):
         arguments: dict[str, Any] = self.encoder_arguments | sizes
         network = WQMIXNetwork(num_agents, spaces.agent, spaces.global_state_size, **arguments)
         self.online, self.star, self.target = network.monotonic, network.star, target_copy(network.star)
+
+    def idle_arguments(self) -> dict[str, str]:
+        return super().idle_arguments() | idle_if(self.alpha == 1, "with an alpha of 1", "weighting")
 
     def update_target(self) -> None:
         follow(self.target, self.star)

@@ -14,6 +14,7 @@ from rl_lightning import __version__
 from rl_lightning.cli.presets import describe_presets
 from rl_lightning.errors import ConfigError, EnvError, RLLightningError, did_you_mean
 from rl_lightning.memory import paused_collector
+from rl_lightning.room import naming_shortage
 
 COMMANDS = {
     "fit": "Train an algorithm, resume a run, or fine-tune a checkpoint.",
@@ -65,7 +66,8 @@ def running_command() -> Iterator[None]:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        yield
+        with naming_shortage("The run", lambda: "Lower batch_size, rollout_steps, num_envs or the networks' sizes."):
+            yield
     except RLLightningError as error:
         if isinstance(error, EnvError) and error.__cause__:
             traceback.print_exception(error.__cause__)

@@ -1,14 +1,18 @@
 """Chooses the feed that suits what an algorithm declared and what the user gave."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from rl_lightning import randomness
+import torch
+
+from rl_lightning import randomness, room
 from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.collector import Collector
 from rl_lightning.data.demonstrations.feeds import MixedFeed, OfflineFeed
 from rl_lightning.data.demonstrations.source import Demonstrations
 from rl_lightning.data.feeds import Feed, ReplayFeed, RolloutFeed
 from rl_lightning.data.layout import Experience, Imitation, Replay, Rollouts
+from rl_lightning.data.sizing import feeding_needs, filling_need, within_budget
 from rl_lightning.errors import ConfigError
 from rl_lightning.policies.base import Policy
 from rl_lightning.policies.normalizers import RewardNormalizer
@@ -23,6 +27,7 @@ class FeedFactory:
     buffer: ReplayBuffer | None
     normalize_rewards: bool
     clip_rewards: bool
+    _last_policy: Policy | None = None
 
     def check(self, algorithm: str, experience: Experience, has_env: bool) -> None:
         collects = has_env and not isinstance(experience, Imitation)
@@ -33,6 +38,33 @@ class FeedFactory:
                 f"{algorithm} learns only from {source}, so it cannot use a replay buffer. "
                 "Remove the buffer, or choose an off-policy algorithm such as DQN or SAC."
             )
+
+    def make_room(
+        self,
+        policy: Policy,
+        experience: Experience,
+        collector: Collector | None,
+        model_needs: Callable[[Experience, int], list[room.Need]],
+        device: torch.device,
+        local_ranks: int,
+    ) -> Experience:
+        """The experience within the run's budget. A run that cannot fit is refused, before anything is allocated."""
+        num_envs = collector.envs.num_envs if collector else 1
+        experience = within_budget(experience, num_envs, self.total_steps) if collector else experience
+        needs, own = feeding_needs(policy, experience, num_envs), model_needs(experience, num_envs)
+        if collector and isinstance(experience, Replay):
+            buffer = experience.default_buffer()
+            if self.buffer is not None:
+                self.buffer.take_defaults(buffer)
+                buffer = self.buffer
+            # A second fit's buffer has its memory already.
+            if policy is not self._last_policy:
+                needs.append(filling_need(policy, experience, buffer, self.total_steps))
+        if device.type == "cuda":
+            room.require_cuda_memory(own, device)
+        room.require_memory(needs if device.type == "cuda" else needs + own, local_ranks)
+        self._last_policy = policy
+        return experience
 
     def make(
         self,

@@ -186,6 +186,11 @@ class ReplayFeed(CollectingFeed):
     def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
         rows = self._collect(random=steps < self._replay.warmup_steps)
         self.buffer.add(rows)
+        if not self.buffer.can_sample and self.buffer.num_timesteps == self.buffer.capacity:
+            raise ConfigError(
+                f"The buffer's capacity of {self.buffer.capacity:,} is full of open episodes, which are overwritten "
+                "before they end. Raise it to 2 × num_envs × an episode's steps, or lower num_envs."
+            )
         self.policy.normalizer.update(rows)
         if not self._every_rank_can_sample:
             self._every_rank_can_sample = not ranks.total(not self.buffer.can_sample)

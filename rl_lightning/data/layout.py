@@ -62,10 +62,12 @@ class Rollouts:
     Args:
         steps: Steps per env in a round.
         recorded: Parts of the policy's memory that become columns, as they were before each row's action.
+        multiple: Where one round would dwarf the run's budget, `steps` is cut to a multiple of this.
     """
 
     steps: int
     recorded: tuple[str, ...] = ()
+    multiple: int = 1
 
 
 @dataclass(frozen=True)

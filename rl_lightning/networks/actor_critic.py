@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import gymnasium as gym
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_lightning import checks
@@ -79,6 +80,7 @@ class ActorCritic(nn.Module):
         initial_std: Where that deviation starts.
         bound_mean: Pass continuous actions' mean through tanh.
         critic_input_size: Give the critic an MLP on the column `observation.critic`, which the actor never sees.
+            A team's rollout [env × agents, time] may have `team_state` [env, time, size] in its place.
     """
 
     def __init__(
@@ -144,6 +146,9 @@ class ActorCritic(nn.Module):
         observation, state = self._inputs(observation, state)
         features, state = self.actor.features(observation, state)
         distribution = self.actor.head(features, observation.get("action_mask"))
+        if "team_state" in observation:
+            value = self._team_values(observation["team_state"]).reshape(features.shape[:-1])
+            return ActorCriticOutput(distribution, value, state)
         if not self.share_encoder:
             features, state = self.critic.features(observation, state)
         return ActorCriticOutput(distribution, self._value(features), state)
@@ -152,6 +157,15 @@ class ActorCritic(nn.Module):
 
     def _value(self, features: Tensor) -> Tensor:
         return full_precision(self.critic.head(features)).squeeze(-1)
+
+    def _team_values(self, team_state: Tensor) -> Tensor:
+        """The critic on the state and each one-hot slot, with no copy of the state for each: [env, agents, time, 1]."""
+        first, *rest = *self.critic.encoder.mlp, *self.critic.head  # type: ignore[misc]
+        size = team_state.shape[-1]
+        values = F.linear(team_state, first.weight[:, :size], first.bias)[:, None] + first.weight.T[size:, None]
+        for layer in rest:
+            values = layer(values)
+        return full_precision(values)
 
     def _inputs(self, observation: Tensor | Tensors, state: Tensor | None) -> tuple[Tensors, Tensor | None]:
         observation = {"observation": observation} if isinstance(observation, Tensor) else observation

@@ -9,14 +9,19 @@ from torch import Tensor
 
 from rl_lightning.tracing import traceable
 
-# Finite, so that an illegal choice adds 0 × ILLEGAL to the entropy and not NaN.
-ILLEGAL = -1e9
+# An illegal choice's log-probability. It is finite, so that 0 times it, and its difference from itself, are not NaN.
+_IMPOSSIBLE = -1e9
+# Padding that costs less than a second table would.
+_FREE_PADDING = 64
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
-    """Logits or values [..., choices], with the illegal ones below any other."""
-    return scores if mask is None else torch.where(mask.bool(), scores, ILLEGAL)
+    """Logits or values [..., choices], with the illegal ones below any other, even one that overflowed."""
+    if mask is None:
+        return scores
+    lowest = torch.finfo(scores.dtype).min
+    return torch.where(mask.bool(), scores.clamp_min(lowest / 2), lowest)
 
 
 def full_precision(values: Tensor) -> Tensor:
@@ -31,13 +36,11 @@ class Categoricals:
     def __init__(self, logits: Tensor, sizes: tuple[int, ...], mask: Tensor | None = None) -> None:
         self._sizes = sizes
         self._flat = masked(full_precision(logits), mask)
-        self._log_table: Tensor | None = None
-        widest = max(sizes)
-        if min(sizes) == widest:
-            self._table = self._flat.unflatten(-1, (len(sizes), widest))
-        else:
-            padded = [F.pad(part, (0, widest - part.shape[-1]), value=2 * ILLEGAL) for part in self.logits]
-            self._table = torch.stack(padded, -2)
+        is_even = min(sizes) == max(sizes)
+        self._has_illegal = mask is not None or not is_even
+        # Each is [..., variables, choices].
+        self._tables = [self._flat.unflatten(-1, (len(sizes), sizes[0]))] if is_even else _tabulate(self.logits)
+        self._log_tables: list[Tensor] = []
 
     @property
     def logits(self) -> tuple[Tensor, ...]:
@@ -45,25 +48,45 @@ class Categoricals:
         return self._flat.split(list(self._sizes), -1)
 
     def mode(self) -> Tensor:
-        return self._table.argmax(-1).to(self._table.dtype)
+        return _joined([table.argmax(-1) for table in self._tables]).to(self._flat.dtype)
 
     def sample(self) -> Tensor:
         # The Gumbel-max trick. The clamp keeps the noise finite, so that it never outweighs a mask.
-        noise = torch.rand_like(self._table).clamp_min(1e-20).log().neg().log()
-        return (self._table - noise).argmax(-1).to(self._table.dtype)
+        noisy = [table - torch.rand_like(table).clamp_min(1e-20).log().neg().log() for table in self._tables]
+        return _joined([table.argmax(-1) for table in noisy]).to(self._flat.dtype)
 
     def log_prob(self, choices: Tensor) -> Tensor:
-        return self._log_probs().gather(-1, choices.long().unsqueeze(-1)).sum((-2, -1))
+        tables, index = self._log_probs(), choices.long().unsqueeze(-1)
+        parts = [index] if len(tables) == 1 else index.split([table.shape[-2] for table in tables], -2)
+        return _total([table.gather(-1, part).sum((-2, -1)) for table, part in zip(tables, parts, strict=True)])
 
     def entropy(self) -> Tensor:
-        log_probs = self._log_probs()
-        return -(log_probs.exp() * log_probs).sum((-2, -1))
+        return -_total([(table.exp() * table).sum((-2, -1)) for table in self._log_probs()])
 
-    def _log_probs(self) -> Tensor:
-        # Kept for the entropy, unless it was made with no gradient.
-        if self._log_table is None or self._log_table.requires_grad != self._table.requires_grad:
-            self._log_table = self._table.log_softmax(-1)
-        return self._log_table
+    def _log_probs(self) -> list[Tensor]:
+        # Kept for the entropy, unless they were made with no gradient.
+        if not self._log_tables or self._log_tables[0].requires_grad != self._flat.requires_grad:
+            tables = [table.log_softmax(-1) for table in self._tables]
+            self._log_tables = [table.clamp_min(_IMPOSSIBLE) for table in tables] if self._has_illegal else tables
+        return self._log_tables
+
+
+def _tabulate(variables: tuple[Tensor, ...]) -> list[Tensor]:
+    """Neighbours [..., size] share a table for as long as padding them to its widest no more than doubles it."""
+    groups: list[list[Tensor]] = [[]]
+    widths, used = [0], 0
+    for logits in variables:
+        size = logits.shape[-1]
+        if max(widths[-1], size) * (len(groups[-1]) + 1) > 2 * (used + size) + _FREE_PADDING:
+            groups.append([])
+            widths.append(0)
+            used = 0
+        groups[-1].append(logits)
+        widths[-1], used = max(widths[-1], size), used + size
+    return [
+        torch.stack([F.pad(logits, (0, width - logits.shape[-1]), value=-math.inf) for logits in group], -2)
+        for group, width in zip(groups, widths, strict=True)
+    ]
 
 
 @traceable
@@ -122,8 +145,11 @@ class ActionDistribution:
         return torch.stack(parts, -1)
 
     def entropy(self) -> Tensor:
-        first, *rest = (part.entropy() for part in self._parts)
-        return sum(rest, first)
+        return _total([part.entropy() for part in self._parts])
+
+
+def _total(parts: list[Tensor]) -> Tensor:
+    return sum(parts[1:], parts[0])
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

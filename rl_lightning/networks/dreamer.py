@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rl_lightning import checks
 from rl_lightning.envs.spaces import SpaceLike, Spaces, as_spaces
 from rl_lightning.networks.autoencoder import Autoencoder
-from rl_lightning.networks.distributions import ActionDistribution, Categoricals, Gaussian, full_precision
+from rl_lightning.networks.distributions import ActionDistribution, Categoricals, Gaussian, full_precision, masked
 from rl_lightning.networks.rssm import RSSM, UNIMIX, normed_mlp
 from rl_lightning.objectives.two_hot import TwoHot
 
@@ -46,7 +46,7 @@ class DreamerActorCritic(nn.Module):
         logits, mean, spread = full_precision(self.actor(features)).split(self._outputs, -1)
         discrete = continuous = None
         if self.sizes:
-            legal = logits if mask is None else logits.masked_fill(~mask, -1e9)
+            legal = masked(logits, mask)
             parts = [(1 - UNIMIX) * each.softmax(-1) + UNIMIX / each.shape[-1] for each in legal.split(self.sizes, -1)]
             discrete = Categoricals(torch.cat(parts, -1).log(), self.sizes, mask)
         if mean.shape[-1]:

@@ -3,12 +3,15 @@
 import base64
 import copy
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import cloudpickle
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from rl_lightning import checks
 from rl_lightning.envs.observations import Entry, has_channels_last
@@ -24,6 +27,8 @@ Tensors = dict[str, Tensor]
 EncoderSpec = str | dict[str, Any] | Callable[..., Any]
 
 ENCODERS = ("auto", "mlp", "conv", "impala")
+# The most input values that are worth holding as floats at once: about 150 stacks of Atari frames.
+PIECE = 2**22
 
 
 @traceable
@@ -47,7 +52,7 @@ class EntryInput(nn.Module):
         self.axes = len(stored)
         self.register_buffer("offsets", torch.tensor((0, *entry.sizes[:-1])).cumsum(0), persistent=False)
         self.register_buffer("like", torch.zeros(()), persistent=False)
-        self.example = torch.zeros(1, *stored, dtype=torch.int64)
+        self.example = torch.zeros(1, *stored, dtype=torch.int64 if entry.sizes else torch.uint8)
         self.shape = tuple(self.forward(self.example).shape[1:])
 
     def forward(self, value: Tensor) -> Tensor:
@@ -84,7 +89,13 @@ class ObservationEncoder(nn.Module):
         activation: The MLP's activation.
         channels: Widths of the convolutions. By default, those of the image network's paper.
         image_features: Size of each image's features. By default, that of the image network's paper.
+
+    Attributes:
+        recomputes: A batch of more than a `PIECE` is encoded piece by piece with gradients too, and each piece again
+            for the backward pass. That suits a batch whose size nobody chose.
     """
+
+    recomputes = False
 
     def __init__(
         self,
@@ -128,11 +139,32 @@ class ObservationEncoder(nn.Module):
         self.mlp = MLP(width + flat, hidden_sizes if flat else (), activation)
         self.size = self.mlp.size
 
+    @property
+    def convolves(self) -> bool:
+        """Whether `channels` and `image_features` shape anything."""
+        return self.has_images and not self.is_custom
+
     def start_orthogonal(self) -> "ObservationEncoder":
         """A user's module keeps its own weights, which may be pretrained."""
         return self if self.is_custom else orthogonal(self)
 
     def forward(self, observation: Tensors) -> Tensor:
+        if torch.compiler.is_compiling() or (torch.is_grad_enabled() and not self.recomputes):
+            return self._encode(observation)
+        leading = self.leading_shape(observation)
+        rows = max(1, PIECE // sum(math.prod(reader.shape) for reader in self._inputs))
+        if leading.numel() <= rows or self._uses_batch_statistics():
+            return self._encode(observation)
+        names = [reader.entry.name for reader in self._inputs]
+        columns = [observation[name].flatten(0, len(leading) - 1).split(rows) for name in names]
+        encode = partial(checkpoint, self._encode, use_reentrant=False) if torch.is_grad_enabled() else self._encode
+        pieces = [encode(dict(zip(names, piece, strict=True))) for piece in zip(*columns, strict=True)]
+        return torch.cat(pieces).unflatten(0, leading)
+
+    def _uses_batch_statistics(self) -> bool:
+        return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training for layer in self.modules())
+
+    def _encode(self, observation: Tensors) -> Tensor:
         values = [reader.forward(observation[reader.entry.name]) for reader in self._inputs]
         if self.is_custom or self.has_images:
             leading = self.leading_shape(observation)

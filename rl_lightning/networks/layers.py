@@ -73,8 +73,10 @@ class EnsembleLinear(_Members):
     def __init__(self, members: int, inputs: int, outputs: int) -> None:
         super().__init__()
         bound = 1 / math.sqrt(inputs)  # As nn.Linear starts.
-        self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(members, 1, outputs).uniform_(-bound, bound))
+        self.weight = nn.Parameter(torch.empty(members, inputs, outputs))
+        self.bias = nn.Parameter(torch.empty(members, 1, outputs))
+        for values in (self.weight, self.bias):
+            nn.init.uniform_(values, -bound, bound)
 
     def forward(self, inputs: Tensor, members: Tensor | None = None) -> Tensor:
         weight, bias = self.of(members)

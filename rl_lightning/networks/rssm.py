@@ -50,7 +50,8 @@ class BlockLinear(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, fan: int | None = None) -> None:
         super().__init__()
-        self.weight = nn.Parameter(fan_in(torch.empty(BLOCKS, inputs // BLOCKS, outputs // BLOCKS), fan or inputs))
+        self.weight = nn.Parameter(torch.empty(BLOCKS, inputs // BLOCKS, outputs // BLOCKS))
+        fan_in(self.weight, fan or inputs)
         self.bias = nn.Parameter(torch.zeros(BLOCKS, 1, outputs // BLOCKS))
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -23,6 +23,13 @@ Loss = Callable[[Tensors], tuple[Tensor, Tensors]]
 _SCALARS = "(scalars)"
 
 
+def _flat_like(weight: Tensor, gradient: Tensor) -> Tensor:
+    """The gradient in the order that its weight has in memory, which may be channels-last."""
+    if not weight.is_contiguous():
+        gradient = gradient.permute([axis for _, axis in sorted([(-s, i) for i, s in enumerate(weight.stride())])])
+    return gradient.flatten()
+
+
 class Update:
     """Minimises one loss over one optimiser's parameters. No other parameter gets a gradient.
 
@@ -104,7 +111,13 @@ class Update:
         if [None if (grad := p.grad) is None else grad.data_ptr() for p in self._parameters] != self._addresses:
             views = self._gradient.split([p.numel() for p in self._parameters])
             for parameter, view in zip(self._parameters, views, strict=True):
-                parameter.grad = view.view(parameter.shape)
+                # A fused optimiser pairs a weight, its gradient and its state by their places in memory.
+                parameter.grad = view.as_strided(parameter.shape, torch.empty_like(parameter).stride())
+                state = self.optimizer.state.get(parameter, {})
+                for name, value in state.items():
+                    is_alike = isinstance(value, Tensor) and value.shape == parameter.shape
+                    if is_alike and value.stride() != parameter.grad.stride():
+                        state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
             self._addresses = [view.data_ptr() for view in views]
 
     def step(self) -> None:
@@ -127,7 +140,7 @@ class Update:
         loss, metrics = self._loss(batch)
         gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
         parts = [torch.zeros_like(p) if g is None else g for p, g in zip(self._parameters, gradients, strict=True)]
-        gradient = torch.cat([part.flatten() for part in parts])
+        gradient = torch.cat([_flat_like(p, part) for p, part in zip(self._parameters, parts, strict=True)])
         if self._world_size == 1:
             norm = self._store_clipped(gradient)
         else:

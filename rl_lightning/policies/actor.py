@@ -1,6 +1,6 @@
 """A policy at work in a batch of envs."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import numpy as np
@@ -38,7 +38,9 @@ class Actor:
     def decide(self, observation: Columns, deterministic: bool, random: bool) -> np.ndarray:
         """Action vectors [env, size] for raw columns [env, ...] that include `first`."""
         if not random and deterministic not in self._replays:
-            self._replays[deterministic] = self._traced[deterministic].replay(self._with_memory(observation))
+            # A test runs in inference mode, where torch would show the recorder operations that it does not know.
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+                self._replays[deterministic] = self._traced[deterministic].replay(self._with_memory(observation))
         if not random and (replay := self._replays[deterministic]):
             outputs = replay.function(self._with_memory(observation))
             self.memory = {name: torch.from_numpy(outputs[_MEMORY + name]) for name in self.memory}

@@ -103,6 +103,8 @@ class RunCoordinator(Callback):
         data, last_fit = trainer.datamodule, list(model.updates.values())
         if trainer.lr_scheduler_configs:
             raise ConfigError("A scheduler from configure_optimizers would never be stepped. Use lr_schedule.")
+        if model.is_blank:
+            model.refuse_idle_arguments(data.buffer)
         if not self._resumed:
             model.initialize(data.feed.demonstrations())
         if (demonstrations := data.demonstrations).path:

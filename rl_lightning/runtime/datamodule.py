@@ -330,6 +330,10 @@ class EnvDataModule(LightningDataModule):
         continues = self._feed is not None and self._feed.policy is policy and bool(self._finished_state)
         self._feeds.check(type(self.trainer.lightning_module).__name__, experience, self.has_env)
         collector = self._collector if self.has_env else None
+        machine = self.trainer.strategy.root_device, self.trainer.num_devices
+        experience = self._feeds.make_room(
+            policy, experience, collector, self.trainer.lightning_module.memory_needs, *machine
+        )
         feed = self._feeds.make(policy, experience, gamma, collector, self._feed, self._seed, self.trainer.global_rank)
         self._feed, self.buffer = feed, feed.buffer if isinstance(feed, ReplayFeed) else None
         if self._train_envs and not isinstance(feed, CollectingFeed):

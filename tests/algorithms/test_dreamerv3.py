@@ -170,7 +170,7 @@ def test_validation_logs_a_picture_of_every_kind_of_entry():
     )
     data = small_data("dreamerv3", env=partial(Strict, seen), total_steps=24, val_every=24, frame_stack=2)
     trainer = make_trainer("run", accelerator="cpu", enable_progress_bar=False)
-    trainer.fit(small("dreamerv3", sequence_length=4), data)
+    trainer.fit(small("dreamerv3", sequence_length=4, channel_multiplier=1), data)
     client = Store().connect()
     (run,) = client.search_runs([client.get_experiment_by_name("rl-lightning").experiment_id])
     assert [each.path for each in client.list_artifacts(run.info.run_id, "imagination")] == [

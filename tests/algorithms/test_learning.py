@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 
 from rl_lightning import A2C, DQN, PPO, SAC, PrioritizedReplayBuffer, ReplayBuffer, ReservoirReplayBuffer
+from rl_lightning.envs.actions import ActionCodec
 from tests.probes import Constant, Masked, Mimic, Recall, Strict
 from tests.support import fit, score
 
@@ -48,7 +49,9 @@ def test_values_bootstrap_through_truncation_only(name, ending):
 @pytest.mark.parametrize("name", ["a2c", "ppo"])
 @pytest.mark.parametrize("actions", Mimic.ACTIONS)
 def test_on_policy_algorithms_learn_every_kind_of_action(name, actions):
-    model = QUICK[name](lr_schedule="linear", initial_std=0.4)
+    model = QUICK[name](
+        lr_schedule="linear", initial_std=0.4 if ActionCodec(Mimic(actions).action_space).num_continuous else None
+    )
     assert score(fit(model, partial(Mimic, actions), 3200, num_envs=8)) > 0.85
 
 

@@ -14,7 +14,7 @@ from rl_lightning.policies.noise import NoiseSource
 from rl_lightning.policies.planner import Planner, PlanningPolicy
 from tests.data.demonstrations.writing import counting, write_zarr
 from tests.probes import Constant, Strict
-from tests.support import PLANNING, RECORDED, batches_of, fit, score, small
+from tests.support import PLANNING, RECORDED, SMALL, batches_of, fit, score, small
 
 BOTH = pytest.mark.parametrize("name", ["tdmpc", "tdmpc2"])
 UNIT = spaces.Box(-1, 1, (1,))
@@ -118,7 +118,8 @@ def test_simnorm_makes_each_group_of_eight_a_distribution():
 @BOTH
 @pytest.mark.parametrize(("ending", "value"), [("truncated", 5), ("terminated", 1)])
 def test_values_bootstrap_through_a_time_limit_and_not_through_a_termination(name, ending, value):
-    model = small(name, **LEARNS, gamma=0.8, iterations=0, **{"bins": 101} if name == "tdmpc2" else {})
+    unplanned = {key: PLANNING[key] for key in PLANNING if "samples" not in key and key != "num_elites"}
+    model = SMALL[name][0](**unplanned | LEARNS | {"gamma": 0.8, "iterations": 0})
     trainer = fit(model, partial(Constant, 1 if ending == "terminated" else 3, ending, continuous=True), 300)
     assert trainer.callback_metrics["train/q"].item() == pytest.approx(value, rel=0.1)
     latent = model.online.encoder({"observation": torch.as_tensor(Constant().reset()[0])[None]})
@@ -188,7 +189,7 @@ def test_each_of_tdmpc2s_optimisers_has_its_own_parameters():
 
 @BOTH
 def test_images_and_a_robots_own_units_with_no_env(name):
-    model = small(name, iterations=2, num_samples=32)
+    model = small(name, iterations=2, num_samples=32, conv_size=2)
     trainer = fit(model, None, 4, demonstrations=RECORDED / "lerobot-v3.0-video", val_every=4, num_workers=0)
     assert trainer.callback_metrics["val/loss"].isfinite()
     frames = {"images.top": np.zeros((48, 64, 3), np.uint8), "images.wrist": np.zeros((32, 32, 3), np.uint8)}

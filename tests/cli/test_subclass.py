@@ -14,7 +14,7 @@ from tests.probes import Constant
 
 DATA = "--data.env CartPole-v1 --data.total_steps 16 --data.val_episodes 1 --data.test_episodes 1"
 QUIET = "--trainer.logger false --trainer.enable_progress_bar false"
-RUN = f"--model ppo --model.rollout_steps 8 --model.epochs 1 {DATA} {QUIET}"
+RUN = f"--model ppo --model.rollout_steps 8 --model.epochs 1 --model.recurrent true {DATA} {QUIET}"
 
 
 class Linked(TrainingCLI):

@@ -110,7 +110,7 @@ TEAMS = {
 def test_any_team_from_training_to_deployment(team, frame_stack):
     name, arguments = TEAMS[team]
     own = {"max_episode_steps": None} if "qmix" in name else {"central_critic": name == "ppo", "recurrent": True}
-    model = small(name, channels=[2], image_features=4, **own)
+    model = small(name, **own)
     data = {"frame_stack": frame_stack, "normalize_observations": True, "test_episodes": 2}
     trainer = fit(model, partial(Shifts, **arguments), 48, num_envs=2, **data)
     assert score(trainer) == 7

@@ -45,7 +45,7 @@ BOUNDS = spaces.Box(np.float32([-np.inf, 0, -FLOAT_MAX, 2]), np.float32([np.inf,
 def test_any_space_from_training_to_deployment(observations, actions, vector):
     single = partial(Strict, observations, actions)
     env = partial(SyncVectorEnv, [lambda: ScalarsAsArrays(single())] * 2) if vector else single
-    model = small("ppo", image_features=8, channels=[4])
+    model = small("ppo")
     trainer = fit(model, env, 32, num_envs=2, frame_stack=1 + vector, normalize_observations=True, test_episodes=3)
     assert score(trainer) == 3
     trainer.save_checkpoint("policy.ckpt")

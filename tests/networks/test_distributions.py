@@ -51,3 +51,25 @@ def test_ensemble_members_are_independent_mlps():
         ]
         torch.testing.assert_close(ensemble(inputs)[member], alone)
     assert not torch.equal(*hidden.weight)
+
+
+def test_uneven_choices_are_padded_to_twice_their_number_at_most_and_agree_with_torch():
+    sizes = (2, 2, 400, *[2] * 40, 300, 3)
+    logits = torch.randn(5, sum(sizes))
+    ours, parts = Categoricals(logits, sizes), [reference.Categorical(logits=each) for each in logits.split(sizes, -1)]
+    assert sum(table.numel() for table in ours._tables) < 2.2 * logits.numel()
+    action = ours.sample()
+    torch.testing.assert_close(ours.log_prob(action), sum(map(reference.Categorical.log_prob, parts, action.T)))
+    torch.testing.assert_close(ours.entropy(), sum(part.entropy() for part in parts))
+    assert torch.equal(ours.mode(), torch.stack([part.mode for part in parts], -1))
+
+
+@pytest.mark.parametrize("value", [-torch.inf, -3e38, -1e12, 3e38])
+def test_masks_and_padding_hold_against_any_logit_and_leave_no_nan(value):
+    logits, mask = torch.full((9, 5), value, requires_grad=True), torch.tensor([0, 1, 0, 0, 1])
+    distribution = Categoricals(logits, (2, 3), mask)
+    assert distribution.sample().tolist() == distribution.mode().tolist() == [[1, 2]] * 9
+    # A padding row's action may be an illegal one.
+    loss = (100 * distribution.entropy() + distribution.log_prob(torch.zeros(9, 2))).sum()
+    assert loss.isfinite()
+    assert torch.autograd.grad(loss, logits)[0].isfinite().all()

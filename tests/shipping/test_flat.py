@@ -34,7 +34,7 @@ def checked(model, env, **data):
     ids=str,
 )
 def test_any_space(observations, actions):
-    _, outputs = checked(small("ppo", image_features=8, channels=[4]), partial(Strict, observations, actions))
+    _, outputs = checked(small("ppo"), partial(Strict, observations, actions))
     check_action(actions, outputs["action"][0, ...])
 
 
@@ -49,7 +49,7 @@ def test_nested_entries_go_by_their_dotted_keys():
 @pytest.mark.parametrize(("name", "arguments"), [*TEAMS.values(), ("ppo", MASKED_HYBRID)], ids=[*TEAMS, "padded masks"])
 def test_any_team_goes_by_its_agents_names(name, arguments):
     own = {"max_episode_steps": None} if "qmix" in name else {"recurrent": True}
-    model = small(name, channels=[2], image_features=4, **own)
+    model = small(name, **own)
     inputs, outputs = checked(model, partial(Shifts, **arguments), frame_stack=2)
     for names, root in ((inputs, "observation."), (outputs, "action.")):
         assert {name.split(".")[1] for name in names if name.startswith(root)} == {"a", "b", "c"}

@@ -15,6 +15,7 @@ from rl_lightning.data.layout import Window
 from rl_lightning.errors import CheckpointError, ConfigError
 
 MAX_STALE_SLOTS = 4096
+_BETA, _EPSILON = 0.4, 1e-6
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
@@ -23,9 +24,10 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     A new item gets the highest priority seen so far, which starts at 1.
 
     Args:
-        capacity: The most rows (timesteps) held at once. A final observation's row counts too.
+        capacity: The most rows (timesteps) held at once. A final observation's row counts too. By default the
+            algorithm's, or 10,000 outside training.
         storage_unit: What an item is: a row, a slice given by `seq_lens`, a whole episode, or all that one
-            `add` brings.
+            `add` brings. By default the algorithm's, or `timesteps` outside training.
         seed: Seeds sampling. In training it is mixed with the run's seed.
         alpha: How much priorities matter, from 0 (uniform) to 1 (proportional).
         beta: How much of the bias the importance weights undo, from 0 to 1. Training anneals it to 1.
@@ -40,13 +42,13 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def __init__(
         self,
-        capacity: int | float = 10_000,
-        storage_unit: StorageUnit = "timesteps",
+        capacity: int | float | None = None,
+        storage_unit: StorageUnit | None = None,
         seed: int = 0,
         *,
         alpha: float = 0.6,
-        beta: float = 0.4,
-        epsilon: float = 1e-6,
+        beta: float = _BETA,
+        epsilon: float = _EPSILON,
         window: Window | None = None,
         directory: str | Path | None = None,
         device: str | None = None,
@@ -58,6 +60,12 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {"alpha": self.alpha, "beta": self.beta, "epsilon": self.epsilon}
+
+    def idle_arguments(self) -> dict[str, str]:
+        given = {"beta": self.beta != _BETA, "epsilon": self.epsilon != _EPSILON}
+        return super().idle_arguments() | {
+            name: "with an alpha of 0" for name in given if given[name] and not self.alpha
+        }
 
     def sample(self, n: int, beta: float | None = None) -> dict[str, Any]:
         """Draw n items, with two more columns of [n].

@@ -22,15 +22,17 @@ log = logging.getLogger(__name__)
 StorageUnit = Literal["timesteps", "sequences", "episodes", "fragments"]
 
 STATE_FORMAT = 1
+STANDALONE_CAPACITY = 10_000
 
 
 class ReplayBuffer:
     """Holds the newest rows, and samples their items uniformly with replacement.
 
     Args:
-        capacity: The most rows (timesteps) held at once. A final observation's row counts too.
+        capacity: The most rows (timesteps) held at once. A final observation's row counts too. By default the
+            algorithm's, or 10,000 outside training.
         storage_unit: What an item is: a row, a slice given by `seq_lens`, a whole episode, or all that one
-            `add` brings.
+            `add` brings. By default the algorithm's, or `timesteps` outside training.
         seed: Seeds sampling. In training it is mixed with the run's seed.
         window: Makes items windows of one env's rows. In training the algorithm sets it.
         directory: Keeps the columns in memory-mapped scratch files there.
@@ -43,16 +45,21 @@ class ReplayBuffer:
 
     def __init__(
         self,
-        capacity: int | float = 10_000,
-        storage_unit: StorageUnit = "timesteps",
+        capacity: int | float | None = None,
+        storage_unit: StorageUnit | None = None,
         seed: int = 0,
         *,
         window: Window | None = None,
         directory: str | Path | None = None,
         device: str | None = None,
     ) -> None:
-        self.capacity = checks.count("A buffer's capacity", capacity)
-        self.storage_unit = checks.one_of("storage_unit", storage_unit, get_args(StorageUnit))
+        self._unset = [
+            name for name, value in (("capacity", capacity), ("storage_unit", storage_unit)) if value is None
+        ]
+        self._has_defaults, self._given_window = False, window
+        self.capacity = checks.count("A buffer's capacity", STANDALONE_CAPACITY if capacity is None else capacity)
+        unit = "timesteps" if storage_unit is None else storage_unit
+        self.storage_unit = checks.one_of("storage_unit", unit, get_args(StorageUnit))
         self.seed = checks.count("A buffer's seed", seed, minimum=0)
         if directory is not None and device is not None:
             raise ConfigError("A buffer keeps its columns in a directory or on a device: give only one.")
@@ -80,7 +87,16 @@ class ReplayBuffer:
     def arguments(self) -> dict[str, Any]:
         """The constructor's arguments as plain data, without the window."""
         names = ("capacity", "storage_unit", "seed", "directory", "device")
-        return {name: getattr(self, name) for name in names}
+        undecided = () if self._has_defaults else self._unset
+        return {name: None if name in undecided else getattr(self, name) for name in names}
+
+    def idle_arguments(self) -> dict[str, str]:
+        """The arguments that were given and do nothing in training, each with the reason."""
+        return {} if self._given_window in (None, self.window) else {"window": "since the algorithm sets it"}
+
+    def take_defaults(self, usual: "ReplayBuffer") -> None:
+        """Take the capacity and the storage unit of the algorithm's own buffer, unless they were given."""
+        vars(self).update({name: getattr(usual, name) for name in self._unset}, _has_defaults=True)
 
     def configure(self, window: Window, example_rows: Mapping[str, Any], *, num_envs: int = 1, seed: int = 0) -> None:
         """Empty the buffer for a run and allocate it, so that one that cannot work fails before any step.
@@ -168,15 +184,22 @@ class ReplayBuffer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy in a saved state, from which the buffer continues exactly. A refused one changes nothing."""
+        capacity = self.capacity
         try:
+            if self._has_defaults and "capacity" in self._unset:
+                # A resumed run keeps the capacity that it began with.
+                self.capacity = state["settings"]["capacity"]
             schema = self._check_state(state)
             rng = np.random.default_rng()
             rng.bit_generator.state = state["rng"]
             store = None if state["store"] is None else self._restore(schema, state)
+            capacity = self.capacity
         except (CheckpointError, ConfigError):
             raise
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise CheckpointError(f"The saved buffer is damaged ({error!r}). Use another copy.") from error
+        finally:
+            self.capacity = capacity
         self._rng = rng
         self._adopt(schema, store)
         if store is not None:

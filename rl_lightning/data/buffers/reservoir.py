@@ -9,7 +9,7 @@ import torch
 from rl_lightning import checks
 from rl_lightning.data.buffers.batch import Arrays, Batch
 from rl_lightning.data.buffers.linked import EpisodeRing, LinkedRing, WindowRing, check_episodes
-from rl_lightning.data.buffers.replay import ReplayBuffer, StorageUnit
+from rl_lightning.data.buffers.replay import STANDALONE_CAPACITY, ReplayBuffer, StorageUnit
 from rl_lightning.data.buffers.ring import spans
 from rl_lightning.data.buffers.table import Table
 from rl_lightning.data.layout import Window, is_observation
@@ -141,9 +141,10 @@ class ReservoirReplayBuffer(ReplayBuffer):
 
     Args:
         capacity: The most rows (timesteps) held at once. Each item reserves the rows of the longest, so it
-            holds `capacity // window.length` windows, or `capacity // max_item_length` other items.
+            holds `capacity // window.length` windows, or `capacity // max_item_length` other items. By default the
+            algorithm's, or 10,000 outside training.
         storage_unit: What an item is: a row, a slice given by `seq_lens`, a whole episode, or all that one
-            `add` brings.
+            `add` brings. By default the algorithm's, or `timesteps` outside training.
         seed: Seeds retention and sampling. In training it is mixed with the run's seed.
         max_item_length: Rows reserved for a sequence, fragment or episode. The default is the longest item
             of the first `add`. Episodes have no default, and a window's length takes its place.
@@ -157,8 +158,8 @@ class ReservoirReplayBuffer(ReplayBuffer):
 
     def __init__(
         self,
-        capacity: int | float = 10_000,
-        storage_unit: StorageUnit = "timesteps",
+        capacity: int | float | None = None,
+        storage_unit: StorageUnit | None = None,
         seed: int = 0,
         *,
         max_item_length: int | None = None,
@@ -167,7 +168,7 @@ class ReservoirReplayBuffer(ReplayBuffer):
         device: str | None = None,
     ) -> None:
         if max_item_length is not None:
-            most = checks.count("A buffer's capacity", capacity)
+            most = checks.count("A buffer's capacity", STANDALONE_CAPACITY if capacity is None else capacity)
             max_item_length = checks.count("max_item_length", max_item_length, maximum=most)
         self.max_item_length = max_item_length
         super().__init__(capacity, storage_unit, seed, window=window, directory=directory, device=device)

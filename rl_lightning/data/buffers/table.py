@@ -3,13 +3,15 @@
 import math
 import mmap
 import os
+import shutil
 import tempfile
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
-from rl_lightning.data.buffers import room
+from rl_lightning import room
 from rl_lightning.data.buffers.batch import Arrays
 from rl_lightning.errors import ConfigError
 
@@ -19,6 +21,15 @@ BOOKKEEPING_BYTES = 36
 
 def _row_bytes(like: np.ndarray) -> int:
     return like.itemsize * math.prod(like.shape[1:])
+
+
+def _as_tensor(column: Any) -> torch.Tensor:
+    """`torch.as_tensor` would copy the column to the default device."""
+    return column if isinstance(column, torch.Tensor) else torch.from_numpy(column)
+
+
+def buffer_need(size: int, otherwise: str = "give it a directory to keep its columns on disk") -> room.Need:
+    return room.Need("The buffer", size, f"Lower its capacity, or {otherwise}.")
 
 
 class Table:
@@ -55,7 +66,7 @@ class Table:
         like = self.schema[name].astype(np.float64)
         self._require_room(self.capacity * _row_bytes(like), 0)
         column = self._allocate(like)
-        torch.as_tensor(column)[:rows] = old
+        _as_tensor(column)[:rows] = old
         return column
 
     def replace(self, name: str, widened: Any) -> None:
@@ -69,10 +80,10 @@ class Table:
 
     def load(self, saved: dict[str, torch.Tensor]) -> None:
         for name, tensor in saved.items():
-            torch.as_tensor(self.columns[name])[: len(tensor)] = tensor
+            _as_tensor(self.columns[name])[: len(tensor)] = tensor
 
     def _require_room(self, columns: int, bookkeeping: int) -> None:
-        room.require_memory(columns + bookkeeping)
+        room.require_memory([buffer_need(columns + bookkeeping)])
 
     def _allocate(self, like: np.ndarray) -> Any:
         return np.zeros((self.capacity, *like.shape[1:]), like.dtype)
@@ -92,8 +103,9 @@ class MappedTable(Table):
             ) from error
 
     def _require_room(self, columns: int, bookkeeping: int) -> None:
-        room.require_disk(columns, self.directory)
-        room.require_memory(bookkeeping)
+        free = shutil.disk_usage(self.directory).free
+        room.require([buffer_need(columns, "choose another directory")], free, f"on disk in {self.directory}")
+        super()._require_room(0, bookkeeping)
 
     def _allocate(self, like: np.ndarray) -> Any:
         size = max(self.capacity * _row_bytes(like), 1)
@@ -136,13 +148,15 @@ class DeviceTable(Table):
 
     def view(self, rows: int) -> dict[str, torch.Tensor]:
         # torch.save writes all the storage behind a slice. Through DLPack the slice gets a storage to itself.
-        return {name: torch.from_dlpack(column[:rows]) for name, column in self.columns.items()}
+        # DLPack takes only the current GPU's tensors.
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            return {name: torch.from_dlpack(column[:rows]) for name, column in self.columns.items()}
 
     def _require_room(self, columns: int, bookkeeping: int) -> None:
         if self.device.type == "cuda":
-            room.require_cuda_memory(columns, self.device)
+            room.require_cuda_memory([buffer_need(columns, "leave its device unset")], self.device)
             columns = 0
-        room.require_memory(columns + bookkeeping)
+        room.require_memory([buffer_need(columns + bookkeeping)])
 
     def _allocate(self, like: np.ndarray) -> Any:
         dtype = torch.from_numpy(like).dtype

@@ -9,8 +9,7 @@ import psutil
 import pytest
 import torch
 
-from rl_lightning import ConfigError, PrioritizedReplayBuffer, ReplayBuffer, Window
-from rl_lightning.data.buffers import room
+from rl_lightning import ConfigError, PrioritizedReplayBuffer, ReplayBuffer, Window, room
 from tests.data.buffers.helpers import BUFFERS, columns, distinct, episodes, plain, play, restored
 
 FRAME_BYTES = 84 * 84
@@ -80,10 +79,19 @@ def test_a_buffer_with_nowhere_to_live_is_refused_and_stays_empty(kind, argument
 
 
 def test_a_million_stacked_frames_need_7_gb_which_a_small_container_refuses(monkeypatch):
-    Path("memory.max").write_text("100000000\n")
-    monkeypatch.setattr(room, "CONTAINER_LIMITS", [Path("memory.max")])
+    monkeypatch.setattr(room, "_free_in_cgroups", lambda: [10**8])
     with pytest.raises(ConfigError, match=r"needs 7\.1\d GB and 0\.10 GB are free"):
         ReplayBuffer(1e6).configure(Window(2, frame_stack=4), frames(1))
+
+
+@pytest.mark.parametrize("place", [{}, {"device": "cpu"}])
+def test_a_state_reaches_the_columns_whatever_the_default_device(place):
+    buffer, twin = ReplayBuffer(10), ReplayBuffer(10, **place)
+    buffer.add({"reward": [7.0]})
+    twin.add({"reward": [1.0]})
+    with torch.device("meta"):
+        twin._store.table.load(buffer.state_dict()["columns"])
+    assert twin.sample(1)["reward"].tolist() == [7]
 
 
 def test_a_stacked_frame_is_stored_once():
