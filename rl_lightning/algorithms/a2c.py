@@ -7,7 +7,8 @@ from torch import Tensor
 from rl_lightning.algorithms.on_policy import OnPolicyAlgorithm, acted
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.networks.encoders import Tensors
+from rl_lightning.networks.encoders import PIECE, WORTH_RECOMPUTING, Tensors
+from rl_lightning.networks.weighing import FLOAT_BYTES, input_bytes
 from rl_lightning.objectives.losses import masked_mean, standardize
 from rl_lightning.tracing import traceable
 
@@ -46,6 +47,10 @@ class A2C(OnPolicyAlgorithm):
 
     def configure_optimizers(self) -> Any:
         return self.rmsprop(self)
+
+    def updates_per_batch(self, rows: int) -> int:
+        """A compiled update would hold all of a large rollout as floats, so `auto` does not choose one."""
+        return int(rows * input_bytes(self.policy.spaces) <= WORTH_RECOMPUTING * PIECE * FLOAT_BYTES)
 
     def learn(self, round: Round) -> None:
         for rollout in round:

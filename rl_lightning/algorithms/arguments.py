@@ -15,7 +15,7 @@ _COUNTS = ("num_critics", "num_latents", "num_classes", "num_keypoints")
 def chosen_arguments(model: Any) -> dict[str, Any]:
     """The default of each argument that was given another value."""
     # A subclass's default replaces its parent's.
-    constructors = [kind.__init__ for kind in reversed(type(model).__mro__) if "__init__" in vars(kind)]
+    constructors = [vars(kind)["__init__"] for kind in reversed(type(model).__mro__) if "__init__" in vars(kind)]
     parameters = [each for function in constructors for each in inspect.signature(function).parameters.values()]
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     given = {name: value for name, value in model.arguments.items() if name in defaults}

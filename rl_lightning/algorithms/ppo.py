@@ -14,10 +14,12 @@ from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape
 from rl_lightning.data.layout import Experience
 from rl_lightning.data.rounds import Round
 from rl_lightning.errors import ConfigError
-from rl_lightning.networks.encoders import PIECE, Tensors
+from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.weighing import activation_bytes, input_bytes
 from rl_lightning.objectives.losses import approximate_kl, clipped_surrogate, masked_mean, standardize
 from rl_lightning.tracing import traceable
+
+_GATHERED_VALUES = 2**19
 
 
 @traceable
@@ -102,7 +104,9 @@ class PPO(OnPolicyAlgorithm):
         values = sum(column[0].numel() for column in sequences.values())
         values += 0 if state is None else state[0, :length].numel()
         for _ in range(self.epochs):
-            for order in torch.randperm(count, device=self.device).split(size * max(1, PIECE // (size * values))):
+            for order in torch.randperm(count, device=self.device).split(
+                size * max(1, _GATHERED_VALUES // (size * values))
+            ):
                 shuffled = {name: column.index_select(0, order) for name, column in sequences.items()}
                 if state is not None:
                     shuffled["observation.critic"] = self._critic_input(state, order)

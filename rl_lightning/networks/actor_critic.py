@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import torch
@@ -138,7 +138,10 @@ class ActorCritic(nn.Module):
         return ActorOutput(actor.head(features, observation.get("action_mask")), state)
 
     def compute_critic(self, observation: Tensor | Tensors, state: Tensor | None = None) -> CriticOutput:
-        features, state = self.critic.features(*self._inputs(observation, state))
+        observation, state = self._inputs(observation, state)
+        if "team_state" in observation:
+            return CriticOutput(self._team_values(observation), state)
+        features, state = self.critic.features(observation, state)
         return CriticOutput(self._value(features), state)
 
     def compute_actor_critic(self, observation: Tensor | Tensors, state: Tensor | None = None) -> ActorCriticOutput:
@@ -147,8 +150,7 @@ class ActorCritic(nn.Module):
         features, state = self.actor.features(observation, state)
         distribution = self.actor.head(features, observation.get("action_mask"))
         if "team_state" in observation:
-            value = self._team_values(observation["team_state"]).reshape(features.shape[:-1])
-            return ActorCriticOutput(distribution, value, state)
+            return ActorCriticOutput(distribution, self._team_values(observation), state)
         if not self.share_encoder:
             features, state = self.critic.features(observation, state)
         return ActorCriticOutput(distribution, self._value(features), state)
@@ -158,14 +160,15 @@ class ActorCritic(nn.Module):
     def _value(self, features: Tensor) -> Tensor:
         return full_precision(self.critic.head(features)).squeeze(-1)
 
-    def _team_values(self, team_state: Tensor) -> Tensor:
-        """The critic on the state and each one-hot slot, with no copy of the state for each: [env, agents, time, 1]."""
-        first, *rest = *self.critic.encoder.mlp, *self.critic.head  # type: ignore[misc]
-        size = team_state.shape[-1]
-        values = F.linear(team_state, first.weight[:, :size], first.bias)[:, None] + first.weight.T[size:, None]
-        for layer in rest:
+    def _team_values(self, observation: Tensors) -> Tensor:
+        """The critic on the state and each one-hot slot, with no copy of the state for each agent."""
+        layers: Any = [*self.critic.encoder.mlp, *self.critic.head.children()]
+        state, weight = observation["team_state"], layers[0].weight
+        size = state.shape[-1]
+        values = F.linear(state, weight[:, :size], layers[0].bias)[:, None] + weight.T[size:, None]
+        for layer in layers[1:]:
             values = layer(values)
-        return full_precision(values)
+        return full_precision(values).reshape(self.actor.encoder.leading_shape(observation))
 
     def _inputs(self, observation: Tensor | Tensors, state: Tensor | None) -> tuple[Tensors, Tensor | None]:
         observation = {"observation": observation} if isinstance(observation, Tensor) else observation

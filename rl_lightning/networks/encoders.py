@@ -29,6 +29,8 @@ EncoderSpec = str | dict[str, Any] | Callable[..., Any]
 ENCODERS = ("auto", "mlp", "conv", "impala")
 # The most input values that are worth holding as floats at once: about 150 stacks of Atari frames.
 PIECE = 2**22
+# Up to so many pieces, a second forward pass costs more than their memory does.
+WORTH_RECOMPUTING = 4
 
 
 @traceable
@@ -91,7 +93,7 @@ class ObservationEncoder(nn.Module):
         image_features: Size of each image's features. By default, that of the image network's paper.
 
     Attributes:
-        recomputes: A batch of more than a `PIECE` is encoded piece by piece with gradients too, and each piece again
+        recomputes: A large batch is encoded piece by piece with gradients too, and each piece again
             for the backward pass. That suits a batch whose size nobody chose.
     """
 
@@ -153,7 +155,10 @@ class ObservationEncoder(nn.Module):
             return self._encode(observation)
         leading = self.leading_shape(observation)
         rows = max(1, PIECE // sum(math.prod(reader.shape) for reader in self._inputs))
-        if leading.numel() <= rows or self._uses_batch_statistics():
+        if (
+            leading.numel() <= rows * (WORTH_RECOMPUTING if torch.is_grad_enabled() else 1)
+            or self._uses_batch_statistics()
+        ):
             return self._encode(observation)
         names = [reader.entry.name for reader in self._inputs]
         columns = [observation[name].flatten(0, len(leading) - 1).split(rows) for name in names]

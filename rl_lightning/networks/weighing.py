@@ -32,7 +32,7 @@ def build_if_it_fits(build: Callable[[], None], check: Callable[[int], None]) ->
         hooks.enter_context(warnings.catch_warnings(action="ignore"))
         return nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(hollow), hooks:
+    with nn.modules.module.register_module_parameter_registration_hook(hollow), hooks:  # type: ignore[arg-type]
         try:
             build()
         except Exception as error:

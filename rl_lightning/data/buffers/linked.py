@@ -219,6 +219,7 @@ class EpisodeRing(LinkedRing):
             return
         waiting.append(serial)
         if last:
+            self.met_a_partial_episode |= self._slot(waiting[0]) == MISSING
             yield waiting[0], len(waiting)
             waiting.clear()
 
