@@ -195,7 +195,7 @@ def test_tuple_spaces_are_agents_only_if_the_env_or_the_user_says_so():
         (DQN, {"env": Shifts}, ConfigError, "Use QMIX or PPO"),
         (partial(PPO, central_critic=True), {"env": "CartPole-v1"}, ConfigError, "central_critic needs several"),
         (PPO, {"env": "CartPole-v1", "multi_agent": True}, ConfigError, "an entry per agent"),
-        (QMIX, {"env": Shifts, "buffer": ReplayBuffer()}, ConfigError, "storage_unit episodes"),
+        (QMIX, {"env": Shifts, "buffer": ReplayBuffer(storage_unit="timesteps")}, ConfigError, "storage_unit episodes"),
         (
             QMIX,
             {"env": Shifts, "buffer": ReservoirReplayBuffer(99, "episodes", max_item_length=9)},
