@@ -12,6 +12,8 @@ from tests.conftest import ROOT
 from tests.support import SMALL
 
 COMMANDS = ("fit", "validate", "test", "sweep", "report", "export", "collect", "sync")
+# Defaults that now depend on the run. CHANGELOG.md has their upgrade steps.
+NOW_NONE = r"(Buffer\(\d: (?:capacity|storage_unit)|demo_test_fraction)=.*\)"
 
 
 def arguments(name, function):
@@ -47,7 +49,8 @@ def flags(cli):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("tests/frozen/*/api.txt")), ids=lambda path: path.parent.name)
 def test_released_names_arguments_and_flags_stay(path, cli):
-    assert set(path.read_text().splitlines()) - {*python_api(), *flags(cli)} == set()
+    released = re.sub(NOW_NONE, r"\1=None)", path.read_text())
+    assert set(released.splitlines()) - {*python_api(), *flags(cli)} == set()
 
 
 def test_the_python_example():

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_lightning import checks
@@ -79,6 +80,7 @@ class ActorCritic(nn.Module):
         initial_std: Where that deviation starts.
         bound_mean: Pass continuous actions' mean through tanh.
         critic_input_size: Give the critic an MLP on the column `observation.critic`, which the actor never sees.
+            A team's rollout [env × agents, time] may have `team_state` [env, time, size] in its place.
     """
 
     def __init__(
@@ -136,7 +138,10 @@ class ActorCritic(nn.Module):
         return ActorOutput(actor.head(features, observation.get("action_mask")), state)
 
     def compute_critic(self, observation: Tensor | Tensors, state: Tensor | None = None) -> CriticOutput:
-        features, state = self.critic.features(*self._inputs(observation, state))
+        observation, state = self._inputs(observation, state)
+        if "team_state" in observation:
+            return CriticOutput(self._team_values(observation), state)
+        features, state = self.critic.features(observation, state)
         return CriticOutput(self._value(features), state)
 
     def compute_actor_critic(self, observation: Tensor | Tensors, state: Tensor | None = None) -> ActorCriticOutput:
@@ -144,6 +149,8 @@ class ActorCritic(nn.Module):
         observation, state = self._inputs(observation, state)
         features, state = self.actor.features(observation, state)
         distribution = self.actor.head(features, observation.get("action_mask"))
+        if "team_state" in observation:
+            return ActorCriticOutput(distribution, self._team_values(observation), state)
         if not self.share_encoder:
             features, state = self.critic.features(observation, state)
         return ActorCriticOutput(distribution, self._value(features), state)
@@ -152,6 +159,16 @@ class ActorCritic(nn.Module):
 
     def _value(self, features: Tensor) -> Tensor:
         return full_precision(self.critic.head(features)).squeeze(-1)
+
+    def _team_values(self, observation: Tensors) -> Tensor:
+        """The critic on the state and each one-hot slot, with no copy of the state for each agent."""
+        layers: Any = [*self.critic.encoder.mlp, *self.critic.head.children()]
+        state, weight = observation["team_state"], layers[0].weight
+        size = state.shape[-1]
+        values = F.linear(state, weight[:, :size], layers[0].bias)[:, None] + weight.T[size:, None]
+        for layer in layers[1:]:
+            values = layer(values)
+        return full_precision(values).reshape(self.actor.encoder.leading_shape(observation))
 
     def _inputs(self, observation: Tensor | Tensors, state: Tensor | None) -> tuple[Tensors, Tensor | None]:
         observation = {"observation": observation} if isinstance(observation, Tensor) else observation

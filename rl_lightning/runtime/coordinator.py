@@ -108,6 +108,8 @@ class RunCoordinator(Callback):
         data, last_fit = trainer.datamodule, list(model.updates.values())
         if trainer.lr_scheduler_configs:
             raise ConfigError("A scheduler from configure_optimizers would never be stepped. Use lr_schedule.")
+        if model.is_blank:
+            model.refuse_idle_arguments(data.buffer)
         learns_more = data.demonstrations.path and data.demonstrations.note_use(model.trained_on, model.episode_uses)
         if learns_more or not self._resumed:
             model.initialize(data.feed.demonstrations())

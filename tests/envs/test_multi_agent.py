@@ -110,7 +110,7 @@ TEAMS = {
 def test_any_team_from_training_to_deployment(team, frame_stack):
     name, arguments = TEAMS[team]
     own = {"max_episode_steps": None} if "qmix" in name else {"central_critic": name == "ppo", "recurrent": True}
-    model = small(name, channels=[2], image_features=4, **own)
+    model = small(name, **own)
     data = {"frame_stack": frame_stack, "normalize_observations": True, "test_episodes": 2}
     trainer = fit(model, partial(Shifts, **arguments), 48, num_envs=2, **data)
     assert score(trainer) == 7
@@ -195,7 +195,7 @@ def test_tuple_spaces_are_agents_only_if_the_env_or_the_user_says_so():
         (DQN, {"env": Shifts}, ConfigError, "Use QMIX or PPO"),
         (partial(PPO, central_critic=True), {"env": "CartPole-v1"}, ConfigError, "central_critic needs several"),
         (PPO, {"env": "CartPole-v1", "multi_agent": True}, ConfigError, "an entry per agent"),
-        (QMIX, {"env": Shifts, "buffer": ReplayBuffer()}, ConfigError, "storage_unit episodes"),
+        (QMIX, {"env": Shifts, "buffer": ReplayBuffer(storage_unit="timesteps")}, ConfigError, "storage_unit episodes"),
         (
             QMIX,
             {"env": Shifts, "buffer": ReservoirReplayBuffer(99, "episodes", max_item_length=9)},
