@@ -43,7 +43,7 @@ class FeedFactory:
         self,
         policy: Policy,
         experience: Experience,
-        collector: Collector | None,
+        collector: TrainingCollector | None,
         model_needs: Callable[[Experience, int], list[room.Need]],
         device: torch.device,
         local_ranks: int,
