@@ -7,7 +7,10 @@ from typing import Literal
 
 from rl_lightning.cli.options import Command
 from rl_lightning.errors import ConfigError
-from rl_lightning.shipping.mlflow_model import log_policy
+from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
+from rl_lightning.runtime.trainer import local_path
+from rl_lightning.runtime.trust import foreign_code
+from rl_lightning.shipping.mlflow_model import log_checkpoint
 from rl_lightning.shipping.onnx_export import export_onnx
 
 
@@ -32,14 +35,13 @@ def run(argv: Sequence[str]) -> None:
     if options.output if options.format == "mlflow" else options.register:
         raise ConfigError("--output goes with --format onnx, and --register with --format mlflow. Remove one.")
     if options.format == "mlflow":
-        assert plan.saved is not None
-        saved, now = (config["model"]["init_args"] for config in (plan.saved.config, plan.run_config()))
-        changed = {name: value for name, value in now.items() if name in saved and saved[name] != value}
-        # The plan has refused any code that the user did not name.
-        uri = log_policy(checkpoint, options.register, trust=True, **changed)
+        # The plan has refused any code that the user did not name. What the file names in its place is left out.
+        saved, described = read_checkpoint(checkpoint), plan.run_config()["model"]
+        saved[KEY]["config"]["model"] = described
+        uri = log_checkpoint(saved, options.register, bool(foreign_code({"model": described})), {})
         print(f"The policy is in MLflow. Open it with mlflow.pyfunc.load_model({uri!r})")
         return
-    path = Path(options.output or checkpoint.with_name("policy.onnx")).expanduser()
+    path = local_path("--output", options.output or checkpoint.with_name("policy.onnx"))
     if path.suffix != ".onnx":
         raise ConfigError(f"--output must end in .onnx, as policy.onnx does, and {path} does not.")
     model = command.build("model")

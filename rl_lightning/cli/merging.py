@@ -125,6 +125,11 @@ class Merger:
     def _sequence(self, kinds: Kinds, layers: Layers, key: str) -> list[Any]:
         """A list replaces the one before it, `key+` extends it, and `key.name` reaches its last entry."""
         items: list[Layers] = []
+        if Logger in base_classes(kinds) and any(isinstance(layer, Appended) for layer in layers):
+            # `true`, which is the default, stands for MLflow's.
+            switches = [convert(kinds, layer) for layer in layers if isinstance(convert(kinds, layer), bool)]
+            layers = _after_last(layers, lambda layer: isinstance(convert(kinds, layer), bool))
+            items = [[Value.of("rl_lightning.MLflowLogger")]] if all(switches[-1:]) else []
         for layer in layers:
             if isinstance(layer.data, dict) and items and "class_path" not in layer.data:
                 items[-1].append(layer)

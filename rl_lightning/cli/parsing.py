@@ -1,6 +1,7 @@
 """Between a merged config and jsonargparse: what the parser takes, and its failures as one line."""
 
 import re
+import sys
 import traceback
 from argparse import SUPPRESS
 from collections.abc import Collection, Iterator
@@ -100,12 +101,18 @@ def one_line_errors(merger: Merger) -> Iterator[None]:
         raise
 
 
+def print_text(text: str) -> None:
+    """On Windows, a pipe or a file has a code page that lacks most characters."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="")
+
+
 def show_help(command: str, classes: dict[type, str | None]) -> NoReturn:
     """Describe the arguments of classes, each under its key."""
     parser = ArgumentParser(prog=f"rl-lightning {command}", usage=USAGE, description=COMMANDS.get(command))
     for cls, key in classes.items():
         parser.add_class_arguments(cls, key, fail_untyped=False)
-    parser.print_help()
+    print_text(parser.format_help())
     raise SystemExit(0)
 
 

@@ -15,6 +15,7 @@ from rl_lightning.cli.parsing import link_targets, schema_of, without_text
 from rl_lightning.cli.saved import SavedRun, Start
 from rl_lightning.cli.values import Saved, Value
 from rl_lightning.errors import ConfigError
+from rl_lightning.masking import refuse_masked
 from rl_lightning.runtime.trainer import make_trainer
 from rl_lightning.yaml_text import read_scalar
 
@@ -63,6 +64,8 @@ class Plan:
     def check_complete(self) -> None:
         if self._command in ("validate", "test", "export") and not self.start.ckpt_path:
             raise ConfigError(f"{self._command} needs a trained policy. Add --ckpt_path RUN/best.ckpt.")
+        if self._command != "export":
+            refuse_masked({key: value for key, value in self.config.items() if key != "tags"})
         data, was_lost = self.config["data"], self.saved and "env" not in self.saved.config["data"]
         # Demonstrations need no env, unless the checkpoint's run had one that it could not record.
         needs_env = self._command != "export" and "env" in data and (was_lost or not data.get("demonstrations"))

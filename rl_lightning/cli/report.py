@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from rl_lightning.cli.arguments import read_arguments
-from rl_lightning.cli.parsing import read_options
+from rl_lightning.cli.parsing import print_text, read_options
 from rl_lightning.errors import ConfigError
 from rl_lightning.runtime.tracking.store import Store
+from rl_lightning.runtime.trainer import local_path
+from rl_lightning.studies.groups import group_runs
 from rl_lightning.studies.report import Report
-from rl_lightning.studies.runs import group_runs, read_runs
+from rl_lightning.studies.runs import read_runs
 
 
 @dataclass
@@ -22,7 +23,7 @@ class Comparison:
         sweep: Only the runs of the sweeps with these names.
         filter: Only the runs that match this MLflow search, such as "tags.group = 'critic'".
         metric: A figure of validation and test, such as return, success or loss.
-        stage: Score each run's latest test, or its last validation. `auto` takes the test if all runs have one.
+        stage: Score each run's tests, or its last validation. `auto` takes the test if all runs have one.
         ranges: By task, the scores that count as 0 and 1 across tasks. By default its lowest and highest seed.
         output: The folder for report.md, scores.csv, curves.csv and curves.png, which replace earlier ones.
     """
@@ -38,12 +39,13 @@ class Comparison:
 
 def run(argv: Sequence[str]) -> None:
     options = read_options("report", Comparison, read_arguments(argv))
+    folder = local_path("--output", options.output)
     store, metric = Store(), options.metric.removeprefix("val/").removeprefix("test/")
     if not (runs := read_runs(store, options.experiment or (), options.filter, options.sweep or (), metric)):
         raise ConfigError(f"No training run in {store} matches. Check --experiment, --sweep and --filter.")
-    report, folder = Report(group_runs(runs), metric, options.stage, options.ranges or {}), Path(options.output)
+    report = Report(group_runs(runs), metric, options.stage, options.ranges or {})
     try:
-        report.write(folder.expanduser())
+        report.write(folder)
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Choose another --output.") from None
-    print(f"{report.markdown()}\nThis, the curves and CSV files are in {folder / 'report.md'} and beside it.")
+    print_text(f"{report.markdown()}\nThis, the curves and CSV files are in {folder / 'report.md'} and beside it.\n")

@@ -16,15 +16,19 @@ from rl_lightning.cli.options import Command
 from rl_lightning.cli.plan import MAX_SEED
 from rl_lightning.cli.values import Value
 from rl_lightning.errors import ConfigError, RLLightningError
+from rl_lightning.masking import masked, without_secrets
 from rl_lightning.naming import import_extra
+from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from rl_lightning.runtime.folder import lock_folder, numbered
+from rl_lightning.runtime.identity import describe_source, origin_of
 from rl_lightning.runtime.keeper import choose_monitor
 from rl_lightning.runtime.resources import Resources
+from rl_lightning.runtime.settings import essentials
 from rl_lightning.runtime.tracking.logger import DEFAULT_EXPERIMENT
-from rl_lightning.runtime.tracking.records import flatten
-from rl_lightning.studies.ledger import Ledger
+from rl_lightning.runtime.tracking.records import leaves
+from rl_lightning.runtime.trainer import local_path
+from rl_lightning.studies.ledger import SOURCE, Ledger
 from rl_lightning.studies.nesting import Nesting
-from rl_lightning.studies.settings import essentials
 from rl_lightning.studies.slots import plan_slots
 from rl_lightning.studies.space import Settings, Space
 from rl_lightning.studies.sweep import BEST_CONFIG, TABLE, Sweep, describe
@@ -87,16 +91,21 @@ def run(argv: Sequence[str]) -> None:
     monitor, mode = choose_monitor(config["monitor"], config["monitor_mode"], config["data"]["env"] is not None)
     workers = max(sample["data"]["num_env_workers"] for sample in samples)
     slots = plan_slots(Resources(**given["resources"] or {}), config["trainer"], workers, options.jobs)
-    asked = {"seeds": seeds, "space": space.axes, "score": f"{options.score} {monitor} {mode}"}
-    definition = essentials(flatten(config)) | {key: str(value) for key, value in asked.items()}
+    asked = {"seeds": seeds, "space": masked(space.axes), "score": f"{options.score} {monitor} {mode}", SOURCE: None}
+    if given["init_from"]:
+        origin = origin_of(read_checkpoint(given["init_from"])[KEY])
+        asked[SOURCE] = f"seed {origin['seed']} of {describe_source(origin)}"
+    definition = essentials(dict(leaves({key: config[key] for key in ("model", "data", "trainer")})))
+    definition |= {key: without_secrets(str(value)) for key, value in asked.items()}
     fresh = numbered(Path("runs", f"sweep-{time.strftime('%Y%m%d-%H%M%S')}"))
-    folder = Path(given["run_dir"] or next(path for path in fresh if not path.exists())).expanduser()
+    folder = local_path("run_dir", given["run_dir"] or next(path for path in fresh if not path.exists()))
     flags = {"monitor": monitor, "test": options.test, "init_from": given["init_from"]}
     if is_dry := not any(sample["data"]["total_steps"] for sample in samples):
         # It leaves the folder, the storage and MLflow as the real sweep will need them.
         folder, options.storage = next(path for path in numbered(folder / "dry-run") if not path.exists()), None
         flags |= {"test": False, "trainer.logger": False, "tags": None, "experiment": DEFAULT_EXPERIMENT}
-    is_tracked = config["trainer"].get("logger") in (None, True) and not is_dry
+    logger = config["trainer"].get("logger")
+    is_tracked = (logger in (None, True) or "rl_lightning.MLflowLogger" in str(logger)) and not is_dry
     with lock_folder(folder), _stop_signal() as received:
         name = given["name"] or folder.resolve().name
         ledger = Ledger(name if options.storage else "sweep", folder, options.storage, mode, definition)

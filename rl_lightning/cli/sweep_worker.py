@@ -31,7 +31,8 @@ def _stop_with_the_sweep() -> None:
     # Not through `sys.stdin`, whose lock a daemon thread must not hold at exit.
     while os.read(0, 1):
         pass
-    os.kill(os.getpid(), signal.SIGTERM)
+    # On Windows, `os.kill` would end the process with no handler run.
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _train(run: SeedRun, flags: dict[str, Any], is_first: bool) -> None:

@@ -7,9 +7,8 @@ from pathlib import Path
 from rl_lightning.cli.arguments import read_arguments
 from rl_lightning.cli.parsing import read_options
 from rl_lightning.errors import ConfigError, RLLightningError
-from rl_lightning.runtime.tracking.outbox import describe
 from rl_lightning.runtime.tracking.spool import Spool
-from rl_lightning.runtime.tracking.store import Store
+from rl_lightning.runtime.tracking.store import Store, describe
 from rl_lightning.runtime.tracking.writer import RunWriter
 
 

@@ -120,7 +120,7 @@ class TrainingCLI(LightningCLI):
         """The whole command with the chosen algorithm, or the one class that `--KEY.help` asks for."""
         chosen = {place.rstrip(".0123456789"): cls for place, cls in self.plan.merger.classes.items()}
         if key not in chosen:
-            self._own_parser.print_help()
+            parsing.print_text(self._own_parser.format_help())
         key = key if key in chosen else "model"
         if key in chosen:
             parsing.show_help(self.command, {chosen[key]: key})

@@ -119,7 +119,10 @@ class Policy(nn.Module):
             if name.startswith(_FRAMES):
                 column = name.removeprefix(_FRAMES)
                 frame = observation[column].unsqueeze(1)
-                observation[column] = torch.cat([torch.where(first, frame, past), frame], 1)
+                # ONNX Runtime has no `Where` for booleans.
+                is_bool = frame.dtype == torch.bool
+                past = (first & frame) | (~first & past) if is_bool else torch.where(first, frame, past)
+                observation[column] = torch.cat([past, frame], 1)
                 frames[name] = observation[column][:, 1:]
             else:
                 own[name] = past.masked_fill(first, 0)

@@ -14,7 +14,7 @@ from rl_lightning.data.rounds import Round
 from rl_lightning.errors import ConfigError
 from rl_lightning.memory import keep_freed_memory
 from rl_lightning.optim.optimization import Optimization, should_compile
-from rl_lightning.runtime import persistence
+from rl_lightning.runtime import identity, persistence
 from rl_lightning.runtime.changes import ChangeGuard, change_again, changed_arguments
 from rl_lightning.runtime.checkpoint import KEY, AtomicCheckpointIO
 from rl_lightning.runtime.clock import StepClock, lift_epoch_limits, show_steps
@@ -162,6 +162,9 @@ class RunCoordinator(Callback):
     def on_train_batch_end(self, trainer: Any, model: Any, *_: Any) -> None:
         if model.steps != self.clock.steps:
             raise ConfigError("training_step must call super().training_step(round). Make your updates in `learn`.")
+
+    def on_train_end(self, trainer: Any, model: Any) -> None:
+        identity.end(model)
 
     def on_validation_start(self, trainer: Any, model: Any) -> None:
         model.episodes, model.held_out = [], []

@@ -26,6 +26,7 @@ from rl_lightning.envs.spaces import Spaces
 from rl_lightning.envs.tasks import TASKS
 from rl_lightning.envs.workers import WorkerPool
 from rl_lightning.errors import ConfigError
+from rl_lightning.masking import refuse_masked
 from rl_lightning.policies.base import Policy
 from rl_lightning.runtime.coordinator import RunCoordinator
 from rl_lightning.runtime.rounds import Rounds
@@ -145,6 +146,7 @@ class EnvDataModule(LightningDataModule):
     ) -> None:
         self.arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
+        refuse_masked(self.arguments, "data")
         if env is None and (demonstrations is None or eval_env is not None):
             raise ConfigError("env is missing. Name one, such as CartPole-v1, or give demonstrations alone.")
         for name, value in (("env", env), ("eval_env", eval_env)):
@@ -215,6 +217,7 @@ class EnvDataModule(LightningDataModule):
         self._eval_envs: Envs | None = None
         self._feed: Feed | None = None
         self._finished_state: dict[str, Any] = {}
+        self._closed_identities: dict[str, dict[str, Any]] = {}
 
     @property
     def trainer(self) -> Any:
@@ -248,7 +251,7 @@ class EnvDataModule(LightningDataModule):
     def identities(self) -> dict[str, dict[str, Any]]:
         """What the `train` and the `eval` envs are, as far as they are open."""
         opened = {"train": self._train_envs, "eval": self._eval_envs}
-        return {role: envs.identity for role, envs in opened.items() if envs}
+        return self._closed_identities | {role: envs.identity for role, envs in opened.items() if envs}
 
     @property
     def training_episodes(self) -> TrainingEpisodes | None:
@@ -334,6 +337,7 @@ class EnvDataModule(LightningDataModule):
         self._feed, self.buffer = feed, feed.buffer if isinstance(feed, ReplayFeed) else None
         if self._train_envs and not isinstance(feed, CollectingFeed):
             # They have given their spaces, which is all that imitation asks of them.
+            self._closed_identities = {"train": self._train_envs.identity}
             self._train_envs.close()
             self._train_envs = None
         if continues:

@@ -91,6 +91,8 @@ class RunKeeper(Checkpoint):
         if not (self.run_dir / BEST).exists():
             self._best = None
         for tracker in trackers(trainer):
+            if trainer.ckpt_path and not (self.run_dir / LAST).exists():
+                tracker.branch()
             tracker.run_name = tracker.run_name or self.run_dir.resolve().name
             tracker.spool_dir = self.run_dir
 

@@ -7,7 +7,7 @@ import torch
 
 from rl_lightning import ranks
 from rl_lightning.data.evaluation import summarize
-from rl_lightning.runtime.config import describe_arguments, run_config
+from rl_lightning.runtime import identity
 
 
 class Curves:
@@ -15,9 +15,8 @@ class Curves:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        parameters = {f"model.{name}": value for name, value in describe_arguments(model).items()}
+        identity.begin(model)
         for logger in model.loggers:
-            logger.log_hyperparams(run_config(model) | parameters | {"model": type(model).__name__})
             logger.log_metrics(self._rate(), step=model.steps)
         self.restart_stopwatch()
 
@@ -27,6 +26,7 @@ class Curves:
     def log(self) -> None:
         model, (steps, moment) = self._model, self._since
         self.restart_stopwatch()
+        model.origin["steps"] = model.steps
         episodes = model.trainer.datamodule.training_episodes
         metrics = {f"train/{name}": mean for name, mean in (episodes.pop_means() if episodes else {}).items()}
         for update in model.updates.values():
@@ -49,5 +49,7 @@ def report_episodes(model: Any, stage: str) -> None:
     )
     model.episodes = played or held_out
     metrics = {f"{stage}/{name}": mean for name, mean in (summarize(played) | summarize(held_out)).items()}
+    if model.trainer.state.fn != "fit":
+        identity.record_evaluation(model, stage, metrics)
     # The ranks already agree, but Lightning warns unless it reduces. A maximum does not round.
     model.log_dict(metrics, sync_dist=True, reduce_fx="max")

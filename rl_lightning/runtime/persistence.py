@@ -1,6 +1,7 @@
 """What an algorithm puts into a checkpoint, and takes out of one."""
 
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,6 +10,7 @@ from rl_lightning import __version__
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import CheckpointError, ConfigError
 from rl_lightning.naming import import_named
+from rl_lightning.runtime import identity
 from rl_lightning.runtime.artifacts import trackers
 from rl_lightning.runtime.checkpoint import FORMAT, KEY, check_format, check_integrity, is_remote, saved_config
 from rl_lightning.runtime.config import class_path, run_config
@@ -42,6 +44,7 @@ def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
         "spaces": model.policy.spaces.describe(),
         "steps": model.steps,
         "trained_on": model.trained_on,
+        "origin": identity.for_checkpoint(model.origin),
     }
     checkpoint["hyper_parameters"] = config["model"]["init_args"]
     # The step count is all that a resumed loop needs, and Lightning's own counters can repeat or skip a batch.
@@ -67,8 +70,11 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
         model.call_own_hook("configure_model")
     check_weights(model, checkpoint)
     restore_history(model, checkpoint)
+    model.origin["file"] = Path(trainer.ckpt_path).name
     for tracker in trackers(trainer)[:1] if "tracking" in record else ():
         tracker.load_state_dict(record["tracking"])
+        if not resuming:
+            tracker.introduce(*identity.introduction(record))
     if not resuming:
         return {}
     if "run" not in record:
@@ -95,6 +101,7 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 def restore_history(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     model.steps, model.trained_on, model.is_blank = checkpoint[KEY]["steps"], checkpoint[KEY]["trained_on"], False
+    model.origin = identity.origin_of(checkpoint[KEY])
 
 
 def _refuse_changes_that_cannot_act(saved: dict[str, Any], now: dict[str, Any]) -> None:

@@ -1,9 +1,7 @@
 """What a run tells its user at the end: where the results are, and a row for each test episode."""
 
-import csv
-import json
+import logging
 import shlex
-import time
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +9,13 @@ from lightning import Callback
 
 from rl_lightning.errors import CheckpointError
 from rl_lightning.runtime.artifacts import trackers
-from rl_lightning.runtime.config import describe_data
+from rl_lightning.runtime.checkpoint import write_atomically
 from rl_lightning.runtime.coordinator import RunCoordinator
 from rl_lightning.runtime.folder import BEST, numbered
 from rl_lightning.runtime.keeper import RunKeeper
-from rl_lightning.runtime.tracking.records import flatten
-from rl_lightning.runtime.tracking.store import TEST_TAG
+from rl_lightning.tables import csv_text
+
+log = logging.getLogger(__name__)
 
 
 class RunSummary(Callback):
@@ -24,7 +23,7 @@ class RunSummary(Callback):
         self._keeper = keeper
 
     def on_train_start(self, trainer: Any, model: Any) -> None:
-        if trainer.ckpt_path and not (clock := RunCoordinator.of(trainer).clock).steps_left:
+        if (trainer.ckpt_path or trainer.global_step) and not (clock := RunCoordinator.of(trainer).clock).steps_left:
             limit = "data.total_steps" if clock.progress == 1 else "trainer.max_steps"
             trainer.print(f"The run has already taken {trainer.global_step:,} steps. Raise {limit} to extend it.")
 
@@ -53,22 +52,16 @@ class RunSummary(Callback):
         if not trainer.is_global_zero:
             return
         path = next(path for path in numbered(self._folder(trainer) / "test_episodes", ".csv") if not path.exists())
+        names = list(dict.fromkeys(name for row in model.episodes for name in row))
+        text = csv_text([names, *([row.get(name) for name in names] for row in model.episodes)])
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("x", newline="", encoding="utf-8") as file:
-                writer = csv.DictWriter(file, list(dict.fromkeys(name for row in model.episodes for name in row)))
-                writer.writeheader()
-                writer.writerows(model.episodes)
-        except OSError as error:
-            raise CheckpointError(f"Cannot write {path}: {error.strerror}. Give a run_dir to write to.") from None
-        test = {
-            "checkpoint": Path(trainer.ckpt_path).name if trainer.ckpt_path else "final weights",
-            "data": flatten({"data": describe_data(trainer.datamodule)}),
-            "scores": {name: float(value) for name, value in trainer.callback_metrics.items()},
-        }
+            write_atomically(path, lambda file: file.write(text.encode()))
+        except CheckpointError as error:
+            # The scores are still to be printed and returned.
+            log.warning(f"The rows of the test's episodes are not kept. {error}")
+            return
         for tracker in trackers(trainer):
             tracker.log_artifact(path)
-            tracker.set_tag(f"{TEST_TAG}{time.time_ns()}", json.dumps(test))
         trainer.print(f"A row for each episode is in {path}", flush=True)
 
     def on_exception(self, trainer: Any, model: Any, exception: BaseException) -> None:

@@ -1,5 +1,6 @@
 """The Trainer that the command line uses."""
 
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
@@ -22,6 +23,13 @@ from rl_lightning.runtime.tracking.logger import DEFAULT_EXPERIMENT
 from rl_lightning.runtime.video import VideoRecorder
 
 _SAVED = ("accelerator", "devices", "num_nodes", "precision")
+
+
+def local_path(name: str, path: str | PathLike[str]) -> Path:
+    """`pathlib` would make a URL a local folder, which is lost with the machine."""
+    if re.match(r"[a-zA-Z][\w+.-]+:(/|:\w)", str(path)):
+        raise ConfigError(f"{name} must be a local path, not a URL. Mount that storage, or copy the files to it later.")
+    return Path(path).expanduser()
 
 
 def make_trainer(
@@ -75,8 +83,11 @@ def make_trainer(
     callbacks = [given] if isinstance(given, Callback) else list(given)
     callbacks += [VideoRecorder()] if video else []
     barebones = trainer_kwargs.get("barebones", False)
-    if trainer_kwargs.get("logger") in (None, True) and not barebones:
-        trainer_kwargs["logger"] = MLflowLogger(name, experiment, tags)
+    if (loggers := trainer_kwargs.get("logger")) in (None, True) and not barebones:
+        loggers = trainer_kwargs["logger"] = MLflowLogger()
+    loggers = loggers if isinstance(loggers, list | tuple) else [loggers]
+    if tracker := next((each for each in loggers if isinstance(each, MLflowLogger)), None):
+        tracker.label(name, experiment, tags)
     elif tags or experiment != DEFAULT_EXPERIMENT:
         raise ConfigError("experiment and tags belong to the default MLflow logger. Set them on your own logger.")
     has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
@@ -87,8 +98,10 @@ def make_trainer(
         and not trainer_kwargs.get("fast_dev_run")
         and not barebones
     ):
+        if run_dir is None:
+            local_path("default_root_dir", trainer_kwargs.get("default_root_dir") or "")
         keeper = RunKeeper(
-            None if run_dir is None else Path(run_dir).expanduser(),
+            None if run_dir is None else local_path("run_dir", run_dir),
             name,
             monitor,
             monitor_mode,

@@ -1,8 +1,12 @@
 """A policy as an MLflow model. Logged models import this module by name, so it must stay where it is."""
 
 import json
+import os
+import shutil
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
@@ -15,10 +19,12 @@ from rl_lightning import __version__
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Columns
-from rl_lightning.errors import ConfigError, ExportError, first_line
+from rl_lightning.errors import ConfigError, ExportError, NonFiniteError
+from rl_lightning.masking import masked
 from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from rl_lightning.runtime.tracking import MLflowLogger
-from rl_lightning.runtime.tracking.store import KEY_TAG, without_secrets
+from rl_lightning.runtime.tracking.store import describe, run_with_key
+from rl_lightning.runtime.tracking.uploads import masked_checkpoint
 from rl_lightning.shipping.check import check_against_policy
 from rl_lightning.shipping.flat import FlatPolicy
 
@@ -35,9 +41,18 @@ class ServedPolicy:
         self._inputs = self.flat.blank_inputs(1)
 
     def run(self, inputs: Columns) -> Columns:
+        given = {name: np.array(inputs[name], like.dtype) for name, like in self._inputs.items()}
+        # Anything may stand for an agent that is not playing.
+        playing = {
+            agent.observation_name(entry): given["alive"][:, slot]
+            for slot, agent in enumerate(self.flat.agents if "alive" in given else ())
+            for entry in agent.observation.entries
+        }
+        _refuse_non_finite({name: value[playing.get(name, ...)] for name, value in given.items()}, "Send numbers")
         with torch.inference_mode():
-            outputs = self.flat({name: np.array(inputs[name], like.dtype) for name, like in self._inputs.items()})
-        return {name: value.numpy() for name, value in outputs.items()}
+            outputs = {name: value.numpy() for name, value in self.flat(given).items()}
+        _refuse_non_finite(outputs, "Check the scale of the inputs")
+        return outputs
 
     def predict(self, data: Any, params: Any = None) -> Any:
         return _unnamed_if_alone(self.run(data if len(self._inputs) > 1 else dict.fromkeys(self._inputs, data)))
@@ -50,6 +65,12 @@ class ServedPolicy:
             for entry, (_, leaf) in zip(agent.observation.entries, trees.leaves(agent.observation.space), strict=True)
         }
         return _unnamed_if_alone({name: value.astype(dtypes.get(name, value.dtype)) for name, value in inputs.items()})
+
+
+def _refuse_non_finite(columns: Columns, mend: str) -> None:
+    for name, value in columns.items():
+        if not np.isfinite(value).all():
+            raise NonFiniteError(f"{name} holds NaN or infinity, so no action is given. {mend}.")
 
 
 def _unnamed_if_alone(columns: Columns) -> Any:
@@ -71,16 +92,19 @@ def log_policy(
         trust: Import and run the code that the checkpoint names, here and wherever the model is loaded.
         overrides: The algorithm's arguments, such as `sampling_steps`. They replace the checkpoint's.
     """
-    checkpoint, tracker = read_checkpoint(ckpt_path), MLflowLogger()
+    return log_checkpoint(read_checkpoint(ckpt_path), register, trust, overrides)
+
+
+def log_checkpoint(checkpoint: dict[str, Any], register: str | None, trust: bool, overrides: dict[str, Any]) -> str:
+    tracker = MLflowLogger()
     if "tracking" in checkpoint[KEY]:
         tracker.load_state_dict(checkpoint[KEY]["tracking"])
     with tempfile.TemporaryDirectory() as scratch:
-        folder = _save(checkpoint, Path(scratch), trust, overrides)
+        folder = _save(masked_checkpoint(checkpoint), Path(scratch), trust, masked(overrides))
         try:
             return _upload(folder, tracker, register, checkpoint[KEY]["steps"])
         except Exception as error:
-            reason = without_secrets(first_line(error))
-            raise ExportError(f"MLflow at {tracker.store} did not take the model: {reason}.") from error
+            raise ExportError(f"MLflow at {tracker.store} did not take the model: {describe(error)}.") from error
 
 
 def _save(checkpoint: dict[str, Any], scratch: Path, trust: bool, overrides: dict[str, Any]) -> Path:
@@ -100,28 +124,45 @@ def _save(checkpoint: dict[str, Any], scratch: Path, trust: bool, overrides: dic
     check_against_policy(served.flat, served.run)
     example = served.as_served(served.flat.blank_inputs(1))
     warnings.filterwarnings("ignore", ".*An input example was not provided")
-    mlflow.pyfunc.save_model(
-        folder,
-        loader_module=__name__,
-        data_path=str(data),
-        signature=infer_signature(example, served.predict(example)),
-        # Not this package by name: an index may hold a stranger's under it.
-        pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "lightning", "gymnasium")],
-        metadata={"rl_lightning": __version__},
-    )
+    # Not this package by name: an index may hold a stranger's under it.
+    pinned = [f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "lightning", "gymnasium")]
+    # MLflow would add the working directory's pyproject.toml and uv.lock.
+    with _variable("MLFLOW_UV_AUTO_DETECT", "false"):
+        mlflow.pyfunc.save_model(
+            folder,
+            loader_module=__name__,
+            data_path=str(data),
+            signature=infer_signature(example, served.predict(example)),
+            pip_requirements=pinned,
+            metadata={"rl_lightning": __version__},
+        )
     return folder
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update({} if before is None else {name: before})
 
 
 def _upload(folder: Path, tracker: MLflowLogger, register: str | None, steps: int) -> str:
     """Through a client, since `mlflow.pyfunc.log_model` works on the process's active run and store."""
     from mlflow import MlflowException
 
-    client = tracker.store.connect()
-    experiment = tracker.store.experiment_id(client, tracker.experiment_name)
-    runs = client.search_runs([experiment], f"tags.`{KEY_TAG}` = '{tracker.state_dict()['key']}'", max_results=1)
-    run_id = runs[0].info.run_id if runs else None
+    store, client = tracker.store, tracker.store.connect()
+    if run := run_with_key(client, str(tracker.state_dict()["key"])):
+        experiment, run_id = run.info.experiment_id, run.info.run_id
+    else:
+        experiment, run_id = store.experiment_id(client, tracker.experiment_name, tracker.experiment_id), None
     model = client.create_logged_model(experiment, "policy", run_id, params={"step": str(steps)})
-    client.log_model_artifacts(model.model_id, str(folder))
+    if place := store.unserved(model.artifact_location):
+        shutil.copytree(folder, place, dirs_exist_ok=True)
+    else:
+        client.log_model_artifacts(model.model_id, str(folder))
     client.finalize_logged_model(model.model_id, "READY")
     if run_id:
         from mlflow.entities import LoggedModelOutput

@@ -1,25 +1,26 @@
 """A sweep's record in Optuna's storage, which several machines may share."""
 
-import socket
+import uuid
 import warnings
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
 
 from rl_lightning.errors import ConfigError, first_line
+from rl_lightning.masking import without_secrets
 from rl_lightning.naming import import_extra
-from rl_lightning.runtime.tracking.store import sqlite_uri, without_secrets
+from rl_lightning.runtime.checkpoint import write_atomically
+from rl_lightning.runtime.settings import PATHS, Settings, as_released, differences, essentials, last_part
+from rl_lightning.runtime.tracking.store import sqlite_uri
 
-# Trials that run to their end before any is pruned, and validations that every trial gets.
-_TRIALS_BEFORE_PRUNING = 4
-_VALIDATIONS_BEFORE_PRUNING = 2
+# Every definition has this key, but for those of 0.1.0.
+SOURCE = "init_from"
 
 
 class Ledger:
-    """The study, and which of its trials belong to this folder on this machine.
+    """The study, and which of its trials belong to this folder, on whichever machine.
 
     Args:
         name: The study's.
@@ -29,28 +30,28 @@ class Ledger:
         definition: What was asked. A study is continued only with the same.
     """
 
-    def __init__(self, name: str, folder: Path, storage: str | None, mode: str, definition: Mapping[str, str]) -> None:
+    def __init__(self, name: str, folder: Path, storage: str | None, mode: str, definition: Settings) -> None:
         self._optuna = optuna = import_extra("optuna", "sweep", "sweep")
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         warnings.filterwarnings("ignore", "The reported value is ignored")
-        self._owner = f"{socket.gethostname()}:{folder.resolve()}" if storage else "local"
-        pruner = optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, _VALIDATIONS_BEFORE_PRUNING)
+        self._folder, self._owner = folder, _owner_of(folder) if storage else "local"
         direction = "maximize" if mode == "max" else "minimize"
         try:
             self._storage = self._open(storage or sqlite_uri(folder.resolve() / "study.db"))
             self.study = optuna.create_study(
-                storage=self._storage, study_name=name, direction=direction, pruner=pruner, load_if_exists=True
+                storage=self._storage, study_name=name, direction=direction, load_if_exists=True
             )
         except (ImportError, OSError, SQLAlchemyError) as error:
             reason = without_secrets(first_line(error.__cause__ or error))
             raise ConfigError(f"Cannot open the storage {without_secrets(storage or '')}: {reason}") from None
-        before = self.study.user_attrs.get("definition", definition)
-        for key in sorted(before.keys() | definition.keys()):
-            if before.get(key) != definition.get(key):
-                raise ConfigError(
-                    f"The sweep {name!r} began with {key} {before.get(key)}, and its trials would not compare with "
-                    f"those of {definition.get(key)}. Keep it, or choose another --run_dir and --name."
-                )
+        before, now = self.study.user_attrs.get("definition", definition), definition
+        if SOURCE not in before:
+            before, now = _as_released(before), _as_released(now)
+        for key, value in differences(before, now).items():
+            raise ConfigError(
+                f"The sweep {name!r} began with {key} {value}, and its trials would not compare with "
+                f"those of {now.get(key)}. Keep it, or choose another --run_dir and --name."
+            )
         self.study.set_user_attr("definition", definition)
 
     def _open(self, storage: str) -> Any:
@@ -68,11 +69,14 @@ class Ledger:
     def interrupted(self) -> list[Any]:
         """Our trials that a stop or a kill left open."""
         study = self._storage.get_study_id_from_name(self.study.study_name)
-        numbers = [
-            each.number for each in self.trials("RUNNING") if each.user_attrs.get("owner", "local") == self._owner
-        ]
+        numbers = [each.number for each in self.trials("RUNNING") if self._owns(each)]
         ids = [self._storage.get_trial_id_from_study_id_trial_number(study, number) for number in numbers]
         return [self._optuna.Trial(self.study, each) for each in ids]
+
+    def _owns(self, trial: Any) -> bool:
+        owner = trial.user_attrs.get("owner", "local")
+        # 0.1.0 named a host and a path.
+        return owner == self._owner or (":" in owner and (self._folder / f"trial-{trial.number}").is_dir())
 
     def ask(self, limit: int) -> Any:
         """A new trial, or None if there are enough."""
@@ -93,3 +97,16 @@ class Ledger:
 
     def best(self) -> Any:
         return self.study.best_trial if self.trials("COMPLETE") else None
+
+
+def _owner_of(folder: Path) -> str:
+    """Not the host's name, which a requeued job or a new container loses."""
+    if not (path := folder / "owner").exists():
+        write_atomically(path, lambda file: file.write(uuid.uuid4().hex.encode()))
+    return path.read_text()
+
+
+def _as_released(definition: Settings) -> Settings:
+    asked = {key: without_secrets(value) for key, value in definition.items() if key in ("seeds", "space", "score")}
+    settings = as_released(essentials(definition))
+    return asked | {key: last_part(value) if key in PATHS else value for key, value in settings.items()}

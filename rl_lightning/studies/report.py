@@ -1,27 +1,28 @@
 """Groups of runs compared: a table per task and across tasks, and learning curves."""
 
-import csv
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
 
 from rl_lightning.errors import ConfigError, did_you_mean
-from rl_lightning.studies.runs import Group, Run
+from rl_lightning.runtime.folder import LAST
+from rl_lightning.studies.chart import draw_curves
+from rl_lightning.studies.groups import Group
+from rl_lightning.studies.runs import Run, Scoring
 from rl_lightning.studies.statistics import CONFIDENCE, estimate, estimate_curve
+from rl_lightning.tables import csv_text, markdown_text
 
 ALL_TASKS = "all tasks"
-_PLOTS_PER_ROW = 3
 
 
 @dataclass
 class Row:
-    """`seeds` were scored. `unfinished` ones are running, were stopped or pruned, or lack the score."""
+    """`seeds` were scored. `unfinished` ones are running, stopped or pruned, and `unscored` ones lack this score."""
 
     task: str
     method: str
@@ -32,25 +33,27 @@ class Row:
     failed: int
     unfinished: int
     scored: str
+    unscored: int
 
 
 class Report:
-    """Scores every finished seed in the same way.
+    """Scores every seed of a row in the same way.
 
     Args:
         groups: What to compare.
         metric: A figure of validation and test, such as `return`.
-        stage: `test` for each run's latest test, or `val` for its final validation. `auto` is `test` if every
-            finished run has one.
+        stage: `test` for a row for each kind of test, or `val` for each run's final validation. `auto` is `test` if
+            every finished run has one on its own task.
         ranges: By task, the scores that count as 0 and 1 across tasks. By default its lowest and highest seed.
     """
 
     def __init__(self, groups: list[Group], metric: str, stage: str, ranges: Mapping[str, Sequence[float]]) -> None:
         finished = [run for group in groups for run in group.finished]
         self.groups, self.metric = groups, metric
-        self.uses_test = stage == "test" or (stage == "auto" and all(run.test is not None for run in finished))
+        is_tested = all(any(not scoring.changes for scoring in run.tests) for run in finished)
+        self.uses_test = stage == "test" or (stage == "auto" and is_tested)
         self.tasks = list(dict.fromkeys(group.task for group in groups))
-        if finished and not any(map(self._scored, groups)):
+        if finished and not any(map(self._scores, finished)):
             wanted = f"{'test' if self.uses_test else 'val'}/{metric}"
             raise ConfigError(f"None of the {len(finished)} finished runs has {wanted}. Check --metric and --stage.")
         for task, pair in ranges.items():
@@ -58,105 +61,91 @@ class Report:
                 raise ConfigError(f"ranges names {task!r}, which no run has.{did_you_mean(task, self.tasks)}")
             if len(pair) != 2 or pair[0] == pair[1]:
                 raise ConfigError(f"The range of {task} must be two different scores, such as [0, 500].")
-        self._ranges = {task: ranges.get(task) or self._span(task) for task in self.tasks}
-        self.rows = [self._row(group.task, [group], [self._scores(group)]) for group in groups]
-        self.rows += self._across_tasks()
+        self.rows: list[Row] = []
+        on_task: dict[str, list[float]] = defaultdict(list)
+        of_method: dict[tuple[str, Scoring], list[tuple[Group, list[float]]]] = defaultdict(list)
+        for group in groups:
+            for scoring, scores in self._samples(group).items():
+                task = f"{group.task}, tested with {scoring.changes}" if scoring.changes else group.task
+                self.rows.append(self._row(task, scoring, [group], [np.array(scores)]))
+                if scores and not scoring.changes:
+                    on_task[group.task] += scores
+                    of_method[group.method, scoring].append((group, scores))
+        spans = {task: (min(on_task[task], default=0), max(on_task[task], default=0)) for task in self.tasks}
+        self._ranges = {task: ranges.get(task) or span for task, span in spans.items()}
+        for (_, scoring), parts in of_method.items():
+            if 1 < len(parts) == len(self.tasks):
+                strata = [self._normalised(group.task, np.array(scores)) for group, scores in parts]
+                self.rows.append(self._row(ALL_TASKS, scoring, [group for group, _ in parts], strata))
 
-    def _score(self, run: Run) -> float:
-        if self.uses_test:
-            return math.nan if run.test is None else run.test
-        return run.curve[max(run.curve)] if run.curve else math.nan
+    def _scores(self, run: Run) -> dict[Scoring, float]:
+        validated = {Scoring(LAST): run.curve[max(run.curve)]} if run.curve else {}
+        return {
+            key: score for key, score in (run.tests if self.uses_test else validated).items() if math.isfinite(score)
+        }
 
-    def _scored(self, group: Group) -> list[Run]:
-        return [run for run in group.finished if math.isfinite(self._score(run))]
+    def _samples(self, group: Group) -> dict[Scoring, list[float]]:
+        """A group with no score on its own task has an empty sample there."""
+        samples = defaultdict(list)
+        for run in group.finished:
+            for scoring, score in self._scores(run).items():
+                samples[scoring].append(score)
+        empty: dict[Scoring, list[float]] = {Scoring(""): []} if all(each.changes for each in samples) else {}
+        return empty | dict(sorted(samples.items(), key=lambda item: item[0][::-1]))
 
-    def _scores(self, group: Group) -> np.ndarray:
-        return np.array([self._score(run) for run in self._scored(group)])
-
-    def _span(self, task: str) -> tuple[float, float]:
-        scores = [score for group in self.groups if group.task == task for score in self._scores(group)] or [0]
-        return min(scores), max(scores)
-
-    def _row(self, task: str, groups: list[Group], strata: list[np.ndarray]) -> Row:
-        runs = [run for group in groups for run in self._scored(group)]
+    def _row(self, task: str, scoring: Scoring, groups: list[Group], strata: list[np.ndarray]) -> Row:
+        seeds, finished = sum(map(len, strata)), sum(len(group.finished) for group in groups)
         failed, total = sum(group.failed for group in groups), sum(len(group.runs) for group in groups)
-        iqm, low, high = map(float, estimate(*strata)) if runs else [math.nan] * 3
-        tested = ", ".join(sorted({run.tested for run in runs}))
-        scored = f"test of {tested}" if self.uses_test else "validation of last.ckpt"
-        counts = len(runs), failed, total - len(runs) - failed
-        return Row(task, groups[0].method, iqm, low, high, *counts, scored if runs else "")
+        iqm, low, high = map(float, estimate(*strata)) if seeds else [math.nan] * 3
+        scored = f"{'test' if self.uses_test else 'validation'} of {scoring.weights}" if seeds else ""
+        return Row(
+            task, groups[0].method, iqm, low, high, seeds, failed, total - finished - failed, scored, finished - seeds
+        )
 
-    def _across_tasks(self) -> list[Row]:
-        """For the methods that have scores on every task."""
-        scored, rows = [group for group in self.groups if self._scored(group)], []
-        for method, count in Counter(group.method for group in scored).items():
-            if 1 < count == len(self.tasks):
-                groups = [group for group in scored if group.method == method]
-                rows.append(self._row(ALL_TASKS, groups, list(map(self._normalised, groups))))
-        return rows
-
-    def _normalised(self, group: Group) -> np.ndarray:
-        (low, high), scores = self._ranges[group.task], self._scores(group)
+    def _normalised(self, task: str, scores: np.ndarray) -> np.ndarray:
+        low, high = self._ranges[task]
         return np.ones_like(scores) if low == high else (scores - low) / (high - low)
 
     def markdown(self) -> str:
         lines = [
-            f"| Task | Method | IQM of {self.metric} | {CONFIDENCE:.0%} interval "
-            "| Seeds | Failed | Unfinished | Scored |",
-            "|---" * 8 + "|",
+            f"| Task | Method | IQM of {markdown_text(self.metric)} | {CONFIDENCE:.0%} interval "
+            "| Seeds | Failed | Unfinished | Scored | Unscored |",
+            "|---" * 9 + "|",
         ]
         for row in self.rows:
             interval = "" if math.isnan(row.low) else f"{row.low:.4g} to {row.high:.4g}"
             cells = [row.task, row.method, f"{row.iqm:.4g}" if row.seeds else "", interval, *astuple(row)[5:]]
-            lines.append("| " + " | ".join(str(cell).replace("|", "\\|") for cell in cells) + " |")
+            lines.append("| " + " | ".join(map(markdown_text, cells)) + " |")
         notes = ["IQM is the mean of the middle half of the seeds. Its interval is a percentile bootstrap over seeds."]
         if any(0 < row.seeds < 5 for row in self.rows):
             notes.append("With fewer than five seeds, an interval is likely to be too narrow.")
         if any(row.task == ALL_TASKS for row in self.rows):
             spans = "; ".join(f"{low:.4g} to {high:.4g} on {task}" for task, (low, high) in self._ranges.items())
-            notes.append(f"Across tasks, 0 to 1 stands for {spans}.")
+            notes.append(f"Across tasks, each has its own settings, and 0 to 1 stands for {markdown_text(spans)}.")
         elif len(self.tasks) > 1:
             notes.append("No method has scores on every task, so there is no row across tasks.")
         return "\n".join([*lines, "", *notes]) + "\n"
 
     def write(self, folder: Path) -> None:
         """report.md, scores.csv, curves.csv and curves.png."""
-        curves = {}
+        curves: dict[str, dict[str, Any]] = {task: {} for task in self.tasks}
         for group in self.groups:
-            if seeds := [run.curve for run in group.finished if run.curve]:
-                curves[group.task, group.method] = estimate_curve(seeds)
+            seeds = [run.curve for run in group.finished if run.curve]
+            if seeds and len((curve := estimate_curve(seeds))[0]):
+                curves[group.task][group.method] = curve
         points = [
-            (*names, int(step), *values)
-            for names, (steps, curve) in curves.items()
+            (task, method, int(step), *values)
+            for task, methods in curves.items()
+            for method, (steps, curve) in methods.items()
             for step, *values in zip(steps, *curve, strict=True)
         ]
         folder.mkdir(parents=True, exist_ok=True)
         _write_csv(folder / "scores.csv", [each.name for each in fields(Row)], list(map(astuple, self.rows)))
         _write_csv(folder / "curves.csv", ["task", "method", "step", "iqm", "low", "high"], points)
-        self._draw(curves).savefig(folder / "curves.png", dpi=120)
+        draw_curves(curves, self.metric, folder / "curves.png")
         (folder / "report.md").write_text(f"{self.markdown()}\n![Learning curves](curves.png)\n", encoding="utf-8")
-
-    def _draw(self, curves: Mapping[tuple[str, str], tuple[np.ndarray, Sequence[np.ndarray]]]) -> Figure:
-        columns = min(len(self.tasks), _PLOTS_PER_ROW)
-        rows, methods = math.ceil(len(self.tasks) / columns), list(dict.fromkeys(method for _, method in curves))
-        figure = Figure(figsize=(max(7, 5 * columns), 3.6 * rows), layout="constrained")
-        for place, task in enumerate(self.tasks, 1):
-            axes = figure.add_subplot(rows, columns, place, xlabel="steps", ylabel=f"val/{self.metric}")
-            axes.set_title(task, parse_math=False)
-            for index, method in enumerate(methods):
-                if (task, method) in curves:
-                    (steps, (iqm, low, high)), colour = curves[task, method], f"C{index % 10}"
-                    # Dashes keep a curve visible where another lies on top of it.
-                    style = ["-", "--", "-."][index % 3]
-                    axes.plot(steps, iqm, style, color=colour, marker=".", label=method.replace("$", r"\$"))
-                    axes.fill_between(steps, low, high, color=colour, alpha=0.2, linewidth=0)
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-            axes.spines[["top", "right"]].set_visible(False)
-            if axes.lines:
-                axes.legend(frameon=False, fontsize="small").set_in_layout(False)
-        return figure
 
 
 def _write_csv(path: Path, header: list[str], rows: Sequence[Sequence[object]]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([header, *([cell if cell == cell else "" for cell in row] for row in rows)])
+    text = csv_text([header, *([cell if cell == cell else "" for cell in row] for row in rows)])
+    path.write_text(text, encoding="utf-8", newline="")

@@ -46,7 +46,8 @@ class SeedRun:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env={**os.environ, **environment},
+                # A launcher's MLflow run holds the sweep, and none of its seeds.
+                env={**os.environ, **environment, "MLFLOW_RUN_ID": ""},
                 start_new_session=True,
             )
 

@@ -1,7 +1,5 @@
 """Runs a sweep's trials, as many seeds at a time as there are slots."""
 
-import csv
-import io
 import json
 import time
 from collections.abc import Callable, Mapping
@@ -18,6 +16,7 @@ from rl_lightning.studies.nesting import Nesting
 from rl_lightning.studies.seed_run import SeedRun
 from rl_lightning.studies.space import Settings, Space
 from rl_lightning.studies.trial import Trial
+from rl_lightning.tables import csv_text
 from rl_lightning.yaml_text import write_yaml
 
 BEST_CONFIG, TABLE = "best.yaml", "trials.csv"
@@ -137,8 +136,7 @@ class Sweep:
                 scores = [trial.value, *trial.user_attrs["seed_scores"]] if is_scored else [""] * (1 + len(self.seeds))
                 values = [_text(settings[key]) for key in self.space.axes]
                 rows.append([trial.number, _WORDS[trial.state.name], *scores, *values])
-        csv.writer(table := io.StringIO()).writerows(rows)
-        _write(self.folder / TABLE, table.getvalue())
+        _write(self.folder / TABLE, csv_text(rows))
         if best := self.ledger.best():
             config = write_yaml(self.configure(best.user_attrs["settings"]))
             _write(self.folder / BEST_CONFIG, f"# Trial {best.number}, which scored {best.value:.5g}.\n{config}")

@@ -3,17 +3,20 @@
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from rl_lightning.studies.seed_run import SeedRun
 
 # Optuna's steps number a seed's validations from this times the seed's place in the list.
 _STEPS_PER_SEED = 1_000_000
+# Trials that run to their end before any is pruned, and validations that every trial gets.
+_TRIALS_BEFORE_PRUNING = 4
+_VALIDATIONS_BEFORE_PRUNING = 2
 
 
 class Trial:
-    """Scores its seeds' validations, and tells the pruner of them in an order that no timing changes.
+    """Scores its seeds' validations, and compares them with other trials' in an order that no timing changes.
 
     Args:
         record: Optuna's trial.
@@ -54,15 +57,24 @@ class Trial:
     def should_prune(self) -> bool:
         """Each validation counts as the mean of its seed's score so far and the scores of the seeds before it."""
         earlier: list[float] = []
-        is_news = False
+        news = None
         for place, run in enumerate(self.runs.values()):
             is_done, values = run.is_done, list(run.validations().values())
             for index in range(len(values)):
                 if (step := place * _STEPS_PER_SEED + index) not in self._reported:
-                    self.record.report(fmean([*earlier, self._score(values[: index + 1])]), step)
+                    news = fmean([*earlier, self._score(values[: index + 1])]), step
+                    self.record.report(*news)
                     self._reported.add(step)
-                    is_news = True
             if not is_done:
                 break
             earlier.append(self._score(values))
-        return is_news and self.record.should_prune()
+        return news is not None and self._lags(*news)
+
+    def _lags(self, score: float, step: int) -> bool:
+        """Optuna's MedianPruner would judge the best score so far, and not the one by which trials are ranked."""
+        study = self.record.study
+        finished = [each for each in study.get_trials(deepcopy=False) if each.state.name == "COMPLETE"]
+        others = [value for each in finished if not math.isnan(value := each.intermediate_values.get(step, math.nan))]
+        if len(finished) < _TRIALS_BEFORE_PRUNING or step < _VALIDATIONS_BEFORE_PRUNING or not others:
+            return False
+        return not (score >= median(others) if study.direction.name == "MAXIMIZE" else score <= median(others))

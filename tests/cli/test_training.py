@@ -1,4 +1,5 @@
 import csv
+import io
 import os
 import subprocess
 import sys
@@ -240,3 +241,21 @@ def test_a_pickled_encoder_counts_as_foreign_code(run, refused):
     assert "a pickled object" in refused("test --ckpt_path a.ckpt", code=1)
     run("test --ckpt_path a.ckpt --trust_checkpoint")
     assert len(returns("test_episodes.csv")) == 2
+
+
+def test_an_appended_logger_joins_mlflows(resolved):
+    def loggers(flags):
+        config = resolved(f"--config ppo/cartpole {flags} --trainer.logger+ CSVLogger --trainer.logger.save_dir a")
+        return [each["class_path"].rpartition(".")[2] for each in config["trainer"]["logger"]]
+
+    assert (loggers(""), loggers("--trainer.logger false")) == (["MLflowLogger", "CSVLogger"], ["CSVLogger"])
+
+
+@pytest.mark.parametrize("flag", ["run_dir", "trainer.default_root_dir"])
+def test_a_url_is_no_folder(refused, flag):
+    assert "not a URL" in refused(f"fit --config ppo/cartpole --{flag} memory://bucket/a")
+
+
+def test_help_suits_any_code_page(cli, monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert cli("fit --model PPO --help")[0] == 0

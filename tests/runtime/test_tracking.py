@@ -26,7 +26,8 @@ from rl_lightning.cli import main
 from rl_lightning.cli.sync import run as send_later
 from rl_lightning.runtime.tracking import outbox
 from rl_lightning.runtime.tracking.records import clean_name
-from rl_lightning.runtime.tracking.store import Store, sqlite_uri
+from rl_lightning.runtime.tracking.store import Store, describe, sqlite_uri
+from rl_lightning.studies import nesting
 
 
 class Countdown(L.LightningModule):
@@ -455,6 +456,50 @@ def test_a_deleted_or_unknown_run_or_experiment_gets_a_successor(database):
     short_run(state=second.state_dict())
     short_run(state=second.state_dict() | {"key": "a" * 32, "run_id": "b" * 32})
     assert [client.get_experiment(run.info.experiment_id).name for run in runs()] == ["rl-lightning-2"] * 2
+
+
+def test_a_run_that_is_deleted_meanwhile_leaves_its_parameters_to_its_successor(database):
+    logger = MLflowLogger()
+    logger.log_hyperparams({"lr": 1})
+    logger.experiment.delete_run(logger.run_id)
+    logger.log_metrics({"speed>1": 3, "speed<1": 7, "speed_1": 9})
+    logger.finalize("success")
+    [run] = runs()
+    assert (run.data.params, sorted(run.data.metrics.values())) == ({"lr": "1"}, [3, 7, 9])
+    assert run.data.metrics["speed_1"] == 9
+
+
+def test_mlflows_variables_place_a_run(database, monkeypatch):
+    client = MlflowClient(sqlite_uri(database))
+    # As `mlflow ui` makes one.
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", served := client.create_experiment("served", "mlflow-artifacts:/7"))
+    logger = MLflowLogger()
+    logger.log_artifact(__file__)
+    logger.finalize("success")
+    assert client.get_run(logger.run_id).info.experiment_id == served
+    assert Path("mlartifacts/7", logger.run_id, "artifacts", Path(__file__).name).exists()
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "team")
+    assert [MLflowLogger(**given).experiment_name for given in ({}, {"experiment": "mine"})] == ["team", "mine"]
+    monkeypatch.setenv("MLFLOW_RUN_ID", given := client.create_run(served).info.run_id)
+    assert short_run().run_id == given
+    assert client.get_run(short_run().run_id).data.tags["mlflow.parentRunId"] == given
+
+
+def test_a_locked_database_is_named_as_the_cause():
+    text = "(raised as a result of Query-invoked autoflush)\n(sqlite3.OperationalError) database is locked\n[SQL: ...]"
+    assert describe(RuntimeError(text)) == "database is locked"
+
+
+def test_a_failing_server_does_not_hold_up_a_sweep(server, monkeypatch, warnings_logged):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "1")
+    monkeypatch.setattr(nesting, "DEADLINE_SECONDS", 0.1)
+    server.hiccups = 2
+    server.start()
+    nest = nesting.Nesting("mine")
+    assert [nest.open(name, None, {"a": 1}) for name in "ab"] == [None, None]
+    nest._request.join()
+    assert len(warnings_logged()) == 1
 
 
 @pytest.mark.parametrize("damage", [{"key": "../x"}, {"key": None}, {"database": 3}])

@@ -1,9 +1,13 @@
+import sys
+from pathlib import Path
+
 import gymnasium as gym
 import mlflow
 import numpy as np
 import pytest
+import torch
 
-from rl_lightning import load_policy, log_policy, make_trainer
+from rl_lightning import NonFiniteError, load_policy, log_policy, make_trainer
 from rl_lightning.cli import main
 from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from tests.support import SMALL, quiet_trainer, small, small_data
@@ -31,6 +35,25 @@ def test_a_registered_policy_belongs_to_its_run_and_has_no_buffer(client, store,
     actions, policy = mlflow.pyfunc.load_model("models:/swing/2").predict(observations), load_policy("run/last.ckpt")
     np.testing.assert_allclose(actions, [policy.act(each) for each in observations], atol=1e-5)
     assert "run" not in read_checkpoint(next(store.rglob("policy.ckpt")))[KEY]
+
+
+def test_a_model_takes_no_secret_project_file_or_unnamed_code_along_and_refuses_nan(cli, store):
+    for name in ("pyproject.toml", "uv.lock"):
+        Path(name).touch()
+    trainer = quiet_trainer()
+    trainer.fit(small("sac"), small_data("sac", total_steps=0))
+    trainer.save_checkpoint("policy.ckpt")
+    checkpoint = read_checkpoint("policy.ckpt")
+    checkpoint[KEY]["config"]["model"]["class_path"] = "my_stranger.SAC"
+    checkpoint[KEY]["config"]["data"]["env_kwargs"] = {"token": "made-up-token"}
+    torch.save(checkpoint, "theirs.ckpt")
+    Path("my_stranger.py").write_text("from rl_lightning import SAC")
+    uri = cli("export --ckpt_path theirs.ckpt --format mlflow --model SAC")[1].split("'")[1]
+    with pytest.raises(NonFiniteError, match="observation"):
+        mlflow.pyfunc.load_model(uri).predict(np.float32([[np.nan, 0, 0]]))
+    assert "my_stranger" not in sys.modules
+    assert not [*store.rglob("uv.lock"), *store.rglob("pyproject.toml")]
+    assert not any(b"made-up" in path.read_bytes() for path in store.rglob("policy.ckpt"))
 
 
 @pytest.mark.parametrize("name", sorted(SMALL.keys() - {"a2c", "sac", "qmix", "tdmpc"}))

@@ -44,6 +44,12 @@ def test_the_command_puts_normalisation_and_scaling_inside(capsys):
     assert str(Path(__file__).parents[2]).encode() not in Path("out/policy.onnx").read_bytes()
 
 
+def test_stacked_boolean_frames_export():
+    model = small("a2c")
+    fit(model, partial(Strict, spaces.Box(0, 1, (3,), bool), spaces.Discrete(2)), 0, frame_stack=2)
+    assert export_onnx(shaken(model.policy), "policy.onnx")["observation"] == "bool[batch, 3]"
+
+
 def test_nested_spaces_keep_their_keys_offsets_and_bounds_and_memory_is_explicit():
     observations = spaces.Dict(eye=spaces.Box(0, 255, (6, 6, 3), np.uint8), mode=spaces.Discrete(3, start=-1))
     actions = spaces.Dict(kind=spaces.Discrete(3, start=-1), amount=spaces.Box(0.1, 0.3, (2, 2), np.float64))

@@ -2,21 +2,23 @@
 
 import csv
 import math
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from rl_lightning.studies.groups import group_runs
 from rl_lightning.studies.report import ALL_TASKS, Report
-from rl_lightning.studies.runs import Run, group_runs
+from rl_lightning.studies.runs import Run, Scoring
 from rl_lightning.studies.statistics import estimate, estimate_curve
 
 
 def runs(task, scores, status="FINISHED", first_seed=0, **settings):
     settings = {"model": "PPO", "data.env": task} | {f"model.{key}": value for key, value in settings.items()}
     return [
-        Run(settings, str(seed), status, {0: 0.0, 100: score - 1}, score, "best.ckpt")
+        Run(settings, str(seed), status, {0: 0.0, 100: score - 1}, {Scoring("best.ckpt"): score})
         for seed, score in enumerate(scores, first_seed)
     ]
 
@@ -55,7 +57,7 @@ def test_failed_seeds_are_counted_and_a_repeated_seed_counts_once():
 
 def test_one_untested_run_puts_all_on_their_last_validation():
     everything = runs("a", [10, 20])
-    everything[0].test = None
+    everything[0].tests = {}
     row = rows_of(everything)["a", "PPO"]
     assert (row.iqm, row.scored) == (14, "validation of last.ckpt")
 
@@ -91,7 +93,9 @@ def test_the_command_groups_real_runs_whatever_their_seed_folder_and_workers(cli
 
     for other_env in ("", "--data.eval_env_kwargs.length 7"):
         assert cli(f"test --ckpt_path a/best.ckpt --trust_checkpoint --data.test_episodes 1 {other_env}")[0] == 0
-    assert "| 3 |  | 1 | 0 | 1 | test of best.ckpt |" in cli("report --stage test")[1]
+    tested = cli("report --stage test")[1]
+    assert "| 3 |  | 1 | 0 | 0 | test of best.ckpt | 1 |" in tested
+    assert "tested with env_kwargs.length=7 | A2C lr=0.0007 max_grad_norm=0.5 | 7 |" in tested
     assert "| 5 |  | 1 |" in cli("""report --filter "tags.group = 'odd'" """)[1]
     assert "Did you mean" in refused("report --experiment rl-lightnin")
     assert "A filter looks like" in refused("report --filter 'group is odd'")
@@ -99,9 +103,30 @@ def test_the_command_groups_real_runs_whatever_their_seed_folder_and_workers(cli
     assert "no sweep named" in refused("report --sweep other")
 
 
-@pytest.mark.parametrize("name", ["a|b", "$\\frac$"])
+@pytest.mark.parametrize("name", ["a|b\\|\n<img>[c](d)", "=$\\frac$"])
 def test_names_stay_text(name):
-    report = Report(group_runs(runs(name, [1, 2])), "return", "auto", {})
+    report = Report(group_runs(runs(name, [-1, -2])), "return", "auto", {})
     report.write(Path("out"))
-    assert report.markdown().splitlines()[2].replace("\\|", "").count("|") == 9
-    assert next(csv.DictReader(Path("out/scores.csv").read_text().splitlines()))["task"] == name
+    unescaped = re.sub(r"\\.", "", report.markdown().splitlines()[2])
+    assert (unescaped.count("|"), re.search(r"<|\]\(|\$", unescaped)) == (10, None)
+    with Path("out/scores.csv").open(newline="") as file:
+        (row,) = csv.DictReader(file)
+    assert (row["task"], row["iqm"]) == ("'" * name.startswith("=") + name, "-1.5")
+
+
+def test_many_long_names_stay_inside_the_picture():
+    everything = [run for index in range(30) for run in runs("a", [index], note=f"{index} " * 99)]
+    Report(group_runs(everything), "return", "auto", {}).write(Path("out"))
+    pixels = np.asarray(Image.open("out/curves.png").convert("L"))
+    assert min(pixels[[0, -1]].min(), pixels[:, [0, -1]].min()) == 255
+
+
+def test_a_released_run_joins_newer_ones_that_leave_its_defaults_unset():
+    (old,), (new,), (other,) = runs("a", [1]), runs("a", [3], first_seed=1), runs("a", [9], lr="1")
+    old.settings, old.is_inferred = old.settings | {"data.eval_max_steps": "30000"}, True
+    assert [row.iqm for row in rows_of([old, new, other]).values()] == [2, 9]
+
+
+def test_a_damaged_database_is_one_line(refused):
+    Path("mlflow.db").write_text("no database" * 100)
+    assert "not a database" in refused("report")

@@ -103,25 +103,34 @@ def test_two_folders_share_a_search_through_its_storage(cli):
     assert len(rows) == 3
 
 
-@pytest.mark.parametrize(("value", "is_pruned"), [(1.0, True), (9.0, False)])
-def test_a_trial_is_pruned_once_it_lags_behind_the_finished_ones(value, is_pruned):
+@pytest.mark.parametrize(("values", "is_pruned"), [([99.0, 1.0, 1.0], True), ([1.0, 1.0, 9.0], False)])
+def test_a_trial_is_pruned_once_it_lags_behind_the_finished_ones(values, is_pruned):
     ledger = Ledger("sweep", Path(), None, "max", {})
 
-    def trained(score):
+    def trained(scores):
         record = ledger.ask(100)
         trial = Trial(record, Path(f"trial-{record.number}"), [0, 1], "last")
         trial.runs[0].folder.mkdir(parents=True)
         verdicts = []
-        for step in (10, 20, 30):
+        for step, score in enumerate(scores):
             trial.runs[0].add_validation(step, score)
             verdicts.append(trial.should_prune())
         return record, verdicts
 
     for score in (2.0, 4.0, 6.0, 8.0):
-        record, verdicts = trained(score)
+        record, verdicts = trained([score] * 3)
         assert not any(verdicts)
         ledger.tell(record, "COMPLETE", score)
-    assert trained(value)[1] == [False, False, is_pruned]
+    assert trained(values)[1] == [False, False, is_pruned]
+
+
+def test_open_trials_belong_to_the_folder_wherever_it_is():
+    def opened(folder):
+        return Ledger("s", Path(folder), "journal.log", "max", {})
+
+    opened("here").ask(2)
+    Path("here").rename("moved")
+    assert [len(opened(folder).interrupted()) for folder in ("moved", "here")] == [1, 0]
 
 
 def test_a_search_draws_within_its_ranges_and_keeps_lists_whole():
@@ -153,6 +162,7 @@ def test_runs_share_the_gpus_that_there_are(monkeypatch):
         ("--grid.model.lr [0.1] --search.model.gamma [0.9]", "not both"),
         ("--seeds [1,1]", "different seeds"),
         ("--storage a.log", "--name"),
+        ("--run_dir memory://bucket/a", "not a URL"),
     ],
 )
 def test_mistakes_are_refused_before_any_trial(refused, flags, message):

@@ -16,10 +16,11 @@ from lightning.pytorch.loggers.logger import Logger, rank_zero_experiment
 from lightning.pytorch.utilities import rank_zero_only
 
 from rl_lightning.errors import CheckpointError, ConfigError, RLLightningError
+from rl_lightning.masking import MASK, without_secrets
 from rl_lightning.runtime.tracking.outbox import Outbox
-from rl_lightning.runtime.tracking.records import Run, clean_name, flatten
+from rl_lightning.runtime.tracking.records import Run, clean_name, distinct_name, flatten, record_tags
 from rl_lightning.runtime.tracking.spool import Spool
-from rl_lightning.runtime.tracking.store import KEY_TAG, Store, holds_run, sqlite_uri
+from rl_lightning.runtime.tracking.store import IDENTITY_TAG, KEY_TAG, Store, holds_run, sqlite_uri
 from rl_lightning.runtime.tracking.writer import RunWriter
 
 if TYPE_CHECKING:
@@ -31,6 +32,16 @@ DEFAULT_EXPERIMENT = "rl-lightning"
 MAX_EXPERIMENT_LENGTH = 250
 STATUSES = {"success": "FINISHED", "finished": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
 EVALUATION_METRICS = ("val/", "val_", "test/", "test_", "epoch")
+# A shorter secret would be found inside ordinary words.
+SHORTEST_SECRET = 4
+
+
+def place_runs(experiment: str) -> tuple[str, str | None]:
+    """The experiment's name, and any id that stands in for it. MLflow's variables apply where none was chosen."""
+    if experiment != DEFAULT_EXPERIMENT:
+        return experiment, None
+    name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "").strip()
+    return (name, None) if name else (experiment, os.environ.get("MLFLOW_EXPERIMENT_ID") or None)
 
 
 class MLflowLogger(Logger):
@@ -38,7 +49,7 @@ class MLflowLogger(Logger):
 
     Args:
         name: The run's name. By default it is made of the algorithm, the environment and the time.
-        experiment: The experiment that the run belongs to, created if need be.
+        experiment: The experiment that the run belongs to, created if need be. MLflow's variables replace the default.
         tags: Tags for the run, besides the git commit and the package versions.
         tracking_uri: The store. By default `MLFLOW_TRACKING_URI`, or else `mlflow.db` in this folder.
     """
@@ -50,24 +61,48 @@ class MLflowLogger(Logger):
         tags: dict[str, Any] | None = None,
         tracking_uri: str | None = None,
     ) -> None:
+        self.store = Store(tracking_uri)
+        self._name: str | None = None
+        self._experiment = DEFAULT_EXPERIMENT
+        self._tags: dict[str, str] = {}
+        self._secrets: set[str] = set()
+        self.label(name, experiment, tags)
+        self._offered_id = os.environ.get("MLFLOW_RUN_ID") or None
+        self._logs_root = Path.cwd() / "lightning_logs"
+        self._spool_dir: Path | None = None
+        self._outbox: Outbox | None = None
+        self._has_trained = self._was_killed = False
+        self._warned: set[str] = set()
+        self._metric_owners: dict[str, str] = {}
+        self._turn_to(uuid.uuid4().hex)
+
+    def label(self, name: str | None, experiment: str, tags: dict[str, Any] | None) -> None:
+        """Set those of the constructor's arguments that are given here, before anything is logged."""
         if not isinstance(experiment, str) or not 0 < len(experiment.strip()) <= MAX_EXPERIMENT_LENGTH:
             raise ConfigError(
                 f"experiment must be a name of 1 to {MAX_EXPERIMENT_LENGTH} characters, not {experiment!r}."
             )
         if not isinstance(tags, Mapping | None):
             raise ConfigError(f"tags must be a mapping such as {{group: baseline}}, not {tags!r}.")
-        self.run_name = name
-        self.experiment_name = experiment.strip()
-        self.store = Store(tracking_uri)
-        self._tags = flatten(tags or {})
-        self._key = uuid.uuid4().hex
-        self._saved_run_id: str | None = None
-        self._logs_root = Path.cwd() / "lightning_logs"
-        self._spool_dir: Path | None = None
-        self._writer = RunWriter(self.store)
-        self._outbox: Outbox | None = None
-        self._has_trained = self._was_killed = False
-        self._warned: set[str] = set()
+        self.run_name = self._name = name or self._name
+        self._experiment = self._experiment if experiment == DEFAULT_EXPERIMENT else experiment.strip()
+        self.experiment_name, self.experiment_id = place_runs(self._experiment)
+        self._tags |= flatten(tags or {}, self._secrets)
+
+    def _turn_to(self, key: str, run_id: str | None = None, is_continued: bool = False) -> None:
+        self._key, self._saved_run_id, self._writer = key, run_id, RunWriter(self.store)
+        self._run = Run(key, self.experiment_name, is_continued=is_continued)
+
+    def branch(self) -> None:
+        """Log to a new run from here on, and leave the present one as it is."""
+        self.finalize("success")
+        self.run_name = self._name
+        self._turn_to(uuid.uuid4().hex)
+
+    @property
+    def has_identity(self) -> bool:
+        """Whether the run is that of some weights already."""
+        return IDENTITY_TAG in self._run.tags
 
     @property
     def run_id(self) -> str | None:
@@ -107,7 +142,8 @@ class MLflowLogger(Logger):
     @rank_zero_only
     def log_hyperparams(self, params: Mapping[str, Any] | Namespace, *args: Any, **kwargs: Any) -> None:
         """Log parameters, nested ones under dotted names. A value that has changed becomes a tag."""
-        flat = flatten(params)
+        flat = flatten(params, self._secrets)
+        self._run.params = flat | self._run.params
         self.run_name = self.run_name or _readable_name(flat)
         outbox = self._open()
         for item in flat.items():
@@ -116,10 +152,13 @@ class MLflowLogger(Logger):
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         outbox, now, step = self._open(), _now(), int(step or 0)
-        for name, value in metrics.items():
-            if name == "epoch" and value == 0:
+        # A name that MLflow takes as it is has the first claim to it.
+        self._metric_owners |= {name: name for name in map(str, metrics) if clean_name(name) == name}
+        for given, value in metrics.items():
+            if given == "epoch" and value == 0:
                 continue  # Lightning adds it to every point, and a run is one epoch.
-            name = clean_name(str(name))
+            name = clean_name(given := str(given))
+            name = name if self._metric_owners.setdefault(name, given) == given else distinct_name(given)
             try:
                 outbox.put("metrics", (name, float(value), now, step))
             except (TypeError, ValueError, RuntimeError, OverflowError):
@@ -130,12 +169,29 @@ class MLflowLogger(Logger):
 
     @rank_zero_only
     def set_tag(self, name: str, value: Any) -> None:
-        for item in flatten({name: value}).items():
+        """The secrets among the run's parameters are masked in it too, as an error's text may quote them."""
+        for key, text in flatten({name: value}, self._secrets).items():
+            for secret in sorted(self._secrets, key=len, reverse=True):
+                text = text.replace(secret, MASK) if len(secret) >= SHORTEST_SECRET else text
+            self._open().put("tags", (key, text))
+
+    @rank_zero_only
+    def set_record(self, name: str, record: Mapping[str, Any]) -> None:
+        """Plain data of any size that holds no secret, for `read_record`."""
+        tags = record_tags(name, record)
+        self._run.tags = self._run.tags | (tags if name == IDENTITY_TAG else {})
+        for item in tags.items():
             self._open().put("tags", item)
+
+    def introduce(self, params: Mapping[str, Any], identity: Mapping[str, Any] | None = None) -> None:
+        """Say what the run is, for a store that does not know. It logs nothing by itself."""
+        self._run.params = flatten(params, self._secrets) | self._run.params
+        if identity and not self.has_identity:
+            self._run.tags = self._run.tags | record_tags(IDENTITY_TAG, identity)
 
     @rank_zero_only
     def log_artifact(self, path: str | os.PathLike[str], artifact_path: str | None = None) -> None:
-        """Queue a file or folder for the run's artifacts. It is read when it is sent, in its newest form."""
+        """Queue a file or folder for the run's artifacts. It is read when it is sent, and its secrets are masked."""
         if not os.path.exists(path):
             raise ConfigError(f"The artifact {os.fspath(path)!r} does not exist. Write it before logging it.")
         folder = PurePosixPath(artifact_path or "")
@@ -177,12 +233,11 @@ class MLflowLogger(Logger):
         if not is_text or not re.fullmatch(r"[0-9a-f]{32}", key or ""):
             raise CheckpointError("The checkpoint's record of its MLflow run is damaged. Use another checkpoint.")
         self.finalize("success")
-        self._key, self._saved_run_id = str(key), run_id
-        self.run_name = state.get("name") or self.run_name
-        if self.experiment_name == DEFAULT_EXPERIMENT:
+        self._key, self.run_name = str(key), state.get("name") or self.run_name
+        if self._experiment == DEFAULT_EXPERIMENT:
             self.experiment_name = state.get("experiment") or DEFAULT_EXPERIMENT
         self._follow_database(state.get("database"))
-        self._writer = RunWriter(self.store)
+        self._turn_to(self._key, run_id, is_continued=True)
 
     def _follow_database(self, original: str | None) -> None:
         """With no store named, go back to the local database that has the run."""
@@ -203,8 +258,11 @@ class MLflowLogger(Logger):
             if self._outbox.pid == os.getpid():
                 return self._outbox
             self.__setstate__(self.__getstate__())  # A fork has the parent's locks and none of its threads.
-        self.run_name = str(self.run_name or _readable_name({}))[:MAX_EXPERIMENT_LENGTH]
-        run = Run(self._key, self.experiment_name, self.run_name, self.run_id or self._saved_run_id, _now())
+        self.run_name = without_secrets(str(self.run_name or _readable_name({})))[:MAX_EXPERIMENT_LENGTH]
+        run = self._run
+        run.experiment, run.experiment_id, run.offered_id = self.experiment_name, self.experiment_id, self._offered_id
+        run.name, run.run_id, run.start_time = self.run_name, self.run_id or self._saved_run_id, _now()
+        run.tags = run.tags | self._tags
         # Labelled so that what is owed to a server is not spent on a local database.
         spool = Spool(self.spool_dir, f"{self._key}-{'local' if self.store.database else 'server'}")
         self._outbox = Outbox(run, spool, self._writer, lambda message: self._warn_once("outage", message))

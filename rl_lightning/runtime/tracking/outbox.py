@@ -9,10 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rl_lightning.errors import first_line
 from rl_lightning.runtime.tracking.records import Batch, Run, provenance
 from rl_lightning.runtime.tracking.spool import Spool
-from rl_lightning.runtime.tracking.store import wait_for_imports, without_secrets
+from rl_lightning.runtime.tracking.store import describe, wait_for_imports
 from rl_lightning.runtime.tracking.writer import RunWriter
 
 BATCH_SECONDS = 3.0
@@ -128,8 +127,3 @@ class Outbox:
             f"MLflow at {self._writer.store} is not taking this run's data ({cause}). It is kept on disk and "
             f"sent when that changes. To send it after the run: rl-lightning sync {folder}"
         )
-
-
-def describe(error: Exception) -> str:
-    """An error's message in one short line, without credentials."""
-    return without_secrets(first_line(error))[:300] or type(error).__name__

@@ -5,31 +5,33 @@ import re
 import sqlite3
 import threading
 import warnings
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from importlib.metadata import entry_points
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from filelock import FileLock
 
-from rl_lightning.errors import ConfigError
+from rl_lightning.errors import ConfigError, first_line
+from rl_lightning.masking import without_secrets
 from rl_lightning.memory import paused_collector
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 KEY_TAG = "rl_lightning.key"
-TESTED_TAG = "rl_lightning.tested"
-# With a time after it, what one test scored and on which settings.
-TEST_TAG = "rl_lightning.test."
+IDENTITY_TAG = "rl_lightning.identity"
+# With a time after it.
+EVALUATION_TAG = "rl_lightning.evaluation."
 PARENT_TAG = "mlflow.parentRunId"
 # Tells the UI that the experiment holds training runs, not the traces of language models.
 EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 SCHEMES = {"http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks", "databricks-uc"}
 PROBE_SECONDS = 5
-
-_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=[?&;])(?:password|pwd|token)=[^&;\s]*", re.IGNORECASE)
+EXPERIMENTS_PER_SEARCH = 100
 
 # A child forked in the middle of an import inherits that module's lock, with no thread to release it.
 _importing = threading.RLock()
@@ -44,9 +46,31 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=wait_for_imports)
 
 
-def without_secrets(text: str) -> str:
-    """Remove the credentials from every URI in `text`."""
-    return _SECRETS.sub("", text)
+def describe(error: BaseException) -> str:
+    """A store's error in one short line, without credentials."""
+    # SQLAlchemy may put advice of its own before what the database said.
+    said = re.search(r"\(\w+\.[\w.]+\) (.+)", str(error))
+    return without_secrets(said[1] if said else first_line(error))[:300] or type(error).__name__
+
+
+def paged(search: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """All that one of the client's searches finds."""
+    token = None
+    while True:
+        yield from (page := search(*args, **kwargs, page_token=token))
+        if not (token := page.token):
+            return
+
+
+def search_runs(client: "MlflowClient", experiments: list[str] | None, query: str) -> Iterator[Any]:
+    """In the experiments with these ids, or in all."""
+    ids = experiments or [each.experiment_id for each in paged(client.search_experiments)]
+    for start in range(0, len(ids), EXPERIMENTS_PER_SEARCH):
+        yield from paged(client.search_runs, ids[start : start + EXPERIMENTS_PER_SEARCH], query)
+
+
+def run_with_key(client: "MlflowClient", key: str, experiments: list[str] | None = None) -> Any:
+    return next(search_runs(client, experiments, f"tags.`{KEY_TAG}` = '{key}'"), None)
 
 
 def sqlite_uri(database: Path) -> str:
@@ -127,10 +151,19 @@ class Store:
             _probe(self.uri)
         return MlflowClient(self.uri)
 
-    def experiment_id(self, client: "MlflowClient", wanted: str) -> str:
+    def unserved(self, location: str) -> Path | None:
+        """Where `mlflow ui` beside a local database keeps the artifacts of an experiment that it made."""
+        parts = urlsplit(location)
+        if self.database and parts.scheme == "mlflow-artifacts" and not parts.netloc and ".." not in parts.path:
+            return self.database.parent / "mlartifacts" / parts.path.lstrip("/")
+        return None
+
+    def experiment_id(self, client: "MlflowClient", wanted: str, given_id: str | None = None) -> str:
         """A deleted experiment keeps its name, so its successors are `name-2`, `name-3` and so on."""
         from mlflow import MlflowException
 
+        if given_id:
+            return client.get_experiment(given_id).experiment_id
         root = self.artifact_root
         numbers = count(2)
         name = wanted

@@ -1,0 +1,220 @@
+"""What a result is a result of. A run writes one record of that, and one for each evaluation of its weights.
+
+`model.origin` is the run's record. It goes with the weights into every checkpoint.
+
+    settings   What was tried on which env, as `essentials` gives it
+    seed       All that sets the run apart from others with those settings and that history
+    history    In words, what else made the weights: fine-tuning, and settings that they trained under before
+    run        The key of the MLflow run that trained them, and `branched_from`, that of the one before it
+    steps      The steps that they have taken, and `file`, the checkpoint that they were last read from
+    ending     `complete` or `cut short` once a fit has ended, with its `time` and the step of its `best` weights
+"""
+
+import os
+import sys
+import time
+import zlib
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import callbacks
+
+from rl_lightning.describing import describe_value, digest
+from rl_lightning.envs.identity import describe_maker
+from rl_lightning.runtime.artifacts import trackers
+from rl_lightning.runtime.changes import changed_arguments
+from rl_lightning.runtime.config import describe_data, run_config
+from rl_lightning.runtime.folder import BEST, LAST
+from rl_lightning.runtime.settings import (
+    CALLBACK_OBJECTS,
+    PATHS,
+    Settings,
+    as_released,
+    describe_settings,
+    differences,
+    essentials,
+    evaluation_of,
+    last_part,
+)
+from rl_lightning.runtime.tracking.records import leaves
+from rl_lightning.runtime.tracking.store import EVALUATION_TAG, IDENTITY_TAG
+
+COMPLETE, CUT_SHORT = "complete", "cut short"
+_SAMPLED_FILES, _SAMPLED_BYTES = 16, 2**20
+_ONLOOKERS = (
+    *(callbacks.Checkpoint, callbacks.ProgressBar, callbacks.ModelSummary, callbacks.Timer),
+    *(callbacks.LearningRateMonitor, callbacks.DeviceStatsMonitor),
+)
+
+
+def parameters_of(model: Any) -> dict[str, Any]:
+    """The run's config, and a description of whatever a config cannot hold."""
+    config, data = run_config(model), model.trainer.datamodule
+    given, arguments = data.arguments, describe_data(data)
+    arguments |= {name: describe_value(given[name]) for name in given.keys() - arguments.keys()}
+    if data.has_env:
+        # Evaluation's own wrappers would pass for a part of the env.
+        made = next(iter(data.identities.values()), None) if given["eval_wrappers"] is None else None
+        env = describe_maker(given["env"], made)
+        arguments |= {"env": env["name"], "env_kwargs": env["arguments"] | (arguments["env_kwargs"] or {}) or None}
+        arguments |= {f"env_{part}": env[part] for part in ("wrappers", "code") if env.get(part)}
+    if given["eval_env"] is not None:
+        env = describe_maker(given["eval_env"], None)
+        kwargs = env["arguments"] | (arguments["eval_env_kwargs"] or {})
+        arguments |= {"eval_env": env["name"], "eval_env_kwargs": kwargs or None}
+    own = {f"model.{name}": describe_value(value) for name, value in model.arguments.items()}
+    return config | {"model": config["model"]["class_path"].removeprefix("rl_lightning."), "data": arguments} | own
+
+
+def _settings(parameters: dict[str, Any], trainer: Any) -> Settings:
+    flat = dict(leaves(parameters))
+    for key in PATHS:
+        if flat.get(key, "None") != "None" and os.path.exists(path := os.path.expanduser(flat[key])):
+            flat |= {key: last_part(os.path.abspath(path)), f"{key}_content": _content(Path(path))}
+    if "trainer.callbacks" not in flat and (given := list(filter(_may_act, trainer.callbacks))):
+        flat |= leaves({CALLBACK_OBJECTS: [{type(each).__name__: _plain_arguments(each)} for each in given]})
+    return essentials(flat)
+
+
+def _may_act(callback: Any) -> bool:
+    # A sweep's process runs one of our modules as `__main__`.
+    spec = getattr(sys.modules.get(type(callback).__module__), "__spec__", None)
+    return not isinstance(callback, _ONLOOKERS) and not (spec and spec.name.startswith("rl_lightning."))
+
+
+def _plain_arguments(callback: Any) -> dict[str, Any]:
+    """Lists hold what a callback has seen, and paths where it writes."""
+    names = [name for name in signature(type(callback)).parameters if not name.endswith(("path", "dir", "file"))]
+    return {name: value for name in names if isinstance(value := vars(callback).get(name), str | int | float)}
+
+
+def _content(path: Path) -> str:
+    """Tells two datasets of one name apart, by every file's size and the start of a few."""
+    files = sorted(each for each in [path, *path.rglob("[!.]*")] if each.is_file())
+    checksum = zlib.crc32(str([each.stat().st_size for each in files]).encode())
+    for each in files[:: len(files) // _SAMPLED_FILES + 1]:
+        with each.open("rb") as file:
+            checksum = zlib.crc32(file.read(_SAMPLED_BYTES), checksum)
+    return f"{checksum:08x}"
+
+
+def for_checkpoint(origin: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in origin.items() if key not in ("file", "ending", "best", "time")}
+
+
+def origin_of(record: dict[str, Any]) -> dict[str, Any]:
+    """From our part of a checkpoint. One of 0.1.0 has only its config to tell."""
+    if "settings" in (origin := record.get("origin", {})):
+        return origin | {"steps": record["steps"]}
+    config = record["config"]
+    settings, run = essentials(dict(leaves(config))), record.get("tracking", {}).get("key")
+    seed = _seed(config.get("seed_everything"), config.get("data", {}).get("seed"))
+    return {"settings": settings, "seed": seed, "history": [], "run": run, "steps": record["steps"], "inferred": True}
+
+
+def _seed(*seeds: object) -> str:
+    return " ".join(str(each) for each in seeds if each is not None)
+
+
+def describe_source(origin: dict[str, Any]) -> str:
+    """Weights by the method that made them, in the same words for each of its seeds."""
+    settings = origin["settings"]
+    method = digest([sorted(settings.items()), origin["history"]])
+    return f"{settings.get('model')} {method} on {settings.get('data.env', 'no env')} at step {origin['steps']:,}"
+
+
+def begin(model: Any) -> None:
+    """Log a fit's parameters, and its record."""
+    trainer, before, parameters = model.trainer, model.origin, parameters_of(model)
+    settings, is_new = _settings(parameters, trainer), not (model.steps or trainer.ckpt_path)
+    for tracker in trackers(trainer):
+        if is_new and tracker.has_identity:
+            tracker.branch()
+    seed, history, run = _seed(trainer.datamodule.run_seed, trainer.datamodule.seed), [], _run_key(trainer)
+    if before and is_new:
+        seed, history = f"{seed} from {before['seed']}", [f"fine-tuned from {describe_source(before)}"]
+    elif before:
+        seed, history = before["seed"], before["history"] + _changes(before, settings, model.steps)
+    parent = None if is_new or not before else before.get("branched_from") if before["run"] == run else before["run"]
+    model.origin = {"settings": settings, "seed": seed, "history": history, "run": run, "branched_from": parent}
+    if not is_new and before.get("run") == run and model.steps >= trainer.datamodule.total_steps:
+        # No step will be taken under the new settings.
+        model.origin |= {
+            key: before[key] for key in ("settings", "history") if key in before and "inferred" not in before
+        }
+    model.origin["steps"] = model.steps
+    for logger in trainer.loggers:
+        logger.log_hyperparams(parameters)
+    _write(model)
+
+
+def _changes(before: dict[str, Any], settings: Settings, steps: int) -> list[str]:
+    if "inferred" in before:
+        known = as_released(before["settings"])
+        was = differences(known, {key: value for key, value in as_released(settings).items() if key in known})
+        was = {key: value for key, value in was.items() if ".pickle" not in key}
+    else:
+        # A script may leave out the callback that stopped it.
+        was = {
+            key: value for key, value in differences(before["settings"], settings).items() if key != CALLBACK_OBJECTS
+        }
+    changes = [f"had {describe_settings(was)} until step {steps:,}"] if was and steps else []
+    went_back = "file" in before and before["steps"] != steps
+    return changes + [f"took the weights of step {before['steps']:,} at step {steps:,}"] * went_back
+
+
+def end(model: Any) -> None:
+    """EarlyStopping is a part of the method. Anything else that ends a fit before its budget cuts it short."""
+    trainer, origin = model.trainer, model.origin
+    # Its reason outlasts a resume.
+    may_have_stopped = not 0 <= trainer.max_steps <= model.steps
+    stoppers = [each for each in trainer.callbacks if may_have_stopped and isinstance(each, callbacks.EarlyStopping)]
+    is_complete = model.steps >= trainer.datamodule.total_steps or any(each.stopping_reason.value for each in stoppers)
+    keeper = next((each for each in trainer.callbacks if hasattr(each, "config_sections")), None)
+    best = keeper and (keeper.state_dict()["best"] or {"step": model.steps})["step"]
+    ending = COMPLETE if is_complete else CUT_SHORT
+    origin |= {"steps": model.steps, "ending": ending, "best": best, "time": time.time_ns()}
+    live = f"changed {', '.join(changed_arguments(model))} while training"
+    if changed_arguments(model) and live not in origin["history"]:
+        origin["history"] = [*origin["history"], live]
+    _write(model)
+
+
+def _run_key(trainer: Any) -> str | None:
+    return next((tracker.state_dict()["key"] for tracker in trackers(trainer)), None)
+
+
+def _write(model: Any) -> None:
+    for tracker in trackers(model.trainer):
+        tracker.set_record(IDENTITY_TAG, model.origin)
+
+
+def introduction(record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """A checkpoint's parameters and record, for a store that lacks its run."""
+    origin, config = origin_of(record), record["config"]
+    parameters = config | {"model": origin["settings"].get("model")}
+    parameters |= {f"model.{name}": value for name, value in config["model"]["init_args"].items()}
+    is_complete = origin["steps"] >= config["data"].get("total_steps", 0)
+    return parameters, None if "inferred" in origin else origin | ({"ending": COMPLETE} if is_complete else {})
+
+
+def record_evaluation(model: Any, stage: str, scores: dict[str, float]) -> None:
+    """Which weights a `test`, or a `validate` outside a fit, scored on what."""
+    trainer, origin = model.trainer, model.origin
+    if not (trackers(trainer) and trainer.is_global_zero):
+        return
+    is_best = trainer.ckpt_path and str(trainer.ckpt_path) == getattr(
+        trainer.checkpoint_callback, "best_model_path", ""
+    )
+    record = {
+        "stage": stage,
+        "run": origin.get("run"),
+        "step": model.steps,
+        "checkpoint": BEST if is_best else origin.get("file", LAST),
+        "settings": evaluation_of(_settings(parameters_of(model), trainer)),
+        "scores": {name: float(score) for name, score in scores.items()},
+        "time": time.time_ns(),
+    }
+    for tracker in trackers(trainer):
+        tracker.set_record(f"{EVALUATION_TAG}{record['time']}", record)
