@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -23,6 +24,21 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    from rl_lightning.runtime.tracking.store import Store, sqlite_uri
+
+    path = tmp_path_factory.mktemp("template") / "mlflow.db"
+    Store(sqlite_uri(path)).connect()
+    return path
+
+
+@pytest.fixture
+def database(empty_database):
+    """Spares a test the migrations."""
+    return Path(shutil.copy(empty_database, "mlflow.db")).absolute()
 
 
 def pytest_collection_finish():

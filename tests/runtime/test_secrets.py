@@ -41,7 +41,7 @@ class Remote(Constant):
         super().__init__()
 
 
-def test_a_run_uploads_none_and_keeps_its_own(refused):
+def test_a_run_uploads_none_and_keeps_its_own(refused, database):
     kwargs = {"api_key": "hidden-key", "address": "sim://me:hidden-word@arm"}
     trainer = make_trainer("run", enable_progress_bar=False)
     trainer.fit(A2C(hidden_sizes=[2]), EnvDataModule(Remote, env_kwargs=kwargs, total_steps=5, val_every=0))

@@ -94,19 +94,6 @@ def warnings_logged(caplog):
     return lambda: [record.getMessage() for record in caplog.records if record.name.startswith("rl_lightning")]
 
 
-@pytest.fixture(scope="module")
-def empty_database(tmp_path_factory):
-    path = tmp_path_factory.mktemp("template") / "mlflow.db"
-    Store(sqlite_uri(path)).connect()
-    return path
-
-
-@pytest.fixture
-def database(empty_database):
-    """Spares a test the migrations."""
-    return Path(shutil.copy(empty_database, "mlflow.db")).absolute()
-
-
 class Server:
     """MLflow's own web application on loopback, which can be slowed, frozen, stopped and started."""
 

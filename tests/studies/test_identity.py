@@ -162,7 +162,7 @@ def rows(stage):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
-def test_each_row_holds_one_kind_of_result_and_all_of_it(seed):
+def test_each_row_holds_one_kind_of_result_and_all_of_it(seed, database):
     rng, truths = random.Random(seed), []
     for _ in range(20):
         happen(rng, truths)
@@ -176,7 +176,7 @@ def test_each_row_holds_one_kind_of_result_and_all_of_it(seed):
     assert rows("test") == sorted(map(sorted, tests.values()))
 
 
-def test_early_stopping_is_part_of_a_method_and_a_second_fit_says_that_it_has_nothing_to_do(capsys):
+def test_early_stopping_is_part_of_a_method_and_a_second_fit_says_that_it_is_idle(capsys, database):
     for folder, callbacks in (("stops", [EarlyStopping("val/return", stopping_threshold=-1, mode="max")]), ("on", [])):
         trainer, parts = make_trainer(folder, callbacks=callbacks), Truth(folder, (0,), "a", 0.1).parts()
         trainer.fit(*parts)
