@@ -38,7 +38,7 @@ def is_secret(name: str, value: Any) -> bool:
         return False
     if _ALWAYS.search(words):
         is_plain = isinstance(value, str | int | float | None)
-        return not (is_plain and re.fullmatch(r"|None|True|False|-?\d{1,3}|-?\d*\.\d+", str(value)))
+        return not (is_plain and re.fullmatch(r"|None|True|False|-?\d{1,3}|-?\d*\.\d+|-?[\d.]+e[-+]\d+", str(value)))
     return words.rpartition("_")[2] == "key" and isinstance(value, str) and bool(_RANDOM_TEXT.fullmatch(value))
 
 

@@ -38,7 +38,8 @@ def read_checkpoint(path: str | PathLike[str]) -> dict[str, Any]:
         raise CheckpointError(f"{path} is truncated: its end is missing. Copy it again, or use another checkpoint.")
     try:
         with warnings.catch_warnings(action="ignore"):
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            # Windows cannot replace a file that is mapped.
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt")
     except pickle.UnpicklingError:
         raise CheckpointError(
             f"{path} is not an rl-lightning checkpoint: it holds Python objects, and opening those could run code."
@@ -88,6 +89,11 @@ def saved_config(checkpoint: dict[str, Any]) -> dict[str, Any]:
     # 0.1.0 saved what a stock LightningCLI adds to the hyperparameters.
     for name in ("_class_path", "_instantiator"):
         config["model"]["init_args"].pop(name, None)
+    # In 0.1.0, which saved no `episode_uses`, PushT stopped on success by default.
+    data = config.get("data", {})
+    for env, arguments in (("env", "env_kwargs"), ("eval_env", "eval_env_kwargs")):
+        if data.get(env) == "pusht" and "episode_uses" not in checkpoint[KEY]:
+            data[arguments] = {"stop_on_success": True} | (data.get(arguments) or {})
     return config
 
 

@@ -22,6 +22,7 @@ from lightning.pytorch import callbacks
 
 from rl_lightning.describing import describe_value, digest
 from rl_lightning.envs.identity import describe_maker
+from rl_lightning.masking import masked
 from rl_lightning.runtime.artifacts import trackers
 from rl_lightning.runtime.changes import changed_arguments
 from rl_lightning.runtime.config import describe_data, run_config
@@ -145,7 +146,8 @@ def begin(model: Any) -> None:
         }
     model.origin["steps"] = model.steps
     for logger in trainer.loggers:
-        logger.log_hyperparams(parameters)
+        # Ours masks them itself, and must know the secrets to find them in an error's text.
+        logger.log_hyperparams(parameters if logger in trackers(trainer) else masked(parameters))
     _write(model)
 
 

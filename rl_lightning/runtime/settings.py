@@ -22,8 +22,8 @@ _LONGEST = 300
 _ENV = re.compile(r"data\.env(_kwargs|_wrappers|_code)?(\.|$)")
 _EVALUATED = re.compile(
     r"data\.(wrappers|eval_deterministic|eval_max_steps|atari|action_repeat|team_reward|native_vector|info_metrics)\b"
-    r"|trainer\.precision"
-    r"|model\.(?!lr|.*(_lr|_coef|_schedule|warmup.*|batch_size|epochs|_norm|rollout_steps|replay_ratio|round_steps)$)"
+    r"|trainer\.precision|model$"
+    r"|model\.(?!lr|encoder|.*(_lr|_coef|_schedule|warmup.*|batch_size|epochs|_norm|rollout_steps|replay_ratio|round_steps)$)"
 )
 _HELD_OUT = re.compile(r"data\.(demonstrations|demo_(episodes|columns|val_fraction|test_fraction))")
 # What 0.1.0 wrote for a setting that was not given.

@@ -189,6 +189,13 @@ class MLflowLogger(Logger):
         if identity and not self.has_identity:
             self._run.tags = self._run.tags | record_tags(IDENTITY_TAG, identity)
 
+    def end(self, status: str, tags: Mapping[str, str]) -> None:
+        """`finalize` with last tags, if the run is open."""
+        if self._outbox is not None:
+            for name, value in tags.items():
+                self.set_tag(name, value)
+            self.finalize(status)
+
     @rank_zero_only
     def log_artifact(self, path: str | os.PathLike[str], artifact_path: str | None = None) -> None:
         """Queue a file or folder for the run's artifacts. It is read when it is sent, and its secrets are masked."""
