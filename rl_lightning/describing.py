@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +19,7 @@ from rl_lightning.naming import as_config, name_of
 
 # They say how a thing is run, and not what it is.
 INCIDENTAL = frozenset({"seed", "rng", "random_state", "np_random", "render_mode", "disable_env_checker"})
-_DEPTH, _SMALL_ARRAY = 8, 16
+_DEPTH, _SMALL_ARRAY, _LARGE_ARRAY = 8, 16, 2**24
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME", "LOAD_FAST")
 
 
@@ -32,7 +33,7 @@ def importable_name(value: Any, separator: str = ".") -> str | None:
     with suppress(TypeError):
         name = name_of(value, separator)
         return name if inspect.isclass(value) or not name.startswith("__main__") else None
-    return f"{value.__module__}{separator}{value.__qualname__}" if inspect.isclass(value) else None
+    return None
 
 
 def describe_value(value: Any, depth: int = 0, seen: dict[int, Any] | None = None) -> Any:
@@ -63,6 +64,10 @@ def _describe(value: Any, inner: Callable[[Any], Any]) -> Any:
         return as_config(value)
     if name := value.__name__ if inspect.ismodule(value) else importable_name(value):
         return name
+    if inspect.isclass(value):
+        # One that a function defines may close over that function's arguments.
+        own = {name: item for name, item in vars(value).items() if name == "__init__" or name[:1] != "_"}
+        return f"{value.__name__} {digest(inner([own, value.__bases__]))}"
     if isinstance(value, partial):
         return {"class_path": inner(value.func), "init_args": inner(dict(enumerate(value.args)) | value.keywords)}
     if isinstance(value, MethodType):
@@ -70,7 +75,8 @@ def _describe(value: Any, inner: Callable[[Any], Any]) -> Any:
     if isinstance(value, FunctionType):
         return f"function {digest(inner(ingredients(value)))}"
     with suppress(TypeError, RuntimeError, ValueError):
-        if hasattr(type(value), "__array__"):
+        # A dataset on disk passes for an array too.
+        if hasattr(type(value), "__array__") and math.prod(getattr(value, "shape", ())) <= _LARGE_ARRAY:
             array = np.asarray(value)
             is_short = array.size <= _SMALL_ARRAY or array.dtype.hasobject
             return inner(array.tolist()) if is_short else f"array {array.shape} {zlib.crc32(array.tobytes()):08x}"

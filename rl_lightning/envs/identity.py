@@ -28,7 +28,7 @@ def describe_env(env: Any) -> dict[str, Any]:
         arguments = {key: value for key, value in given.items() if key not in INCIDENTAL and usual.get(key) != value}
         name, is_whole = spec.id, True
     else:
-        name, (arguments, is_whole) = importable_name(type(bare), ":"), kept_arguments(bare)
+        name, (arguments, is_whole) = importable_name(type(bare), ":") or type(bare).__name__, kept_arguments(bare)
     wrappers, limit = [], None
     for layer in reversed(outer):
         recorded = vars(layer).get("_saved_kwargs")
@@ -71,4 +71,6 @@ def _only_constructs(maker: Any) -> bool:
         called = [each for each in ingredients(maker) if callable(each) or str(each).startswith("LOAD_")]
     else:
         called = [maker.func if isinstance(maker, partial) else maker]
-    return all(inspect.isclass(each) or each is gym.make or each is gym.make_vec for each in called)
+    return all(
+        each is gym.make or each is gym.make_vec or (inspect.isclass(each) and importable_name(each)) for each in called
+    )

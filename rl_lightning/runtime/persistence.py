@@ -154,7 +154,7 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 def restore_history(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     model.steps, model.trained_on, model.is_blank = checkpoint[KEY]["steps"], checkpoint[KEY]["trained_on"], False
-    model.origin = identity.origin_of(checkpoint[KEY])
+    model.origin = identity.origin_of(checkpoint[KEY]) | {"file": ""}
     data, statistics = checkpoint[KEY]["config"].get("data", {}), unpack(checkpoint[KEY].get("wrapper_statistics", []))
     model.policy.env_setup = EnvSetup(data.get("action_repeat", 1), data.get("atari", False), statistics)
     model.episode_uses = saved_uses(checkpoint[KEY])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rl_lightning.errors import ConfigError, did_you_mean
-from rl_lightning.runtime.folder import LAST
+from rl_lightning.runtime.folder import BEST, LAST
 from rl_lightning.studies.chart import draw_curves
 from rl_lightning.studies.groups import Group
 from rl_lightning.studies.runs import Run, Scoring
@@ -43,14 +43,14 @@ class Report:
         groups: What to compare.
         metric: A figure of validation and test, such as `return`.
         stage: `test` for a row for each kind of test, or `val` for each run's final validation. `auto` is `test` if
-            every finished run has one on its own task.
+            every finished run has one of its best or last weights on its own task.
         ranges: By task, the scores that count as 0 and 1 across tasks. By default its lowest and highest seed.
     """
 
     def __init__(self, groups: list[Group], metric: str, stage: str, ranges: Mapping[str, Sequence[float]]) -> None:
         finished = [run for group in groups for run in group.finished]
         self.groups, self.metric = groups, metric
-        is_tested = all(any(not scoring.changes for scoring in run.tests) for run in finished)
+        is_tested = all(run.tests.keys() & {Scoring(BEST), Scoring(LAST)} for run in finished)
         self.uses_test = stage == "test" or (stage == "auto" and is_tested)
         self.tasks = list(dict.fromkeys(group.task for group in groups))
         if finished and not any(map(self._scores, finished)):

@@ -54,6 +54,14 @@ def heavier(mass):
     return make
 
 
+def local_class(length):
+    class Local(Constant):
+        def __init__(self):
+            super().__init__(length=length)
+
+    return Local
+
+
 @pytest.mark.parametrize(
     "family",
     [
@@ -66,6 +74,7 @@ def heavier(mass):
         lambda n: partial(Stamped, n),
         lambda n: partial(Stamped, level=n),
         heavier,
+        local_class,
     ],
 )
 def test_callables_are_told_apart_by_what_they_make(family):
