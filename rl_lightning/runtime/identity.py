@@ -177,8 +177,9 @@ def end(model: Any) -> None:
     best = keeper and (keeper.state_dict()["best"] or {"step": model.steps})["step"]
     ending = COMPLETE if is_complete else CUT_SHORT
     origin |= {"steps": model.steps, "ending": ending, "best": best, "time": time.time_ns()}
-    live = f"changed {', '.join(changed_arguments(model))} while training"
-    if changed_arguments(model) and live not in origin["history"]:
+    # A constructor may fill in any other argument.
+    names = sorted(changed_arguments(model).keys() & model.live_arguments)
+    if names and (live := f"changed {', '.join(names)} while training") not in origin["history"]:
         origin["history"] = [*origin["history"], live]
     _write(model)
 

@@ -19,6 +19,7 @@ from rl_lightning.studies.groups import group_runs
 from rl_lightning.studies.report import Report
 from rl_lightning.studies.runs import read_runs
 from tests.probes import Constant
+from tests.support import SMALL, quiet_trainer, small, small_data
 
 ROUND = 5
 
@@ -193,6 +194,13 @@ def test_early_stopping_is_part_of_a_method_and_a_second_fit_says_that_it_is_idl
     assert "already taken 10 steps" in capsys.readouterr().out
     whole, stopped = (group.method for group in group_runs(read_runs(Store(), (), "", (), "return")))
     assert (whole, "EarlyStopping" in stopped, "cut short" in stopped) == ("A2C", True, False)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_plain_run_is_complete_and_has_no_history(name):
+    model = small(name)
+    quiet_trainer().fit(model, small_data(name, total_steps=2))
+    assert (model.origin["ending"], model.origin["history"]) == ("complete", [])
 
 
 def test_a_test_keeps_its_score_where_it_cannot_write():
