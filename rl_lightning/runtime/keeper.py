@@ -93,6 +93,8 @@ class RunKeeper(Checkpoint):
         assert self.run_dir is not None
         self.best.take_over(self.run_dir / BEST, self._resumed, describe_data(trainer.datamodule))
         for tracker in trackers(trainer):
+            if trainer.ckpt_path and not (self.run_dir / LAST).exists():
+                tracker.branch()
             tracker.run_name = tracker.run_name or self.run_dir.resolve().name
             tracker.spool_dir = self.run_dir
 

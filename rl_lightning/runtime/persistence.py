@@ -3,6 +3,7 @@
 import copy
 import inspect
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +16,7 @@ from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import CheckpointError, ConfigError, NonFiniteError
 from rl_lightning.naming import import_named
 from rl_lightning.plain import pack, unpack
+from rl_lightning.runtime import identity
 from rl_lightning.runtime.artifacts import trackers
 from rl_lightning.runtime.checkpoint import FORMAT, KEY, check_format, check_integrity, is_remote, saved_config
 from rl_lightning.runtime.config import class_path, run_config
@@ -51,6 +53,7 @@ def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
         "spaces": model.policy.spaces.describe(),
         "steps": model.steps,
         "trained_on": model.trained_on,
+        "origin": identity.for_checkpoint(model.origin),
         "wrapper_statistics": pack(model.policy.env_setup.statistics),
         "episode_uses": model.episode_uses,
     }
@@ -115,8 +118,11 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
         model.call_own_hook("configure_model")
     check_weights(model, checkpoint)
     restore_history(model, checkpoint)
+    model.origin["file"] = Path(trainer.ckpt_path).name
     for tracker in trackers(trainer)[:1] if "tracking" in record else ():
         tracker.load_state_dict(record["tracking"])
+        if not resuming:
+            tracker.introduce(*identity.introduction(record))
     if not resuming:
         return {}
     if "run" not in record:
@@ -148,6 +154,7 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 def restore_history(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     model.steps, model.trained_on, model.is_blank = checkpoint[KEY]["steps"], checkpoint[KEY]["trained_on"], False
+    model.origin = identity.origin_of(checkpoint[KEY]) | {"file": ""}
     data, statistics = checkpoint[KEY]["config"].get("data", {}), unpack(checkpoint[KEY].get("wrapper_statistics", []))
     model.policy.env_setup = EnvSetup(data.get("action_repeat", 1), data.get("atari", False), statistics)
     model.episode_uses = saved_uses(checkpoint[KEY])
