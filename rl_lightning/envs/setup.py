@@ -1,5 +1,6 @@
 """What a policy remembers of how its env was set up."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,11 @@ class EnvSetup:
     action_repeat: int = 1
     atari: bool = False
     statistics: Statistics = field(default_factory=list)
+
+    def metadata(self) -> dict[str, str]:
+        """For an exported model, which is deployed without this class."""
+        listed = [{name: each[name].tolist() for name in ("mean", "var")} for each in self.statistics]
+        return {"wrapper_statistics": json.dumps(listed)} if listed else {}
 
     def freeze_wrappers(self, env: Any) -> Any:
         """Give the env's `NormalizeObservation` wrappers the statistics of training, for good. Returns the env."""

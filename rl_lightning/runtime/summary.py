@@ -13,6 +13,7 @@ from rl_lightning.runtime.checkpoint import write_atomically
 from rl_lightning.runtime.coordinator import RunCoordinator
 from rl_lightning.runtime.folder import BEST, numbered
 from rl_lightning.runtime.keeper import RunKeeper
+from rl_lightning.runtime.progress import say
 from rl_lightning.tables import csv_text
 
 log = logging.getLogger(__name__)
@@ -25,17 +26,17 @@ class RunSummary(Callback):
     def on_train_start(self, trainer: Any, model: Any) -> None:
         if (trainer.ckpt_path or trainer.global_step) and not (clock := RunCoordinator.of(trainer).clock).steps_left:
             limit = "data.total_steps" if clock.progress == 1 else "trainer.max_steps"
-            trainer.print(f"The run has already taken {trainer.global_step:,} steps. Raise {limit} to extend it.")
+            _tell(trainer, f"The run has already taken {trainer.global_step:,} steps. Raise {limit} to extend it.")
 
     def on_fit_end(self, trainer: Any, model: Any) -> None:
-        trainer.print(f"Finished at step {trainer.global_step:,}. Results are in {self._keeper.run_dir}")
-        trainer.print(f"  {BEST}: {self._keeper.best}", flush=True)
+        _tell(trainer, f"Finished at step {trainer.global_step:,}. Results are in {self._keeper.run_dir}")
+        _tell(trainer, f"  {BEST}: {self._keeper.best}")
         for tracker in trackers(trainer):
             store = tracker.store
             here = store.database == Path("mlflow.db").resolve()
             command = "mlflow ui" if here else f"mlflow ui --backend-store-uri {shlex.quote(store.uri)}"
             place = f"in `{command}`" if store.database else f"at {store}"
-            trainer.print(f"  Curves: run {tracker.run_name!r} {place}", flush=True)
+            _tell(trainer, f"  Curves: run {tracker.run_name!r} {place}")
 
     def on_validation_start(self, trainer: Any, model: Any) -> None:
         for tracker in trackers(trainer) if trainer.ckpt_path and trainer.state.fn != "fit" else ():
@@ -62,4 +63,9 @@ class RunSummary(Callback):
             return
         for tracker in trackers(trainer):
             tracker.log_artifact(path)
-        trainer.print(f"A row for each episode is in {path}", flush=True)
+        _tell(trainer, f"A row for each episode is in {path}")
+
+
+def _tell(trainer: Any, text: str) -> None:
+    if trainer.local_rank == 0:
+        say(text)

@@ -134,7 +134,7 @@ def _save(checkpoint: dict[str, Any], scratch: Path, trust: bool, overrides: dic
             data_path=str(data),
             signature=infer_signature(example, served.predict(example)),
             pip_requirements=pinned,
-            metadata={"rl_lightning": __version__},
+            metadata={"rl_lightning": __version__} | served.flat.policy.env_setup.metadata(),
         )
     return folder
 

@@ -1,7 +1,6 @@
 """A policy as one ONNX file."""
 
 import copy
-import json
 import logging
 import warnings
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from io import StringIO
 from os import PathLike
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -85,9 +83,7 @@ def _translate(flat: FlatPolicy, inputs: Columns, outputs: list[str]) -> bytes:
     for node in program.model.graph.all_nodes():
         # Stack traces, with the paths of this machine.
         node.metadata_props.clear()
-    if statistics := flat.policy.env_setup.statistics:
-        listed = [{name: np.asarray(each[name]).tolist() for name in ("mean", "var")} for each in statistics]
-        program.model.metadata_props["wrapper_statistics"] = json.dumps(listed)
+    program.model.metadata_props.update(flat.policy.env_setup.metadata())
     return program.model_proto.SerializeToString()
 
 

@@ -1,5 +1,6 @@
 """Evaluation and deployment meet the env as training did, and a resume does it no harm."""
 
+import json
 import time
 from functools import partial
 
@@ -35,6 +36,8 @@ def test_normalising_wrappers_are_frozen_for_evaluation_and_saved_with_the_polic
     times = np.arange(6)
     assert np.concatenate(played.observations) == pytest.approx(((times - times.mean()) / times.std())[:5], abs=0.02)
     assert sum(played.rewards) == 5
+    (shipped,) = json.loads(policy.env_setup.metadata()["wrapper_statistics"])
+    assert shipped["mean"] == pytest.approx([25], abs=0.3)
     with pytest.raises(ConfigError, match="trained under NormalizeObservation"):
         rollout(Ramp, policy)
 
