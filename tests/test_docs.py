@@ -245,7 +245,7 @@ def test_tracking_page():
 def test_workers_page():
     (page,) = run_page("workers", MyEnv=lambda size: Constant(length=size))
     with closing(page.data.open_envs()) as envs:
-        assert envs.call("length") == [9] * 8
+        assert envs.call("length")[1] == [9] * 8
         assert isinstance(envs, WorkerPool)
 
 

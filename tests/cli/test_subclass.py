@@ -92,7 +92,7 @@ def test_lightnings_hooks_are_called_in_order():
     assert (run(f"fit {RUN}", Hooked).model.lr, seen) == (0.125, [0, 8])
 
 
-class MyPPO(PPO):
+class OwnPPO(PPO):
     pass
 
 
@@ -108,9 +108,9 @@ class MyTrainer(L.Trainer):
 def test_it_takes_classes_defaults_and_run_false():
     marker = L.Callback()
     arguments = {"trainer_defaults": {"max_steps": 8, "callbacks": [marker]}, "seed_everything_default": 5}
-    arguments |= {"model_class": MyPPO, "datamodule_class": MyData, "trainer_class": MyTrainer, "run": False}
+    arguments |= {"model_class": OwnPPO, "datamodule_class": MyData, "trainer_class": MyTrainer, "run": False}
     cli = run(f"--model.rollout_steps 8 --data.length 4 --run_dir a {QUIET}", TrainingCLI, **arguments)
-    assert (type(cli.model), type(cli.trainer), marker in cli.trainer.callbacks) == (MyPPO, MyTrainer, True)
+    assert (type(cli.model), type(cli.trainer), marker in cli.trainer.callbacks) == (OwnPPO, MyTrainer, True)
     assert not Path("a").exists()
     cli.trainer.fit(cli.model, cli.datamodule)
     assert (cli.trainer.global_step, cli.trainer.callback_metrics["val/length"]) == (8, 4)
@@ -120,9 +120,9 @@ def test_it_takes_classes_defaults_and_run_false():
 
 
 def test_it_takes_a_dict_or_the_processs_arguments(monkeypatch):
-    config = {"model": {"class_path": "MyPPO", "rollout_steps": 8}, "data": {"env": Constant, "total_steps": 8}}
+    config = {"model": {"class_path": "OwnPPO", "rollout_steps": 8}, "data": {"env": Constant, "total_steps": 8}}
     cli = TrainingCLI(args={"fit": config | {"trainer.logger": False}})
-    assert (type(cli.model), cli.trainer.global_step) == (MyPPO, 8)
+    assert (type(cli.model), cli.trainer.global_step) == (OwnPPO, 8)
     monkeypatch.setattr("sys.argv", ["train.py", "fit", *shlex.split(RUN)])
     assert TrainingCLI().trainer.global_step == 16
 
