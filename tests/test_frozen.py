@@ -14,6 +14,7 @@ import pytest
 from rl_lightning import ALGORITHMS, load_policy
 from rl_lightning.cli import main
 from rl_lightning.runtime.checkpoint import FORMAT, read_checkpoint
+from rl_lightning.studies.ledger import SOURCE, Ledger
 
 FROZEN = Path(__file__).parent / "frozen"
 CHECKPOINTS = pytest.mark.parametrize(
@@ -94,3 +95,11 @@ def test_a_stopped_sweep_goes_on():
     assert (first, second.split(",")[:2]) == (finished, ["1", "finished"])
     validations = json.loads((folder / "trial-1/seed-0/validations.json").read_text())
     assert (validations[0], validations[-1][0]) == (first_validation, 8000)
+
+
+def test_a_stopped_sweep_keeps_the_defaults_that_it_began_with():
+    asked = {"model": "DQN", "data.buffer": "ReplayBuffer", "space": "{}"}
+    Ledger("sweep", Path(), None, "max", asked | {"data.buffer.capacity": "10000", "data.demo_test_fraction": "0.0"})
+    for _ in range(2):
+        ledger = Ledger("sweep", Path(), None, "max", asked | {SOURCE: "None"})
+        assert ledger.kept == {"data.buffer.capacity": 10_000, "data.demo_test_fraction": 0}

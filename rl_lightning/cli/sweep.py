@@ -121,7 +121,7 @@ def run(argv: Sequence[str]) -> None:
             score=options.score,
             prunes=not is_dry and (space.is_search if options.prune is None else options.prune),
             slots=slots,
-            flags=flags,
+            flags=flags | ledger.kept,
         )
         again = f"Run the same command with --run_dir {shlex.quote(str(folder))} to go on after a stop."
         sizes = f"Trials: {sweep.limit}. Seeds of each: {len(seeds)}. Runs at once: {len(slots)}."

@@ -8,17 +8,12 @@ from typing import Any
 from rl_lightning.errors import CheckpointError
 from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from rl_lightning.runtime.folder import numbered
-
-# The settings that a validation's score depends on.
-_ENV = ("env", "env_kwargs")
-_CONDITIONS = (
-    *("eval_env", "eval_env_kwargs", "eval_wrappers", "wrappers", "action_repeat", "team_reward"),
-    *("eval_deterministic", "eval_max_steps", "val_episodes", "demonstrations", "demo_episodes", "demo_val_fraction"),
-)
+from rl_lightning.runtime.settings import Settings, as_released, essentials, evaluation_of
+from rl_lightning.runtime.tracking.records import leaves
 
 
-def _conditions(data: dict[str, Any]) -> list[Any]:
-    return [data.get(name) for name in _CONDITIONS + (() if data.get("eval_env") else _ENV)]
+def _conditions(data: dict[str, Any]) -> Settings:
+    return evaluation_of(as_released(essentials(dict(leaves({"data": data})))))
 
 
 @dataclass

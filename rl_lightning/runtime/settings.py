@@ -27,7 +27,12 @@ _EVALUATED = re.compile(
 )
 _HELD_OUT = re.compile(r"data\.(demonstrations|demo_(episodes|columns|val_fraction|test_fraction))")
 # What 0.1.0 wrote for a setting that was not given.
-_RELEASED_DEFAULTS = {"data.eval_max_steps": "30000", "data.demo_test_fraction": "0.0", "data.buffer.capacity": "10000"}
+_RELEASED_DEFAULTS = {
+    "data.eval_max_steps": "30000",
+    "data.demo_test_fraction": "0.0",
+    "data.buffer.capacity": "10000",
+    "data.buffer.storage_unit": "timesteps",
+}
 
 
 def essentials(parameters: Mapping[str, str]) -> Settings:

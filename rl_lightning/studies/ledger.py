@@ -1,5 +1,6 @@
 """A sweep's record in Optuna's storage, which several machines may share."""
 
+import json
 import uuid
 import warnings
 import zlib
@@ -15,6 +16,7 @@ from rl_lightning.runtime.checkpoint import write_atomically
 from rl_lightning.runtime.settings import PATHS, Settings, as_released, differences, essentials, last_part
 from rl_lightning.runtime.tracking.store import sqlite_uri
 
+_NEW_DEFAULTS = ("data.buffer.capacity", "data.demo_test_fraction")
 # Every definition has this key, but for those of 0.1.0.
 SOURCE = "init_from"
 
@@ -47,6 +49,10 @@ class Ledger:
         before, now = self.study.user_attrs.get("definition", definition), definition
         if SOURCE not in before:
             before, now = _as_released(before), _as_released(now)
+            unset = [key for key in _NEW_DEFAULTS if key not in definition and key not in now.get("space", "")]
+            self.study.set_user_attr("kept", {key: json.loads(now[key]) for key in unset if key in now})
+        # Flags that give later trials the defaults that the earlier ones had.
+        self.kept: dict[str, float] = self.study.user_attrs.get("kept", {})
         for key, value in differences(before, now).items():
             raise ConfigError(
                 f"The sweep {name!r} began with {key} {value}, and its trials would not compare with "
