@@ -8,6 +8,7 @@ from rl_lightning.data.episodes import TrainingEpisodes
 from rl_lightning.envs.base import Envs, Step
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.statistics import Statistics, note_raw_rewards, raw_reward, write_statistics
+from rl_lightning.envs.wrappers import set_fire_start
 from rl_lightning.policies.actor import Actor
 from rl_lightning.policies.base import Policy
 
@@ -48,8 +49,13 @@ class Collector:
     def attach(self, policy: Policy, recorded: Sequence[str] = ()) -> None:
         """Act with `policy`, and write the `recorded` parts of its memory into every row."""
         self.policy, self.actor, self._recorded = policy, Actor(policy, self.envs.num_envs), recorded
+        self._take_fire_start(policy.env_setup.fire_start)
         if statistics := policy.env_setup.statistics:
             self._take_statistics(statistics)
+
+    def _take_fire_start(self, fires: bool) -> None:
+        if not fires:
+            self.envs.ask_all(set_fire_start, False)
 
     def _take_statistics(self, statistics: Statistics) -> None:
         self.envs.ask_all(write_statistics, statistics, True)

@@ -75,11 +75,11 @@ class Evaluation:
         randomness.seed_globals(seeds[0])
         collector = Collector(self.envs, lambda index, _: seeds[index])
         collector.attach(self.policy)
-        collector.reset()
-        look()
         active = np.array(numbers) < self.episodes
         figures = [EpisodeFigures(self.info_metrics) for _ in range(active.sum())]
         with collector.actor:
+            collector.reset()
+            look()
             for _ in range(self.max_steps):
                 _, step = collector.step(self.deterministic, active=active)
                 look()
@@ -114,7 +114,7 @@ class Joined:
 
 
 def summarize(episodes: list[Episode]) -> dict[str, float]:
-    """Each figure's mean over the episodes that have it. An episode that never reported success failed."""
+    """Each figure's mean over the episodes that have it, and the returns' spread. To report no success is to fail."""
     means = {}
     for name in dict.fromkeys(name for episode in episodes for name in episode if name not in _LABELS):
         values = [episode.get(name, 0.0) for episode in episodes if name in episode or name in ("success", "cut")]
@@ -122,4 +122,6 @@ def summarize(episodes: list[Episode]) -> dict[str, float]:
         means[name] = metric(torch.tensor(values, dtype=torch.float64)).item()
         if odd := [each for each in episodes if not math.isfinite(each.get(name, 0))]:
             warnings.warn(f"{name} is {odd[0][name]} in episode {odd[0]['episode']}, and so in the mean.", stacklevel=1)
+        if name == "return":
+            means["return_std"] = float(np.std(values))
     return means

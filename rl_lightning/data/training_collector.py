@@ -1,7 +1,7 @@
 """The collector of a run, which can be saved after any round, even once an env has failed in the next."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_lightning import randomness, ranks
 from rl_lightning.data.collector import Collector, select
+from rl_lightning.data.episodes import TrainingEpisodes
 from rl_lightning.envs.base import Envs, Step
 from rl_lightning.envs.journal import Journal
 from rl_lightning.envs.observations import Columns
@@ -28,14 +29,28 @@ class TrainingCollector(Collector):
 
     Args:
         replay: Whether a resume may send old actions to the envs.
+        info_metrics: Keys of `info` to follow, each with its reduction.
+
+    Attributes:
+        fire_start: Whether Atari lives begin with FIRE, as they have since the run began.
     """
 
-    def __init__(self, envs: Envs, seed_of: Callable[[int, int], int], replay: bool) -> None:
+    def __init__(
+        self,
+        envs: Envs,
+        seed_of: Callable[[int, int], int],
+        replay: bool,
+        info_metrics: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__(envs, seed_of)
-        self.journal = Journal(envs, replay)
+        self.episodes = TrainingEpisodes(envs.num_envs, info_metrics)
+        self.journal, self.fire_start = Journal(envs, replay), True
         self._has_statistics = bool(envs.ask(read_statistics)[0])
         self._failed_at: list[int] = []
         self._goes_on, self._failures_in_a_row = False, 0
+
+    def _take_fire_start(self, fires: bool) -> None:
+        """The run decides that, whichever policy it starts from."""
 
     def _take_statistics(self, statistics: Statistics) -> None:
         """Fine-tuning goes on from them."""
@@ -109,10 +124,14 @@ class TrainingCollector(Collector):
         # No episode is open now, should the reset fail too.
         self._first = np.ones_like(self._first)
         try:
-            self.journal.revive()
-            self.reset()
+            self._start_anew()
         except (EnvError, NonFiniteError) as again:
             self._recover(again, tables)
+
+    def _start_anew(self) -> None:
+        self.journal.revive()
+        super()._take_fire_start(self.fire_start)
+        self.reset()
 
     def _final_rows(self, situation: Columns, restarting: np.ndarray) -> Columns:
         return select(self._without_action(situation), ~situation["first"] & ~restarting)
@@ -125,6 +144,7 @@ class TrainingCollector(Collector):
             "memory": self.actor.memory,
             "episodes": self.episodes.state_dict(),
             "failures": [self._failed_at, self._goes_on],
+            "fire_start": self.fire_start,
         }
         return {"own": pack(own), "envs": self.journal.state_dict()}
 
@@ -134,6 +154,8 @@ class TrainingCollector(Collector):
         situation, (self._failed_at, self._goes_on) = own["situation"], own.get("failures", ([], False))
         self._started = own["started"] if len(own["started"]) == count else [max(own["started"])] * count
         self.episodes.load_state_dict(own["episodes"])
+        self.fire_start = own.get("fire_start", False)
+        super()._take_fire_start(self.fire_start)
         if not (cause := self.journal.restore(state["envs"], situation)):
             self.observation = {name: situation[name] for name in self.observation}
             self._first, self._restarting, self.actor.memory = situation["first"], own["restarting"], own["memory"]
@@ -143,6 +165,5 @@ class TrainingCollector(Collector):
             "so the run continues, but not exactly as it would have.",
             stacklevel=1,
         )
-        self.journal.revive()
-        self.reset()
+        self._start_anew()
         return self._final_rows(situation, own["restarting"])

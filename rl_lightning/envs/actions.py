@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rl_lightning.envs import trees
+from rl_lightning.envs.answers import as_numbers
 from rl_lightning.errors import ConfigError, EnvError
 
 
@@ -33,7 +34,7 @@ class _Continuous:
     def __init__(self, space: spaces.Box, offset: int) -> None:
         self.space = space
         self.low, self.high = (np.ravel(bound).astype(np.float64) for bound in (space.low, space.high))
-        has_low, has_high = self.low > -trees.NO_BOUND, self.high < trees.NO_BOUND
+        has_low, has_high = trees.has_bounds(self.low, self.high)
         self.bounded = has_low & has_high
         low, high = np.where(has_low, self.low, 0), np.where(has_high, self.high, 0)
         self.centre = np.where(self.bounded, (low + high) / 2, low + high)
@@ -98,6 +99,8 @@ class ActionCodec:
         self.mask_size = sum(self.sizes)
         self._mask_starts = np.cumsum((0, *self.sizes[:-1]))
         self._is_nested = not isinstance(space, trees.LEAF_SPACES)
+        # What the env has meant by a zero in a mask, once its other values have shown that.
+        self._zero_is_legal: bool | None = None
         if not self.size:
             raise ConfigError(f"The action space {space} is empty. Give the env something to decide.")
 
@@ -133,8 +136,25 @@ class ActionCodec:
         """One env's mask, flat or nested like the action space, as booleans shaped [mask_size]."""
         flat = mask.ravel() if type(mask) is np.ndarray else _flatten(mask, self.space)
         if len(flat) != self.mask_size:
-            raise EnvError(f"the action mask has {len(flat)} entries, but {self.space} has {self.mask_size} choices")
-        return flat != 0
+            raise EnvError(
+                f"the action mask has {len(flat)} entries, but {self.space} has {self.mask_size} choices. Give a flag "
+                "for each choice, not a list of the legal ones"
+            )
+        return flat.copy() if flat.dtype == bool else self._legal(as_numbers("The action mask", flat))
+
+    def _legal(self, values: np.ndarray) -> np.ndarray:
+        """Positive values are legal and negative ones are not. So is zero, unless the mask is for adding to logits."""
+        positive = values > 0
+        allowed, nonzero = np.count_nonzero(positive), np.count_nonzero(values)
+        if allowed < nonzero and (np.isnan(values).any() or 0 < allowed < nonzero < len(values)):
+            raise EnvError(
+                f"the action mask {values.tolist()!r:.60} is ambiguous. Give 1 for a legal action and 0 for the "
+                "others, or 0 and -inf"
+            )
+        if nonzero:
+            self._zero_is_legal = not allowed
+        is_additive = values.dtype.kind == "f" if self._zero_is_legal is None else self._zero_is_legal
+        return values == 0 if is_additive else positive
 
     def is_stuck(self, masks: np.ndarray) -> np.ndarray:
         """For masks [batch, mask_size], whether each variable has no legal choice: [batch, variables]."""
@@ -144,9 +164,9 @@ class ActionCodec:
 def _flatten(mask: Any, space: Any) -> np.ndarray:
     if isinstance(mask, dict) and isinstance(space, spaces.Dict):
         parts = [_flatten(mask.get(key), child) for key, child in space.spaces.items()]
-    elif isinstance(mask, tuple | list) and not all(np.isscalar(part) for part in mask):
+    elif isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
         nested = isinstance(space, spaces.Tuple) and len(space) == len(mask)
         parts = [_flatten(part, space[i] if nested else None) for i, part in enumerate(mask)]
     else:
-        return np.zeros(0) if mask is None else np.ravel(mask)
+        return np.zeros(0, bool) if mask is None else as_numbers("The action mask", mask).ravel()
     return np.concatenate(parts)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rl_lightning.envs.observations import Columns, check_finite
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.errors import EnvError, NonFiniteError, RLLightningError, Stopped
+from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
 
 # Its square must fit into a float32.
 MAX_REWARD = 1e18
@@ -99,26 +99,9 @@ def check_step(spaces: Spaces, step: Step, over: np.ndarray, first_index: int = 
     check_arrival(spaces, step.observation, over, first_index)
 
 
-def blame(subject: str, error: BaseException) -> BaseException:
-    """An error that names the env. Only a user's own exception is kept as its cause."""
-    if isinstance(error, Stopped):
-        return error
-    if isinstance(error, SystemExit):
-        return EnvError(f"{subject} called sys.exit({error.code!r}) before the run was over")
-    if isinstance(error, RLLightningError):
-        blamed = EnvError(f"{subject}: {error}")
-        blamed.__suppress_context__ = True
-    else:
-        blamed = EnvError(f"{subject} raised {type(error).__name__}: {error}")
-        blamed.__cause__ = error
-    return blamed
-
-
-def given_mask(observation: Any, info: Mapping[str, Any]) -> Any:
-    """The action mask in an observation or its info, or None."""
-    if isinstance(observation, dict) and "action_mask" in observation:
-        return observation["action_mask"]
-    return info.get("action_mask")
-
-
-MASKS_COME_AND_GO = "an action mask came with some observations but not others. Give one after every reset and step"
+def check_copy(first: Spaces, other: Spaces, first_index: int, index: int) -> None:
+    if difference := first.difference(other):
+        raise ConfigError(
+            f"Envs {first_index} and {index} differ in their {difference}. One policy acts in all, so give every copy "
+            "the same spaces. RescaleAction does that for unlike bounds."
+        )

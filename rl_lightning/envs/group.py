@@ -4,17 +4,18 @@ Gymnasium's SyncVectorEnv would do, but it cannot leave a finished env idle, and
 first one's dtype, so that a 0 in env 0 turns a 0.7 in env 1 into 0.
 """
 
-import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from numpy.random import RandomState
 
-from rl_lightning.envs.base import MASKS_COME_AND_GO, Envs, Step, blame, check_arrival, check_step, given_mask
+from rl_lightning.envs.answers import FINAL_KEYS, RESET, STEP, blame, one_number, read_reset, read_step
+from rl_lightning.envs.base import Envs, Step, check_arrival, check_copy, check_step
 from rl_lightning.envs.identity import describe_env
-from rl_lightning.envs.layers import layers, owner
+from rl_lightning.envs.isolation import Isolation
+from rl_lightning.envs.layers import changes_observations, layers, owner
+from rl_lightning.envs.masks import MASKS_COME_AND_GO, final_mask, given_mask, mask_method
 from rl_lightning.envs.multi_agent import TeamEnv
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.spaces import Spaces
@@ -26,28 +27,32 @@ class EnvGroup(Envs):
 
     Args:
         envs: The environments, which the group closes.
+        isolation: What made them.
         drop: Observation entries to leave out.
         first_index: The number by which errors call the first env.
     """
 
-    def __init__(self, envs: Sequence[gym.Env], drop: Sequence[str] = (), first_index: int = 0) -> None:
-        self.envs = list(envs)
+    def __init__(
+        self, envs: Sequence[gym.Env], isolation: Isolation, drop: Sequence[str] = (), first_index: int = 0
+    ) -> None:
+        self.envs, self._isolation = list(envs), isolation
         self.num_envs = len(envs)
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise ConfigError("The env callable returned the same object twice. It must make a new env each time.")
-        first = envs[0]
-        team = next((layer.team for layer in layers(first) if isinstance(layer, TeamEnv)), None)
-        self.spaces = Spaces.of_team(team) if team else Spaces.of(first.observation_space, first.action_space, drop)
-        self.identity, self._first_index = describe_env(first), first_index
-        # Those whose reset has drawn from the global generators, or has not been seen yet.
-        self._careless = set(range(len(envs)))
-        self._mask_methods = [None if team else _mask_method(env) for env in envs]
+        self.spaces = _spaces_of(envs[0], drop)
+        for index, env in enumerate(envs[1:], first_index + 1):
+            check_copy(self.spaces, _spaces_of(env, drop), first_index, index)
+        self.identity, self._first_index = describe_env(envs[0]), first_index
+        self._mask_methods = [None if self.spaces.team else mask_method(env) for env in envs]
         self._masked: bool | None = None if self.spaces.action.sizes else False
 
     def restart(self, indices: Sequence[int], seeds: Sequence[int]) -> Columns:
         columns = self._allocate()
         for index, seed in zip(indices, seeds, strict=True):
-            self._reset_one(columns, index, seed)
+            try:
+                self._write(columns, index, *read_reset(self._isolation.reset(index, self.envs[index], seed)))
+            except (Exception, SystemExit) as error:
+                raise blame(f"Env {self._first_index + index}", error, RESET)  # noqa: B904
         unchanged = np.ones(self.num_envs, bool)
         unchanged[list(indices)] = False
         check_arrival(self.spaces, columns, unchanged, self._first_index)
@@ -58,16 +63,25 @@ class EnvGroup(Envs):
         infos: list[Any] = [{}] * count
         step = Step(self._allocate(), np.zeros(count), np.zeros(count, bool), np.zeros(count, bool), infos)
         columns, reward, terminated, truncated, _ = step
-        decoded = self.spaces.action.decode(actions)
+        decoded, is_apart = self.spaces.action.decode(actions), self._isolation.begin_step()
         for index in range(count) if active is None else np.flatnonzero(active).tolist():
             try:
-                observation, earned, ended, cut, infos[index] = self.envs[index].step(decoded[index])
+                env, action = self.envs[index], decoded[index]
+                answer = self._isolation.run(index, env.step, action) if is_apart else env.step(action)
+                if type(answer) is not tuple or len(answer) != 5 or type(answer[4]) is not dict:
+                    answer = read_step(answer)
+                observation, earned, ended, cut, info = answer
                 if not (type(earned) is float and type(ended) is type(cut) is bool):
-                    earned, ended, cut = _scalar(earned), _scalar(ended), _scalar(cut)
-                reward[index], terminated[index], truncated[index] = earned, ended, cut
-                self._write(columns, index, observation, infos[index], over=ended or cut)
+                    earned, ended = one_number("reward", earned), one_number("terminated", ended)
+                    cut = one_number("truncated", cut)
+                reward[index], infos[index] = earned, info
+                if ended or cut:
+                    terminated[index], truncated[index] = ended, cut
+                    self._write_final(columns, index, observation, info, ended)
+                else:
+                    self._write(columns, index, observation, info)
             except (Exception, SystemExit) as error:
-                raise blame(f"Env {self._first_index + index}", error)  # noqa: B904
+                raise blame(f"Env {self._first_index + index}", error, STEP)  # noqa: B904
         over = terminated | truncated
         check_step(self.spaces, step, over if active is None else over | ~active, self._first_index)
         return step
@@ -78,49 +92,39 @@ class EnvGroup(Envs):
             columns["action_mask"] = np.ones((self.num_envs, self.spaces.action.mask_size), bool)
         return columns
 
-    def _reset_one(self, columns: Columns, index: int, seed: int) -> None:
-        try:
-            result = self._reset_apart(index, seed) if index in self._careless else self.envs[index].reset(seed=seed)
-            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-                raise EnvError("reset() must return (observation, info), as Gymnasium envs do")
-            self._write(columns, index, result[0], result[1], over=False)
-        except (Exception, SystemExit) as error:
-            raise blame(f"Env {self._first_index + index}", error)  # noqa: B904
-
-    def _reset_apart(self, index: int, seed: int) -> Any:
-        """What a reset draws from `random` or `np.random` follows from its seed too, so that it can be replayed."""
-        outer = random.getstate(), np.random.get_state()
-        try:
-            random.seed(seed)
-            np.random.seed(seed)
-            result = self.envs[index].reset(seed=seed)
-            if (random.random(), np.random.random()) == (random.Random(seed).random(), RandomState(seed).random()):
-                self._careless.discard(index)
-            return result
-        finally:
-            random.setstate(outer[0])
-            np.random.set_state(outer[1])
-
-    def _write(self, columns: Columns, index: int, observation: Any, info: dict[str, Any], over: bool) -> None:
+    def _write(self, columns: Columns, index: int, observation: Any, info: Mapping[str, Any]) -> None:
         self.spaces.observation.write(columns, index, observation)
         if not self.spaces.action.sizes:
             return
         mask = given_mask(observation, info)
-        if mask is None and not over and (method := self._mask_methods[index]):
-            mask = method()
+        if mask is None and (method := self._mask_methods[index]):
+            mask = self._isolation.run(index, method)
         if self._masked is None:
             self._masked = mask is not None
             columns.update(self._allocate() | columns)
-        if mask is not None and self._masked:
-            columns["action_mask"][index] = self.spaces.action.flatten_mask(mask)
-        elif not over and (self._masked or mask is not None):
+        if self._masked is (mask is None):
             raise EnvError(MASKS_COME_AND_GO)
+        if mask is not None:
+            columns["action_mask"][index] = self.spaces.action.flatten_mask(mask)
+
+    def _write_final(self, columns: Columns, index: int, observation: Any, info: Mapping[str, Any], ended: Any) -> None:
+        """It needs no mask. An env that has started anew by itself has left it in its info."""
+        method = None if ended else self._mask_methods[index]
+        for key in FINAL_KEYS if info else ():
+            if info.get(key) is not None and not changes_observations(self.envs[index]):
+                observation, info, method = info[key], {}, None
+        self.spaces.observation.write(columns, index, observation)
+        if self._masked:
+            mask = given_mask(observation, info)
+            mask = self._isolation.run(index, final_mask, method) if mask is None and method else mask
+            if mask is not None:
+                columns["action_mask"][index] = self.spaces.action.flatten_mask(mask)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[bool, list[Any]]:
         results = []
-        for env in self.envs:
+        for index, env in enumerate(self.envs):
             found = getattr(owner(env, name), name)
-            results.append(found(*args, **kwargs) if callable(found) else found)
+            results.append(self._isolation.call(index, found, args, kwargs) if callable(found) else found)
         return callable(found), results
 
     def apply(self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
@@ -131,16 +135,6 @@ class EnvGroup(Envs):
             env.close()
 
 
-def _mask_method(env: gym.Env) -> Callable[[], Any] | None:
-    return next((layer.action_masks for layer in layers(env) if hasattr(layer, "action_masks")), None)
-
-
-def _scalar(value: Any) -> Any:
-    """Envs with an action of shape (1,) often return rewards and flags of that shape too."""
-    if type(value) not in (np.ndarray, list, tuple):
-        return value
-    if np.size(value) != 1:
-        raise EnvError(
-            f"step() gave {value!r:.60} where one value belongs. For several agents, set multi_agent to true"
-        )
-    return np.asarray(value).item()
+def _spaces_of(env: gym.Env, drop: Sequence[str]) -> Spaces:
+    team = next((layer.team for layer in layers(env) if isinstance(layer, TeamEnv)), None)
+    return Spaces.of_team(team) if team else Spaces.of(env.observation_space, env.action_space, drop)

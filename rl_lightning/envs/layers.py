@@ -3,7 +3,9 @@
 import copy
 from typing import Any, NamedTuple
 
-from gymnasium.vector import VectorEnv
+from gymnasium import ObservationWrapper
+from gymnasium.vector import VectorEnv, VectorObservationWrapper
+from gymnasium.wrappers import FrameStackObservation
 
 from rl_lightning.errors import ConfigError, did_you_mean
 
@@ -13,7 +15,7 @@ _LIMITS = ("_max_episode_steps", "max_episode_steps", "max_steps", "max_cycles",
 
 def layers(env: Any) -> list[Any]:
     """The env's wrappers from the outside in, then the env itself."""
-    if env is env.unwrapped:
+    if env is getattr(env, "unwrapped", env):
         return [env]
     # PettingZoo's converters keep what they wrap under another name.
     inner = next((vars(env)[name] for name in ("env", "aec_env") if name in vars(env)), env.unwrapped)
@@ -26,9 +28,15 @@ def stacks(env: Any) -> list[list[Any]]:
     return [[*layers(env), *layers(each)] for each in held] or [layers(env)]
 
 
+def changes_observations(env: Any) -> bool:
+    """Whether a wrapper does, which an observation inside an info gets past."""
+    kinds = ObservationWrapper | VectorObservationWrapper | FrameStackObservation
+    return any(isinstance(layer, kinds) for layer in layers(env))
+
+
 def has(layer: Any, name: str) -> bool:
     """Unlike `hasattr`, not fooled by a wrapper that forwards reads but would keep what is set on it."""
-    return name in vars(layer) or hasattr(type(layer), name)
+    return name in getattr(layer, "__dict__", ()) or hasattr(type(layer), name)
 
 
 def owner(env: Any, name: str) -> Any:

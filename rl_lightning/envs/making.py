@@ -4,18 +4,26 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from zlib import crc32
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import VectorEnv
 
+from rl_lightning.envs.agents import has_tuple_of_agents, is_pettingzoo
+from rl_lightning.envs.arguments import own_copy
 from rl_lightning.envs.base import Envs
+from rl_lightning.envs.generators import GENERATORS
 from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.images import ResizeImages, Size
-from rl_lightning.envs.multi_agent import TeamEnv, has_tuple_of_agents, is_pettingzoo
+from rl_lightning.envs.isolation import Isolation, Surroundings
+from rl_lightning.envs.masks import keep_wrapped_masks
+from rl_lightning.envs.multi_agent import TeamEnv
 from rl_lightning.envs.native import NativeEnvs
 from rl_lightning.envs.quirks import mend
+from rl_lightning.envs.smac import adapt_smac
 from rl_lightning.envs.tasks import TASKS
-from rl_lightning.envs.wrappers import ActionRepeat
+from rl_lightning.envs.wrappers import ActionRepeat, FireStart
 from rl_lightning.errors import ConfigError, RLLightningError, did_you_mean
 from rl_lightning.naming import call_checked, import_extra, import_user_module, resolve_factory
 
@@ -33,7 +41,10 @@ _SUITES = (
 
 @dataclass(frozen=True)
 class EnvRecipe:
-    """How to make one env. It can be sent to another process."""
+    """How to make one env. It can be sent to another process.
+
+    `purpose` keeps what the constructors of one stage or rank draw at random apart from another's.
+    """
 
     env: str | Callable[..., Any]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -46,25 +57,37 @@ class EnvRecipe:
     use_global_state: bool = True
     drop: Sequence[str] = ()
     image_size: Size | None = None
+    purpose: str = ""
+
+    def isolation(self, seed: int, first_index: int = 0) -> Isolation:
+        """What is to make and call the copies. A module that seeds as it is imported reaches none, nor the learner."""
+        with Surroundings(seed).generators(GENERATORS, set()):
+            for wrapper in self.wrappers:
+                resolve_factory(wrapper, "wrapper")
+            if isinstance(self.env, str):
+                locate(self.env)
+        return Isolation(crc32(self.purpose.encode(), seed), first_index)
 
     def make(self, num_envs: int = 1) -> gym.Env | VectorEnv:
         """One env. `num_envs` matters only to a registered native vector env."""
-        wrappers = [resolve_factory(wrapper, "wrapper") for wrapper in self.wrappers]
+        wrappers = [own_copy(resolve_factory(wrapper, "wrapper")) for wrapper in self.wrappers]
         try:
-            env = self._make_bare(num_envs)
+            env = adapt_smac(self._make_bare(num_envs))
             if isinstance(env, VectorEnv):
                 if self.atari or self.action_repeat > 1:
                     raise ConfigError("atari and action_repeat wrap single envs. Set them in the vector env itself.")
             elif not isinstance(env, gym.Env) and not is_pettingzoo(env):
                 raise ConfigError(
-                    f"The env callable returned a {type(env).__name__}, not a Gymnasium or PettingZoo env."
+                    f"The env callable returned a {type(env).__name__}, not a Gymnasium, PettingZoo or SMAC env."
                 )
             elif self.atari:
-                env = gym.wrappers.AtariPreprocessing(env)
+                env = FireStart(gym.wrappers.AtariPreprocessing(env))
             for wrapper in wrappers:
                 env = call_checked(wrapper, "A wrapper", env)
             if is_pettingzoo(env) or (isinstance(env, gym.Env) and has_tuple_of_agents(env, self.multi_agent)):
                 env = TeamEnv(env, self.drop, self.team_reward, self.use_global_state)
+            elif isinstance(env, gym.Env):
+                keep_wrapped_masks(env)
             if self.image_size and isinstance(env, TeamEnv | VectorEnv):
                 raise ConfigError("image_size is for single envs with one agent. Resize with a wrapper instead.")
         except RLLightningError:
@@ -77,17 +100,20 @@ class EnvRecipe:
         return ResizeImages(env, self.image_size) if self.image_size else env
 
     def _make_bare(self, num_envs: int) -> Any:
-        target = locate(self.env) if isinstance(self.env, str) else self.env
+        target, kwargs = (
+            locate(self.env) if isinstance(self.env, str) else own_copy(self.env),
+            own_copy({**self.kwargs}),
+        )
         if callable(target):
             if self.native_vector:
                 raise ConfigError("native_vector needs a Gymnasium id. A callable can return a vector env itself.")
-            return call_checked(target, f"The env {self.env}", **self.kwargs)
+            return call_checked(target, f"The env {self.env}", **kwargs)
         if self.native_vector:
             # ALE's would clip rewards, and so the reported returns. `clip_rewards` clips only what is learned from.
             raw = {"reward_clipping": False} if target.startswith("ALE/") else {}
-            return gym.make_vec(target, num_envs, "vector_entry_point", **{**raw, **self.kwargs})
+            return gym.make_vec(target, num_envs, "vector_entry_point", **raw | kwargs)
         # The preprocessing skips frames itself, so that it can take the brighter of the last two.
-        kwargs = {"frameskip": 1, **self.kwargs} if self.atari else self.kwargs
+        kwargs = {"frameskip": 1, **kwargs} if self.atari else kwargs
         # Every step is checked here anyway, with errors where Gymnasium's checker only warns.
         env = gym.make(target, **{"disable_env_checker": True, **kwargs})
         return mend(env)
@@ -132,14 +158,20 @@ def _register_suite(name: str) -> None:
                     module.register_envs()
 
 
+def making_seed() -> int:
+    """Follows `seed_everything`. Drawing one would move the generator on."""
+    return crc32(np.random.get_state()[1], np.random.get_state()[2])  # type: ignore[index, arg-type]
+
+
 def start_envs(recipe: EnvRecipe, num_envs: int, drop: Sequence[str] = ()) -> Envs:
     """`num_envs` copies in this process. A callable's vector env brings its own number."""
-    made = [recipe.make(num_envs)]
+    isolation = recipe.isolation(making_seed())
+    made = [isolation.make(recipe.make, num_envs)]
     try:
         if isinstance(made[0], VectorEnv):
-            return NativeEnvs(made[0], drop)
-        made.extend(recipe.make() for _ in range(1, num_envs))
-        return EnvGroup(made, drop)  # type: ignore[arg-type]
+            return NativeEnvs(made[0], isolation, drop)
+        made.extend(isolation.make(recipe.make) for _ in range(1, num_envs))
+        return EnvGroup(made, isolation, drop)
     except BaseException:
         for env in made:
             env.close()

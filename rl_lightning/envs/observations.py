@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rl_lightning.envs import trees
+from rl_lightning.envs.answers import as_numbers
 from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
 
 Columns = dict[str, np.ndarray]
@@ -55,7 +56,8 @@ def entry_of(path: trees.Path, space: Any) -> Entry:
     if not isinstance(space, trees.LEAF_SPACES):
         mend = "Turn it into numbers with a wrapper"
         if path and isinstance(path[-1], str):
-            mend += f", or drop it with --data.drop_observations '[{name.removeprefix('observation.')}]'"
+            key = name.removeprefix("observation.")
+            mend += f", or if the task can be done without it, set --data.drop_observations '[{key}]'"
         raise ConfigError(f"{name} is a {type(space).__name__} space, which no network can read. {mend}.")
     shape, dtype = tuple(map(int, space.shape or ())), np.dtype(space.dtype)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -101,7 +103,7 @@ class ObservationCodec:
             except (KeyError, IndexError, TypeError):
                 raise EnvError(f"{entry.name} is missing, though the observation space has it") from None
             shape = entry.shape if isinstance(row, int) else column[row].shape
-            if not isinstance(value, np.ndarray) or value.shape != shape:
+            if type(value) is not np.ndarray or value.shape != shape:
                 value = _reshaped(entry.name, value, shape)
             if entry.start is not None:
                 value = value - entry.start
@@ -148,9 +150,7 @@ def _check_fits(entry: Entry, value: np.ndarray) -> None:
 
 
 def _reshaped(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    array = np.asarray(value)
-    if array.dtype.kind not in "biuf":
-        raise EnvError(f"{name} must hold numbers, but is {value!r:.80}")
+    array = as_numbers(name, value)
     if array.squeeze().shape != tuple(size for size in shape if size != 1):
         raise EnvError(f"{name} has shape {array.shape}, but its space says {shape}")
     return array.reshape(shape)

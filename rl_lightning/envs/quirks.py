@@ -44,6 +44,11 @@ def _forget_positions(env: Any) -> None:
         player.position = None
 
 
+def is_one_mission(space: Any) -> bool:
+    """MiniGrid's space of sentences, where it has no blanks to fill. BabyAI's subclass makes up its own."""
+    return type(space).__name__ == "MissionSpace" and getattr(space, "ordered_placeholders", ()) is None
+
+
 def mend(env: gym.Env) -> gym.Env:
     match type(env.unwrapped).__module__.partition(".")[0]:
         case "minatar":

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from rl_lightning.envs.making import EnvRecipe, locate, start_envs
+from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, RLLightningError, first_line
 
 _DEFAULT_RATE = 30
+_SINGLE = "video films the id's single env, so leave out native_vector or video."
 
 
 def render_without_display() -> None:
@@ -26,13 +28,25 @@ def render_without_display() -> None:
 class Camera:
     """One env of a recipe, made so that it renders.
 
+    Args:
+        recipe: Where it makes an id's vector env, that id's single env is filmed.
+        spaces: What the policy is to find in it.
+
     Attributes:
         rate: Decisions per second of the env's own time.
     """
 
-    def __init__(self, recipe: EnvRecipe) -> None:
+    def __init__(self, recipe: EnvRecipe, spaces: Spaces) -> None:
         kwargs = {**recipe.kwargs, "render_mode": "rgb_array"} if _takes_render_mode(recipe.env) else recipe.kwargs
-        self.envs = start_envs(replace(recipe, kwargs=kwargs, native_vector=False), 1, recipe.drop)
+        try:
+            self.envs = start_envs(replace(recipe, kwargs=kwargs, native_vector=False), 1, recipe.drop)
+        except ConfigError as error:
+            if not recipe.native_vector:
+                raise
+            raise ConfigError(f"{error} {_SINGLE}") from None
+        if recipe.native_vector and (difference := spaces.difference(self.envs.spaces)):
+            self.close()
+            raise ConfigError(f"The vector env and the single one differ in their {difference}. {_SINGLE}")
         seconds, metadata = self._read("dt"), self._read("unwrapped")
         rate = getattr(metadata, "metadata", {}).get("render_fps") or _DEFAULT_RATE
         rate = 1 / float(seconds) if isinstance(seconds, Real) and 1e-3 < float(seconds) <= 1 else rate

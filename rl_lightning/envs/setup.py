@@ -9,11 +9,15 @@ from rl_lightning.envs.statistics import Statistics, note_raw_rewards, write_sta
 
 @dataclass
 class EnvSetup:
-    """`statistics` are those of the env's `NormalizeObservation` wrappers. `EnvDataModule` documents the others."""
+    """`statistics` are those of the env's `NormalizeObservation` wrappers. `EnvDataModule` documents the others.
+
+    `fire_start` is false for the `atari` runs of 0.1.0, which left FIRE to the policy.
+    """
 
     action_repeat: int = 1
     atari: bool = False
     statistics: Statistics = field(default_factory=list)
+    fire_start: bool = True
 
     def metadata(self) -> dict[str, str]:
         """For an exported model, which is deployed without this class."""

@@ -12,6 +12,7 @@ from rl_lightning import checks
 from rl_lightning.envs import trees
 from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.envs.observations import ObservationCodec
+from rl_lightning.envs.quirks import is_one_mission
 from rl_lightning.envs.team import Team
 from rl_lightning.errors import ConfigError, did_you_mean
 
@@ -69,14 +70,14 @@ class Spaces:
 
     def difference(self, other: "Spaces") -> str | None:
         """Why a policy built for these spaces cannot act in the other's env, if it cannot."""
+        if self.team and other.team and (difference := self.team.difference(other.team)):
+            return difference
         ours, theirs = (sorted(s.observation.entries, key=lambda entry: entry.name) for s in (self, other))
         if ours != theirs:
             return f"observations ({'; '.join(map(str, ours))}) against ({'; '.join(map(str, theirs))})"
         if trees.describe(self.action.space) != trees.describe(other.action.space):
             return f"actions {self.action.space} against {other.action.space}"
-        if (self.team and self.team.describe()) != (other.team and other.team.describe()):
-            return "agents, or the agents' spaces"
-        return None
+        return None if (self.team is None) == (other.team is None) else "agents"
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -119,12 +120,13 @@ def _sizes(name: str, value: Any) -> list[int]:
 
 
 def without_entries(space: gym.Space, drop: Sequence[str]) -> gym.Space:
-    """An observation space less the entries at the dotted keys in `drop`, and less any `action_mask`."""
+    """An observation space less the entries at the dotted keys in `drop`, any `action_mask`, and any constant text."""
     paths = [path for path, _ in trees.leaves(space)]
+    constant = [".".join(map(str, path)) for path, leaf in trees.leaves(space) if is_one_mission(leaf)]
     ends = [(path, end) for path in paths for end, key in enumerate(path, 1) if isinstance(key, str)]
     keys = {".".join(map(str, path[:end])) for path, end in ends}
     for key in drop:
         if key not in keys:
             hint = did_you_mean(key, keys) or f" It has: {', '.join(sorted(keys)) or 'no keys'}."
             raise ConfigError(f"drop_observations names {key!r}, which the observation lacks.{hint}")
-    return trees.without(space, {*drop, "action_mask"})
+    return trees.without(space, {*drop, *constant, "action_mask"})

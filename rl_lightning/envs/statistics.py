@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import wrappers
 
+from rl_lightning.envs.answers import as_numbers, read_step
 from rl_lightning.envs.layers import stacks
 from rl_lightning.envs.wrappers import REPEATED_INFOS
 from rl_lightning.errors import ConfigError
@@ -69,14 +70,15 @@ def note_raw_rewards(env: Any) -> bool:
     """Have `info` carry what the innermost `NormalizeReward` is given. Returns whether there is one."""
     scalers = [[layer for layer in stack if isinstance(layer, _REWARDS)] for stack in stacks(env)]
     for inner in [each[-1].env for each in scalers if each]:
-        if "step" not in vars(inner):
+        if getattr(vars(inner).get("step"), "func", None) is not _noting_reward:
             vars(inner)["step"] = partial(_noting_reward, inner.step)
     return any(scalers)
 
 
 def _noting_reward(step: Callable[[Any], Any], action: Any) -> Any:
-    observation, reward, terminated, truncated, info = step(action)
-    return observation, reward, terminated, truncated, {**info, _RAW_REWARD: np.float64(reward)}
+    observation, reward, terminated, truncated, info = read_step(step(action))
+    raw = np.float64(as_numbers("step()'s reward", reward))
+    return observation, reward, terminated, truncated, {**info, _RAW_REWARD: raw}
 
 
 def raw_reward(info: Mapping[str, Any], otherwise: Any) -> Any:

@@ -4,7 +4,7 @@ Each agent has a fixed slot. The joint observation stacks the slots and says whi
 is every slot's action vector. So collecting, storing, workers and resuming need not know that there are agents.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from gymnasium import spaces
 from rl_lightning.envs import trees
 from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.envs.observations import Entry, ObservationCodec
-from rl_lightning.errors import EnvError
+from rl_lightning.errors import ConfigError, EnvError
 
 
 class Team:
@@ -29,6 +29,7 @@ class Team:
         action_spaces: Likewise.
         state_size: The size of the env's own global state, or 0 if it has none.
         as_tuples: The env takes and gives tuples, where PettingZoo has dicts.
+        plain_ints: It takes a Discrete action as a Python int, as SMAC's followers insist.
 
     Attributes:
         observed, actions: Each agent's own codecs, by slot.
@@ -44,10 +45,13 @@ class Team:
         action_spaces: Mapping[Any, gym.Space],
         state_size: int = 0,
         as_tuples: bool = False,
+        plain_ints: bool = False,
     ) -> None:
         self.agents = list(observation_spaces)
-        self.slots = {agent: slot for slot, agent in enumerate(self.agents)}
-        self.state_size, self.as_tuples = state_size, as_tuples
+        self.slots = _Slots({_plain(agent): slot for slot, agent in enumerate(self.agents)})
+        if len(self.slots) < len(self.agents) or " at 0x" in str(list(self.slots)):
+            raise ConfigError(f"The agents' names, {self.agents}, cannot be saved. Use text, numbers or tuples.")
+        self.state_size, self.as_tuples, self.plain_ints = state_size, as_tuples, plain_ints
         self.observed = [ObservationCodec(observation_spaces[agent]) for agent in self.agents]
         self.is_alike = all(_layout(codec) == _layout(self.observed[0]) for codec in self.observed)
         widest = max(spaces.flatdim(codec.space) for codec in self.observed)
@@ -90,24 +94,19 @@ class Team:
         return spaces.Tuple(parts)
 
     def by_agent(self, values: Any) -> Mapping[Any, Any]:
-        if isinstance(values, Mapping):
-            return values
-        if not isinstance(values, tuple | list | np.ndarray) or len(values) != len(self):
-            raise EnvError(f"expected a value for each of the agents {self.agents}, not {values!r:.60}")
-        return dict(zip(self.agents, values, strict=True))
+        return by_agent(self.agents, values)
 
     def join(self, observations: Mapping[Any, Any], masks: Mapping[Any, Any], state: Any = None) -> dict[str, Any]:
         """The joint observation, in which just the given agents are alive."""
         columns, alive = self.own.allocate(len(self)), np.zeros(len(self), bool)
         joint_mask = None
         for agent, observation in observations.items():
-            if (slot := self.slots.get(agent)) is None:
-                raise EnvError(f"the agent {agent!r} is none of {self.agents}. List it in possible_agents")
+            slot = self.slots[agent]
             alive[slot] = True
             if self.is_alike:
                 self.own.write(columns, slot, observation)
             else:
-                flat = spaces.flatten(self.observed[slot].space, observation)
+                flat = _flattened(self.observed[slot], observation)
                 columns["observation"][slot, : len(flat)] = flat
             if (mask := masks.get(agent)) is not None and self.actions[slot].sizes:
                 joint_mask = self.legal.copy() if joint_mask is None else joint_mask
@@ -127,15 +126,24 @@ class Team:
             for slot, codec in enumerate(self.actions):
                 vector = [*parts[0][slot, : len(codec.sizes)], *parts[-1][slot, : codec.num_continuous]]
                 decoded.append(codec.decode(np.array([vector]))[0])
+        if self.plain_ints:
+            decoded = [int(each) if isinstance(each, np.integer) else each for each in decoded]
         return tuple(decoded) if self.as_tuples else {agent: decoded[self.slots[agent]] for agent in agents}
+
+    def difference(self, other: "Team") -> str | None:
+        if self.state_size != other.state_size:
+            return f"global state, of {self.state_size} values against {other.state_size} (see use_global_state)"
+        ours, theirs = (team.describe() | {"plain_ints": None} for team in (self, other))
+        return None if ours == theirs else "agents, or the agents' spaces"
 
     def describe(self) -> dict[str, Any]:
         return {
-            "agents": [agent if isinstance(agent, str) else int(agent) for agent in self.agents],
+            "agents": list(map(_plain, self.agents)),
             "observations": [trees.describe(codec.space) for codec in self.observed],
             "actions": [trees.describe(codec.space) for codec in self.actions],
             "state_size": self.state_size,
             "as_tuples": self.as_tuples,
+            "plain_ints": self.plain_ints,
         }
 
     @classmethod
@@ -144,7 +152,47 @@ class Team:
             dict(zip(description["agents"], map(trees.rebuild, description[part]), strict=True))
             for part in ("observations", "actions")
         )
-        return cls(observations, actions, description["state_size"], description["as_tuples"])
+        dialect = description["as_tuples"], description.get("plain_ints", False)
+        return cls(observations, actions, description["state_size"], *dialect)
+
+
+class _Slots(dict[Any, int]):
+    """Finds an agent by the env's own name for it, which a loaded policy has only in its plain form."""
+
+    def __missing__(self, agent: Any) -> int:
+        if (slot := self.get(_plain(agent))) is None:
+            raise EnvError(f"the agent {agent!r} is none of {list(self)}. List it in possible_agents")
+        return slot
+
+
+def _plain(name: Any) -> Any:
+    """As a checkpoint can hold it. PettingZoo lets anything hashable name an agent."""
+    if isinstance(name, tuple):
+        return tuple(map(_plain, name))
+    if isinstance(name, str):
+        return "".join(name)
+    return int(name) if isinstance(name, int | np.integer) else str(name)
+
+
+def by_agent(agents: Sequence[Any], values: Any) -> Mapping[Any, Any]:
+    if isinstance(values, Mapping):
+        return values
+    if not (isinstance(values, tuple | list) or getattr(values, "ndim", 0)) or len(values) != len(agents):
+        raise EnvError(f"expected a value for each of the agents {agents}, not {values!r:.60}")
+    return dict(zip(agents, values, strict=True))
+
+
+def _flattened(codec: ObservationCodec, observation: Any) -> np.ndarray:
+    """As Gymnasium flattens it, but checked against its space."""
+    columns = codec.allocate(1)
+    codec.write(columns, 0, observation)
+    parts = []
+    for entry in codec.entries:
+        values = columns[entry.name].ravel()
+        if entry.sizes and ((values < 0) | (values >= entry.sizes)).any():
+            raise EnvError(f"{entry.name} is {values + entry.start.ravel()}, outside its space")
+        parts += [np.arange(size) == value for size, value in zip(entry.sizes, values, strict=False)] or [values]
+    return np.concatenate(parts)
 
 
 def _layout(codec: ObservationCodec) -> list[Any]:

@@ -11,6 +11,8 @@ Path = tuple[str | int, ...]
 LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 # Envs write "no bound" as the largest float as often as they write it as infinity.
 NO_BOUND = 1e30
+# MuJoCo's largest value, which dm_control writes.
+_HUGE = 1e10
 
 
 def leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -72,10 +74,17 @@ def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.ravel(sizes).astype(np.int64), np.ravel(space.start).astype(np.int64)
 
 
+def has_bounds(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which lower and upper bounds are real. A range such as 0 to 5e10 is, but a huge one about zero is not."""
+    is_vast = (low <= -_HUGE) & (high >= _HUGE)
+    has_low, has_high = ((size < NO_BOUND) & (size != _HUGE) & ~is_vast for size in (-low, high))
+    return has_low, has_high
+
+
 def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """A leaf's lowest and highest values in float64. Where it lacks either, they are -1 and 1."""
     low, high = (np.full(space.shape, getattr(space, name, np.inf), np.float64) for name in ("low", "high"))
-    is_bounded = (np.abs(low) < NO_BOUND) & (np.abs(high) < NO_BOUND)
+    is_bounded = np.logical_and(*has_bounds(low, high)) & np.isfinite(low)
     return np.where(is_bounded, low, -1), np.where(is_bounded, high, 1)
 
 

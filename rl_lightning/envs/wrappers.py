@@ -8,6 +8,8 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 
+from rl_lightning.envs.answers import one_number, read_step
+from rl_lightning.envs.layers import layers
 from rl_lightning.errors import ConfigError, EnvError
 
 # The infos of all the steps that one repeated action took, so that sums over `info` miss none.
@@ -22,16 +24,59 @@ class ActionRepeat(gym.Wrapper):
         self.times = times
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        total: Any = 0.0
+        total = 0.0
         infos = []
         for _ in range(self.times):
             # Some envs scale their action in place.
-            observation, reward, terminated, truncated, info = self.env.step(copy.deepcopy(action))
-            total = total + reward
+            observation, reward, terminated, truncated, info = read_step(self.env.step(copy.deepcopy(action)))
+            total += float(one_number("reward", reward))
             infos.append(dict(info))
-            if terminated or truncated:
+            if one_number("terminated", terminated) or one_number("truncated", truncated):
                 break
         return observation, total, terminated, truncated, {**info, REPEATED_INFOS: infos}
+
+
+class FireStart(gym.Wrapper):
+    """In an Atari game that has FIRE, take actions 1 and 2 at the start of every life, as Stable-Baselines3 does.
+
+    Attributes:
+        fires: False for the runs and policies that began without it.
+    """
+
+    fires = True
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self._game: Any = env.unwrapped
+        is_discrete = isinstance(env.action_space, gym.spaces.Discrete)
+        meanings = self._game.get_action_meanings() if is_discrete else []
+        self._opening, self._lives = (1, 2) if meanings[1:2] == ["FIRE"] and len(meanings) > 2 else (), 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        observation, _, terminated, truncated, latest = self._serve(observation, 0.0, False, False, info)
+        return self.env.reset(seed=seed, options=options) if terminated or truncated else (observation, info | latest)
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        answer = self.env.step(action)
+        before, self._lives = self._lives, self._game.ale.lives()
+        return self._serve(*answer) if self._lives < before else answer
+
+    def _serve(self, observation: Any, total: Any, terminated: bool, truncated: bool, info: Any) -> Any:
+        for action in self._opening if self.fires else ():
+            if not (terminated or truncated):
+                observation, reward, terminated, truncated, info = self.env.step(action)
+                total += reward
+        self._lives = self._game.ale.lives()
+        return observation, total, terminated, truncated, info
+
+
+def set_fire_start(env: Any, fires: bool) -> bool:
+    """Returns whether the env has a `FireStart`."""
+    found = [layer for layer in layers(env) if isinstance(layer, FireStart)]
+    for layer in found:
+        layer.fires = fires
+    return bool(found)
 
 
 def set_timeout(env: Any, seconds: float) -> None:

@@ -1,12 +1,14 @@
 """A policy at work in a batch of envs."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rl_lightning.envs.isolation import outside_lightning
 from rl_lightning.envs.observations import Columns
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Policy, acting
@@ -17,39 +19,47 @@ _MEMORY = "memory."
 
 
 class Actor:
-    """Keeps the policy's memory, and replays a small policy in NumPy. Call `decide` within `with actor`."""
+    """Keeps the policy's memory, and replays a small policy in NumPy. Call `decide` within `with actor`.
+
+    That block also undoes Lightning's modes: envs expect none, and the recorder does not know inference mode.
+    """
 
     def __init__(self, policy: Policy, num_envs: int) -> None:
         self._policy, self.memory = policy, policy.initial_memory(num_envs)
         self._traced = {mode: Traced(partial(self._run_flat, mode), policy) for mode in (False, True)}
         self._replays: dict[bool, TracedFunction | None] = {}
-        self._in_torch: ExitStack | None = None
+        self._dtype, self._modes, self._is_acting = torch.get_default_dtype(), list[Any](), False
 
     def __enter__(self) -> None:
+        self._enter(outside_lightning(self._dtype))
         self._replays = {} if self._policy.may_replay and self._policy.like.is_cpu else dict.fromkeys(self._traced)
         if self.memory:
             self.memory = self._policy.as_tensors(self.memory)
 
     def __exit__(self, *_: object) -> None:
-        if self._in_torch:
-            self._in_torch.close()
-        self._in_torch = None
+        self._is_acting = False
+        while self._modes:
+            self._modes.pop().__exit__(None, None, None)
+
+    def _enter(self, mode: AbstractContextManager[Any]) -> None:
+        # An ExitStack costs too much for a round of a few quick steps.
+        mode.__enter__()
+        self._modes.append(mode)
 
     def decide(self, observation: Columns, deterministic: bool, random: bool) -> np.ndarray:
         """Action vectors [env, size] for raw columns [env, ...] that include `first`."""
         if not random and deterministic not in self._replays:
-            # A test runs in inference mode, where torch would show the recorder operations that it does not know.
-            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-                self._replays[deterministic] = self._traced[deterministic].replay(self._with_memory(observation))
+            self._replays[deterministic] = self._traced[deterministic].replay(self._with_memory(observation))
         if not random and (replay := self._replays[deterministic]):
             outputs = replay.function(self._with_memory(observation))
             self.memory = {name: torch.from_numpy(outputs[_MEMORY + name]) for name in self.memory}
             return outputs["action"]
-        if self._in_torch is None:
-            self._in_torch = ExitStack()
-            self._in_torch.enter_context(torch.inference_mode())
-            self._in_torch.enter_context(acting(self._policy.modules()))
-        action, self.memory = self._run(self._policy.as_tensors(observation), self.memory, deterministic, random)
+        if not self._is_acting:
+            self._is_acting = True
+            self._enter(acting(self._policy.modules()))
+        # Only for the decision, since an env may need gradients.
+        with torch.inference_mode():
+            action, self.memory = self._run(self._policy.as_tensors(observation), self.memory, deterministic, random)
         return action.cpu().numpy()
 
     def _run(self, seen: Tensors, memory: Tensors, deterministic: bool, random: bool) -> tuple[Tensor, Tensors]:

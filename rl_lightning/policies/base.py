@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.envs.base import check_arrival, given_mask
+from rl_lightning.envs.base import check_arrival
 from rl_lightning.envs.images import with_resized
+from rl_lightning.envs.masks import given_mask
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.spaces import Spaces
@@ -76,6 +77,7 @@ class Policy(nn.Module):
     def _read(self, observation: Any, action_mask: Any = None) -> tuple[Tensors, Tensors]:
         """One raw observation as a batch of one, and the memory that goes with it."""
         spaces, team = self.spaces, self.spaces.team
+        is_answer = isinstance(observation, tuple) and len(observation) in (2, 5) and isinstance(observation[-1], dict)
         columns = spaces.observation.allocate(1)
         try:
             if team:
@@ -91,7 +93,10 @@ class Policy(nn.Module):
                 columns["action_mask"] = spaces.action.flatten_mask(mask)[None]
             check_arrival(spaces, columns, None)
         except (EnvError, NonFiniteError) as error:
-            raise ConfigError(f"Cannot act: {str(error).removeprefix('Env 0: ')}.") from None
+            hint = (
+                " If this is all that reset() or step() returned, info and all, pass just the observation." * is_answer
+            )
+            raise ConfigError(f"Cannot act: {str(error).removeprefix('Env 0: ')}.{hint}") from None
         columns["first"] = np.array([self._own_memory is None])
         return self.as_tensors(columns), self.initial_memory(1) if self._own_memory is None else self._own_memory
 

@@ -2,18 +2,23 @@
 
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from rl_lightning import checks
-from rl_lightning.envs.base import given_mask
+from rl_lightning.envs.agents import Agents, Turn, is_pettingzoo
+from rl_lightning.envs.answers import one_number, read_reset, read_step
+from rl_lightning.envs.isolation import Isolation, outside_lightning
 from rl_lightning.envs.layers import layers
-from rl_lightning.envs.making import EnvRecipe
-from rl_lightning.envs.multi_agent import TeamEnv, is_pettingzoo
+from rl_lightning.envs.making import EnvRecipe, making_seed
+from rl_lightning.envs.masks import given_mask, keep_wrapped_masks, mask_method
+from rl_lightning.envs.multi_agent import TeamEnv
+from rl_lightning.envs.smac import adapt_smac
 from rl_lightning.envs.statistics import raw_reward
-from rl_lightning.envs.wrappers import ActionRepeat
+from rl_lightning.envs.wrappers import ActionRepeat, FireStart, set_fire_start
 from rl_lightning.policies.base import Policy
 
 
@@ -44,64 +49,92 @@ def rollout(
 ) -> Trajectory:
     """Reset the env and the policy, and play until the episode ends or `max_steps` actions have been taken.
 
-    Each action is repeated as in training, and `NormalizeObservation` wrappers are given the statistics of training.
+    Each action is repeated and each Atari life begun as in training, and `NormalizeObservation` wrappers are given the
+    statistics of training.
 
     Args:
         env: A Gymnasium env, a PettingZoo parallel env, or anything that `EnvDataModule` takes as `env`.
         policy: From `load_policy`, `make_policy` or a model.
         max_steps: By default there is no limit but the env's own.
-        seed: For the env's reset.
+        seed: For the env's reset, and for what it draws from global generators.
         deterministic: Take the best actions, rather than explore as in training.
     """
     limit = np.inf if max_steps is None else checks.count("max_steps", max_steps, 0)
-    if isinstance(env, str) or callable(env):
-        made = EnvRecipe(env, atari=policy.env_setup.atari).make()
+    seed = None if seed is None else checks.count("seed", seed, 0)
+    is_ours = isinstance(env, str) or (callable(env) and (isinstance(env, type) or not hasattr(env, "step")))
+    recipe = EnvRecipe(env, atari=policy.env_setup.atari) if is_ours else EnvRecipe(partial(adapt_smac, env))
+    with outside_lightning():
+        isolation = recipe.isolation(making_seed())
+        made = isolation.make(recipe.make if is_ours else recipe.env)  # type: ignore[arg-type]
         try:
-            bare = made.env if isinstance(made, TeamEnv) else made
-            return rollout(bare, policy, max_steps, seed=seed, deterministic=deterministic)
+            player = _Player(made.env if isinstance(made, TeamEnv) else made, policy)
+            # With no seed, the env draws from wherever it would in a loop of the user's own.
+            return player.play(None if seed is None else isolation, seed, limit, deterministic)
         finally:
-            made.close()
-    trajectory, repeat = Trajectory(), policy.env_setup.action_repeat
-    if isinstance(env, gym.Env):
-        policy.env_setup.freeze_wrappers(env)
-        repeat = 1 if any(isinstance(layer, ActionRepeat) for layer in layers(env)) else repeat
-    observation, info = env.reset(seed=seed)
-    policy.reset()
-    while len(trajectory) < limit and not (trajectory.terminated or trajectory.truncated):
-        # Some envs write every observation into one array.
-        trajectory.observations.append(deepcopy(observation))
-        trajectory.actions.append(policy.act(*_seen(env, observation, info), deterministic))
-        trajectory.rewards.append(0.0)
-        for _ in range(repeat):
-            observation, info = _step(env, trajectory)
-            if trajectory.terminated or trajectory.truncated:
-                break
-        trajectory.infos.append(info)
-    trajectory.final_observation = observation
-    return trajectory
+            if is_ours:
+                made.close()
 
 
-def _step(env: Any, trajectory: Trajectory) -> tuple[Any, Any]:
-    """Apply the latest action once."""
-    action = deepcopy(trajectory.actions[-1])
-    if is_pettingzoo(env):
-        observation, rewards, _, cut, info = env.step({agent: action[agent] for agent in env.agents})
-        reward, truncated = list(rewards.values()), not env.agents and any(cut.values())
-        terminated = not env.agents and not truncated
-    else:
-        observation, reward, terminated, truncated, info = env.step(action)
-    trajectory.rewards[-1] += float(np.sum(raw_reward(info, reward)))
-    trajectory.terminated, trajectory.truncated = bool(np.all(terminated)), bool(np.all(truncated))
-    return observation, info
+class _Player:
+    """Reads one agent's env, or a team's, as training does."""
+
+    def __init__(self, env: Any, policy: Policy) -> None:
+        setup, self._policy = policy.env_setup, policy
+        self._repeat = 1 if any(isinstance(layer, ActionRepeat) for layer in layers(env)) else setup.action_repeat
+        self._agents = Agents(env) if is_pettingzoo(env) or policy.spaces.team else None
+        if isinstance(env, gym.Env):
+            keep_wrapped_masks(env)
+            setup.freeze_wrappers(env)
+            if not set_fire_start(env, setup.fire_start) and setup.atari and setup.fire_start:
+                env = FireStart(env)
+        self._env, self._mask_method = env, mask_method(env)
+
+    def play(self, isolation: Isolation | None, seed: int | None, limit: float, deterministic: bool) -> Trajectory:
+        turn = isolation.reset(0, self, seed) if isolation and seed is not None else self.reset(seed)
+        trajectory = Trajectory()
+        self._policy.reset()
+        while len(trajectory) < limit and not (turn.terminated or turn.truncated):
+            # Some envs write every observation into one array.
+            trajectory.observations.append(_copied(turn.observation))
+            trajectory.actions.append(action := self._act(turn, deterministic))
+            trajectory.rewards.append(0.0)
+            for _ in range(self._repeat):
+                own = deepcopy(action)
+                turn = isolation.run(0, self.step, own) if isolation and isolation.begin_step() else self.step(own)
+                earned = raw_reward(turn.info, turn.rewards) if isinstance(turn.info, dict) else turn.rewards
+                trajectory.rewards[-1] += float(np.sum(earned))
+                if turn.terminated or turn.truncated:
+                    break
+            trajectory.infos.append(turn.info)
+        trajectory.final_observation = turn.observation
+        trajectory.terminated, trajectory.truncated = turn.terminated, turn.truncated
+        return trajectory
+
+    def _act(self, turn: Turn, deterministic: bool) -> Any:
+        if not self._agents:
+            return self._policy.act(turn.observation, turn.masks.get(0), deterministic)
+        playing = {agent: turn.observations[agent] for agent in self._agents.playing if agent in turn.observations}
+        return self._policy.act(playing, turn.masks, deterministic)
+
+    def reset(self, seed: int | None) -> Turn:
+        return self._agents.reset(seed) if self._agents else self._turn(*read_reset(self._env.reset(seed=seed)))
+
+    def step(self, action: Any) -> Turn:
+        if agents := self._agents:
+            return agents.step(action if agents.as_tuples else {agent: action[agent] for agent in agents.playing})
+        observation, reward, terminated, truncated, info = read_step(self._env.step(action))
+        flags = bool(one_number("terminated", terminated)), bool(one_number("truncated", truncated))
+        return self._turn(observation, info, [one_number("reward", reward)], *flags)
+
+    def _turn(self, observation: Any, info: Any, *outcome: Any) -> Turn:
+        mask = given_mask(observation, info)
+        if mask is None and self._mask_method and not any(outcome[1:]):
+            mask = self._mask_method()
+        return Turn(observation, info, {}, (), {0: mask}, {}, *outcome)
 
 
-def _seen(env: Any, observation: Any, info: Any) -> tuple[Any, Any]:
-    """The observation and the action mask, of the agents that are still playing if there are several."""
-    if is_pettingzoo(env):
-        playing = {agent: observation[agent] for agent in env.agents}
-        masks = {agent: given_mask(seen, info.get(agent, {})) for agent, seen in playing.items()}
-        return playing, {agent: mask for agent, mask in masks.items() if mask is not None}
-    mask = given_mask(observation, info)
-    if mask is None and hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr("action_masks"):
-        mask = env.get_wrapper_attr("action_masks")()
-    return observation, mask
+def _copied(observation: Any) -> Any:
+    """torch will not copy a tensor that is part of a graph."""
+    if isinstance(observation, dict):
+        return {key: _copied(value) for key, value in observation.items()}
+    return observation.detach().clone() if hasattr(observation, "detach") else deepcopy(observation)

@@ -20,6 +20,7 @@ from rl_lightning.data.feeding import FeedFactory
 from rl_lightning.data.feeds import CollectingFeed, Feed, ReplayFeed
 from rl_lightning.data.layout import Experience
 from rl_lightning.data.training_collector import TrainingCollector
+from rl_lightning.envs.arguments import overlaid
 from rl_lightning.envs.base import Envs
 from rl_lightning.envs.images import check_size
 from rl_lightning.envs.journal import Journal
@@ -63,8 +64,8 @@ class EnvDataModule(LightningDataModule):
         multi_agent: Whether Tuple spaces have an entry per agent. By default they do if the env has `n_agents`.
         team_reward: Whether a team earns the `sum` or the `mean` of its agents' rewards.
         use_global_state: Record a team env's `state()`. Without it, the agents' observations stand in.
-        atari: Standard Atari preprocessing: no-op starts, 4 frames a step, grey, 84×84. It also makes
-            `frame_stack` default to 4 and `clip_rewards` to true.
+        atari: Standard Atari preprocessing: no-op starts, FIRE as a life begins, 4 frames a step, grey, 84×84. It
+            also makes `frame_stack` default to 4 and `clip_rewards` to true.
         action_repeat: Apply each action this many times.
         frame_stack: Show the policy this many observations at once. Each is still stored once.
         image_size: Resize every image, of the env and of demonstrations, to this [height, width]. The policy then
@@ -91,7 +92,7 @@ class EnvDataModule(LightningDataModule):
         demo_cache_gb: Memory for decoded images, per rank.
         num_workers: Processes per rank that prepare batches of demonstrations. By default 2 if there are images.
         eval_env: The env for validation and test, if it is not `env`.
-        eval_env_kwargs: Its arguments. Without `eval_env`, they are laid over `env_kwargs`.
+        eval_env_kwargs: Its arguments. Without `eval_env`, they are laid over `env_kwargs`, nested ones too.
         eval_wrappers: Its wrappers, if they are not `wrappers`.
         num_eval_envs: Evaluation envs per rank. By default no more than there are training envs.
         eval_deterministic: Evaluate the best action, rather than explore as in training.
@@ -181,7 +182,7 @@ class EnvDataModule(LightningDataModule):
         self.info_metrics = info_metrics or {}
         for key, reduction in self.info_metrics.items():
             checks.one_of(f"info_metrics.{key}", reduction, REDUCTIONS)
-            if key in ("return", "length", "loss", "episode", "seed"):
+            if key in ("return", "return_std", "length", "loss", "episode", "seed"):
                 raise ConfigError(f"info_metrics cannot use the name {key!r}, which is taken. Rename it in the env.")
         self.seed = _optional_count("seed", seed, 0)
 
@@ -217,7 +218,7 @@ class EnvDataModule(LightningDataModule):
         self.eval_recipe = replace(
             self._recipe,
             env=eval_env or self._recipe.env,
-            kwargs={**({} if eval_env else self._recipe.kwargs), **(eval_env_kwargs or {})},
+            kwargs=overlaid({} if eval_env else self._recipe.kwargs, eval_env_kwargs or {}),
             wrappers=self._recipe.wrappers if eval_wrappers is None else eval_wrappers,
         )
         self._feeds = FeedFactory(self.total_steps, self.demonstrations, buffer, normalize_rewards, self.clip_rewards)
@@ -303,6 +304,7 @@ class EnvDataModule(LightningDataModule):
     def _start_evaluation_envs(self, stage: str) -> None:
         episodes = self.test_episodes if stage == "test" else self.val_episodes
         count = self.num_eval_envs or min(self._wanted_envs, math.ceil(episodes / self.trainer.world_size))
+        self.eval_recipe = replace(self.eval_recipe, purpose="test" if stage == "test" else "val")
         self._eval_envs = self._start(self.eval_recipe, count, min(self.num_env_workers, count))
         if stage != "fit":
             self.spaces = self._prepared(self._eval_envs.spaces, masked=False)
@@ -314,10 +316,11 @@ class EnvDataModule(LightningDataModule):
         return self._start(self._recipe, self._wanted_envs, self.num_env_workers)
 
     def _start_training_envs(self) -> None:
+        self._recipe = replace(self._recipe, purpose=f"rank {self.trainer.global_rank}")
         envs = self._train_envs = self.open_envs()
         if self.num_envs not in (None, envs.num_envs):
             raise ConfigError(f"num_envs is {self.num_envs}, but the vector env has {envs.num_envs}. Leave it out.")
-        self._collector = TrainingCollector(envs, self._training_seed, self.replay_on_resume)
+        self._collector = TrainingCollector(envs, self._training_seed, self.replay_on_resume, self.info_metrics)
         self._collector.reset()
         self.spaces = self._prepared(envs.spaces, masked="action_mask" in self._collector.observation)
 
@@ -381,7 +384,8 @@ class EnvDataModule(LightningDataModule):
         """Tell the policy how its training envs are set up now. Every rank calls it."""
         if self._is_fitting and self.has_env:
             statistics = self._collector.statistics() if self._train_envs else []
-            self.feed.policy.env_setup = EnvSetup(self._recipe.action_repeat, self._recipe.atari, statistics)
+            setup = self._recipe.action_repeat, self._recipe.atari, statistics, self._collector.fire_start
+            self.feed.policy.env_setup = EnvSetup(*setup)
 
     @property
     def feed(self) -> Feed:

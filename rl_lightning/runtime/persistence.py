@@ -54,6 +54,7 @@ def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
         "steps": model.steps,
         "trained_on": model.trained_on,
         "origin": identity.for_checkpoint(model.origin),
+        "fire_start": model.policy.env_setup.fire_start,
         "wrapper_statistics": pack(model.policy.env_setup.statistics),
         "episode_uses": model.episode_uses,
     }
@@ -155,8 +156,9 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
 def restore_history(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     model.steps, model.trained_on, model.is_blank = checkpoint[KEY]["steps"], checkpoint[KEY]["trained_on"], False
     model.origin = identity.origin_of(checkpoint[KEY]) | {"file": ""}
+    fires = checkpoint[KEY].get("fire_start", False)
     data, statistics = checkpoint[KEY]["config"].get("data", {}), unpack(checkpoint[KEY].get("wrapper_statistics", []))
-    model.policy.env_setup = EnvSetup(data.get("action_repeat", 1), data.get("atari", False), statistics)
+    model.policy.env_setup = EnvSetup(data.get("action_repeat", 1), data.get("atari", False), statistics, fires)
     model.episode_uses = saved_uses(checkpoint[KEY])
 
 

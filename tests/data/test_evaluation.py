@@ -16,7 +16,11 @@ def evaluate(env, model=None, **arguments):
 def test_short_episodes_are_not_favoured(mode):
     makers = [partial(Constant, 1), partial(Constant, 100)]
     env = partial(SyncVectorEnv, makers, autoreset_mode=mode) if mode else in_turn(*(make() for make in makers))
-    assert evaluate(env, num_envs=2, test_episodes=2) == {"test/return": 50.5, "test/length": 50.5}
+    assert evaluate(env, num_envs=2, test_episodes=2) == {
+        "test/return": 50.5,
+        "test/return_std": 49.5,
+        "test/length": 50.5,
+    }
 
 
 def test_an_endless_episode_stops_at_the_cap_and_says_so():
@@ -29,6 +33,7 @@ def test_an_endless_episode_stops_at_the_cap_and_says_so():
 def test_figures_from_info(reduction, cost, mode):
     env = partial(SyncVectorEnv, [Counter] * 2, autoreset_mode=mode) if mode else Counter
     results = evaluate(env, test_episodes=3, info_metrics={"cost": reduction, "nested.depth": "max"})
+    assert results.pop("test/return_std") == 0
     assert results == {"test/return": 6, "test/length": 3, "test/success": 1, "test/cost": cost, "test/nested.depth": 3}
 
 

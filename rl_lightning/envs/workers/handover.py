@@ -1,29 +1,25 @@
 """What a fresh interpreter needs in order to make the same envs as its parent would."""
 
 import os
-import random
 import sys
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
-from zlib import crc32
+from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
+from rl_lightning.envs.generators import GENERATORS
+from rl_lightning.envs.making import EnvRecipe, making_seed
 from rl_lightning.envs.workers.pickling import dump_for_worker, load_in_worker
 from rl_lightning.errors import ConfigError
 from rl_lightning.naming import resolve_factory
 
-if TYPE_CHECKING:
-    from rl_lightning.envs.making import EnvRecipe
-
 
 @dataclass(frozen=True)
 class Handover:
-    """The pickled recipe and Gymnasium registry, the command line, and a seed for the global generators."""
+    """The pickled recipe and Gymnasium registry, the command line, and a seed for what constructors draw."""
 
     recipe: bytes
     specs: dict[str, bytes]
@@ -31,7 +27,7 @@ class Handover:
     seed: int
 
     @classmethod
-    def of(cls, recipe: "EnvRecipe") -> "Handover":
+    def of(cls, recipe: EnvRecipe) -> "Handover":
         recipe = _detached_from_main(recipe)
         try:
             pickled = dump_for_worker(recipe)
@@ -47,13 +43,14 @@ class Handover:
         for name, spec in gym.registry.items():
             with suppress(Exception):
                 specs[name] = dump_for_worker(spec)
-        # Drawing a seed would move the generator on, and make the run depend on whether it has workers.
-        return cls(pickled, specs, sys.argv, crc32(dump_for_worker(np.random.get_state())))
+        return cls(pickled, specs, sys.argv, making_seed())
 
-    def accept(self, first_index: int) -> "EnvRecipe":
+    def accept(self) -> EnvRecipe:
         """Set the worker up, and return the recipe."""
         sys.argv = self.argv
-        seed_globals(crc32(str(first_index).encode(), self.seed))
+        # For what a module draws as it is imported, which is then the same in every worker.
+        for generator in GENERATORS.values():
+            generator.seed(self.seed)
         # A module that is imported here registers its ids once more.
         warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
         for name, spec in self.specs.items():
@@ -67,7 +64,7 @@ class Handover:
             ) from error
 
 
-def _detached_from_main(recipe: "EnvRecipe") -> "EnvRecipe":
+def _detached_from_main(recipe: EnvRecipe) -> EnvRecipe:
     """Look up the names that point into the user's script, which a worker never runs."""
     env = recipe.env
     if isinstance(env, str) and env.startswith("__main__:"):
@@ -80,14 +77,6 @@ def _detached_from_main(recipe: "EnvRecipe") -> "EnvRecipe":
 def _is_in_main(wrapper: Any) -> bool:
     path = wrapper.get("class_path") if isinstance(wrapper, Mapping) else wrapper
     return isinstance(path, str) and path.startswith(("__main__.", "__main__:"))
-
-
-def seed_globals(seed: int) -> None:
-    """Seed the generators that careless envs draw from, without importing torch for it."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
 
 
 def environment(visible_devices: str | None) -> dict[str, str]:

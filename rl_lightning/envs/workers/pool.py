@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rl_lightning.envs.base import MASKS_COME_AND_GO, Envs, Step
+from rl_lightning.envs.base import Envs, Step, check_copy
+from rl_lightning.envs.masks import MASKS_COME_AND_GO
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.workers.handover import Handover, environment
 from rl_lightning.envs.workers.pickling import dump_for_worker
@@ -67,6 +68,8 @@ class WorkerPool(Envs):
                 self._crew.hire(range(start, stop), environment(visible_devices[place] if visible_devices else None))
             made = self._ask({each: ("make", handover, each.share, drop) for each in self._workers})
             self.spaces, self.identity = made[0]
+            for worker, (spaces, _) in zip(self._workers, made, strict=True):
+                check_copy(self.spaces, spaces, 0, worker.share.start)
             self._board = Board(self._crew.board_file.fileno(), self.spaces, num_envs)
             self._ask_all("attach", self.spaces, num_envs)
         except BaseException:

@@ -12,12 +12,12 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
-from rl_lightning.envs.base import blame
+from rl_lightning.envs.answers import blame
 from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.envs.workers.channel import Channel
-from rl_lightning.envs.workers.handover import Handover, seed_globals
+from rl_lightning.envs.workers.handover import Handover
 from rl_lightning.envs.workers.pickling import Failure, dump_for_parent, load_in_worker, sendable
 from rl_lightning.envs.workers.shared import Board, Progress
 from rl_lightning.errors import ConfigError, RLLightningError
@@ -47,16 +47,6 @@ class _Tracked(list[Any]):
         return (self[index] for index in range(len(self)))
 
 
-class _WorkerGroup(EnvGroup):
-    def track(self, progress: Progress) -> None:
-        # A wrapper would be one more layer for `call` to find.
-        self.envs = _Tracked(self.envs, progress, self._first_index)
-
-    def _reset_one(self, columns: Columns, index: int, seed: int) -> None:
-        seed_globals(seed)
-        super()._reset_one(columns, index, seed)
-
-
 class Server:
     """The requests that a worker answers, one method each. Arrays go through the board."""
 
@@ -66,11 +56,13 @@ class Server:
         self._infos: Sequence[Any] = ()
 
     def make(self, handover: Handover, share: range, drop: Sequence[str]) -> tuple[Spaces, Any]:
-        recipe = handover.accept(share.start)
+        recipe = handover.accept()
+        self._progress.enter(share.start)
+        isolation = recipe.isolation(handover.seed, share.start)
         for index in share:
             self._progress.enter(index)
             try:
-                env = recipe.make()
+                env = isolation.make(recipe.make)
             except RLLightningError:
                 raise
             except Exception as error:
@@ -79,8 +71,9 @@ class Server:
                 env.close()
                 raise ConfigError(NO_VECTOR_ENVS)
             self._envs.append(env)
-        self._group = _WorkerGroup(self._envs, drop, share.start)
-        self._group.track(self._progress)
+        self._group = EnvGroup(self._envs, isolation, drop, share.start)
+        # A wrapper would be one more layer for `call` to find.
+        self._group.envs = _Tracked(self._envs, self._progress, share.start)
         self._rows = slice(share.start, share.stop)
         return self._group.spaces, self._group.identity
 

@@ -1,0 +1,148 @@
+"""A multi-agent env's answers by agent, whether it is PettingZoo's, has Tuple spaces, or speaks SMAC's dialect."""
+
+import inspect
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from rl_lightning.envs.answers import as_numbers, one_number, read_reset, read_step
+from rl_lightning.envs.layers import has, layers
+from rl_lightning.envs.masks import final_mask, given_mask, mask_method
+from rl_lightning.envs.team import by_agent
+from rl_lightning.errors import ConfigError, EnvError
+
+# RLlib's key for all agents together.
+_ALL = "__all__"
+
+
+def is_pettingzoo(env: Any) -> bool:
+    """Raises for a turn-based env. PettingZoo need not be installed: its envs can exist only once it is imported."""
+    pettingzoo = sys.modules.get("pettingzoo")
+    if pettingzoo and isinstance(env, pettingzoo.AECEnv):
+        raise ConfigError(
+            "The env is turn-based (an AECEnv), and these algorithms need all agents to act at once. "
+            "Use its parallel_env, if it has one."
+        )
+    return pettingzoo is not None and isinstance(env, pettingzoo.ParallelEnv)
+
+
+def has_tuple_of_agents(env: gym.Env, multi_agent: bool | None) -> bool:
+    """A Tuple may as well be one agent's hybrid action, so unless told, only an env that counts its agents has them."""
+    pair = env.observation_space, env.action_space
+    lengths = {len(space) if isinstance(space, spaces.Tuple | list) else 0 for space in pair}
+    fits = len(lengths) == 1 and 0 not in lengths
+    if multi_agent and not fits:
+        raise ConfigError("multi_agent needs a PettingZoo env, or Tuple spaces that both have an entry per agent.")
+    if multi_agent is None:
+        counts = [getattr(layer, "n_agents", None) for layer in layers(env)]
+        return fits and (lengths.pop() in counts or any(has(layer, "get_avail_actions") for layer in layers(env)))
+    return multi_agent
+
+
+class Turn(NamedTuple):
+    """What followed a reset or a step.
+
+    Attributes:
+        observation, info: As the env gave them.
+        observations: By agent.
+        present: Those who act next, or those who ran out of time and so have a future to bootstrap from.
+        masks: Of those present, where they have one.
+        infos: By agent, for the agents that have their own.
+    """
+
+    observation: Any
+    info: Any
+    observations: Mapping[Any, Any]
+    present: Sequence[Any]
+    masks: dict[Any, Any]
+    infos: Mapping[Any, Any]
+    rewards: Sequence[float] = ()
+    terminated: bool = False
+    truncated: bool = False
+
+
+class Agents:
+    """The team's episode lasts until no agent is left. It is truncated if any of the last ones was.
+
+    Attributes:
+        names: Every agent that may play. Those of an env with Tuple spaces are numbered.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self._env, self.as_tuples = env, isinstance(env, gym.Env)
+        if not self.as_tuples and not getattr(env, "possible_agents", None):
+            env.reset(seed=0)
+        listed = range(len(env.action_space)) if self.as_tuples else getattr(env, "possible_agents", None) or env.agents
+        self.names = list(listed)
+        self._mask_method = mask_method(env)
+        parameters = inspect.signature(self._mask_method).parameters if inspect.ismethod(self._mask_method) else {}
+        self._asks_each = any(
+            each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters.values()
+        )
+
+    def space(self, kind: str, agent: Any) -> Any:
+        """An agent's `observation_space` or `action_space`."""
+        return getattr(self._env, kind)[agent] if self.as_tuples else getattr(self._env, kind)(agent)
+
+    @property
+    def playing(self) -> Sequence[Any]:
+        return self.names if self.as_tuples else self._env.agents
+
+    def reset(self, seed: int | None) -> Turn:
+        return self._turn(*read_reset(self._env.reset(seed=seed)), self.playing)
+
+    def step(self, actions: Any) -> Turn:
+        observation, rewards, terminations, truncations, info = read_step(self._env.step(actions))
+        ended, cut = self._flags("terminated", terminations), self._flags("truncated", truncations)
+        for flags in (ended, cut):
+            if flags.pop(_ALL, False):
+                left = [agent for agent in self.playing or actions if not (ended.get(agent) or cut.get(agent))]
+                flags.update(dict.fromkeys(left, True))
+        present = [agent for agent in self.playing if not (ended.get(agent) or cut.get(agent))]
+        stopped = [] if present else [agent for agent, flag in cut.items() if flag and not ended.get(agent)]
+        turn = self._turn(observation, info, present or stopped, bool(stopped))
+        return Turn(*turn[:6], _rewards(rewards), not present and not stopped, bool(stopped))
+
+    def _flags(self, name: str, flags: Any) -> dict[Any, Any]:
+        if isinstance(flags, Mapping):
+            return dict(flags)
+        values = as_numbers(f"step()'s {name}", flags).ravel().tolist()
+        return {_ALL: values[0]} if len(values) == 1 else dict(by_agent(self.names, values))
+
+    def _turn(self, observation: Any, info: Any, present: Sequence[Any], is_final: bool = False) -> Turn:
+        observations = by_agent(self.names, observation) if present else {}
+        for agent in present:
+            if agent not in observations:
+                need = "was truncated, and needs a final" if is_final else "is playing, and needs an"
+                raise EnvError(f"the agent {agent!r} {need} observation, but only {list(observations)} have one")
+        infos = {} if self.as_tuples and isinstance(info, Mapping) else by_agent(self.names, info)
+        masks = {agent: given_mask(observations[agent], infos.get(agent)) for agent in present}
+        if present and all(mask is None for mask in masks.values()):
+            masks = self._joint_masks(info, present, is_final)
+        masks = {agent: masks[agent] for agent in present if masks.get(agent) is not None}
+        return Turn(observation, info, observations, present, masks, infos)
+
+    def _joint_masks(self, info: Any, present: Sequence[Any], is_final: bool) -> Mapping[Any, Any]:
+        masks, method = given_mask(None, info) if isinstance(info, Mapping) else None, self._mask_method
+        if masks is None and method:
+            ask = (lambda: {agent: method(agent) for agent in present}) if self._asks_each else method
+            masks = final_mask(ask) if is_final else ask()
+        if masks is None or (is_final and not len(masks)):
+            return {}
+        if not isinstance(masks, Mapping) and np.ndim(masks[0]) == 0 and len(masks) % len(self.names) == 0:
+            masks = np.reshape(masks, (len(self.names), -1))
+        masks = by_agent(self.names, masks)
+        if strangers := [name for name in masks if name not in self.names]:
+            raise EnvError(f"there is an action mask for {strangers[0]!r}, which is none of the agents {self.names}")
+        return masks
+
+
+def _rewards(rewards: Any) -> Sequence[float]:
+    if not isinstance(rewards, Mapping):
+        return as_numbers("step()'s reward", rewards).ravel().tolist()
+    own = [reward for agent, reward in rewards.items() if agent != _ALL] or rewards.values()
+    return [one_number("reward", reward) for reward in own]

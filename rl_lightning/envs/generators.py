@@ -1,0 +1,98 @@
+"""The random generators that a whole process shares. Each can be read, put back and seeded.
+
+torch is never imported here, so that a worker needs it only if its env does.
+"""
+
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.utils import seeding
+
+# Stands in for the generators that Gymnasium would seed from the system's entropy: above all, those of spaces.
+UNSEEDED = np.random.default_rng()
+_make_generator = seeding.np_random
+# Evaluation seeds the policy's noise with an episode's seed, so the env's torch must get another.
+_TORCH_SALT = 0x9E3779B9
+
+
+class Generator(NamedTuple):
+    """Two states that `read` returns are equal unless the generator was used in between."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], None]
+    seed: Callable[[int], Any]
+
+
+def _read_numpy() -> Any:
+    name, key, *rest = np.random.get_state()
+    return name, key.tobytes(), *rest  # type: ignore[attr-defined]
+
+
+def _write_numpy(state: Any) -> None:
+    # NumPy reads the key item by item, which takes an array five times as long.
+    np.random.set_state((state[0], memoryview(state[1]).cast("I"), *state[2:]))  # type: ignore[arg-type]
+
+
+def _torch_generators() -> list[Any]:
+    torch = sys.modules.get("torch")
+    return [torch.default_generator, *torch.cuda.default_generators] if torch else []
+
+
+class _TorchState(list[Any]):
+    def __ne__(self, other: Any) -> bool:
+        return not all(ours.equal(theirs) for ours, theirs in zip(self, other, strict=False))
+
+
+def _write_torch(state: _TorchState) -> None:
+    for generator, own in zip(_torch_generators(), state, strict=False):
+        generator.set_state(own)
+
+
+def _write_unseeded(state: Any) -> None:
+    UNSEEDED.bit_generator.state = state
+
+
+def _seed_unseeded(seed: int | None = None) -> None:
+    _write_unseeded(np.random.PCG64(None if seed is None else [seed, 1]).state)
+
+
+GENERATORS = {
+    "random": Generator(random.getstate, random.setstate, random.seed),
+    "numpy": Generator(_read_numpy, _write_numpy, lambda seed: np.random.seed(seed % 2**32)),
+    "torch": Generator(
+        lambda: _TorchState(each.get_state() for each in _torch_generators()),
+        _write_torch,
+        lambda seed: [each.manual_seed(seed ^ _TORCH_SALT) for each in _torch_generators()],
+    ),
+    "spaces": Generator(lambda: UNSEEDED.bit_generator.state, _write_unseeded, _seed_unseeded),
+}
+
+if hasattr(os, "register_at_fork"):
+    # The processes of an `AsyncVectorEnv` would otherwise all draw the same.
+    os.register_at_fork(after_in_child=_seed_unseeded)
+
+
+def _without_entropy(seed: int | None = None) -> tuple[np.random.Generator, int]:
+    return (UNSEEDED, -1) if seed is None else _make_generator(seed)
+
+
+@contextmanager
+def no_entropy() -> Iterator[None]:
+    """A space makes its generator when it is first sampled, which may be the very line that makes the space."""
+    outer, seeding.np_random = seeding.np_random, _without_entropy
+    try:
+        yield
+    finally:
+        seeding.np_random = outer
+
+
+def take_over_unseeded(space: Any) -> None:
+    """A space that a class holds may have been sampled before the run. Entropy is larger than any seed."""
+    bits = getattr(vars(space).get("_np_random"), "bit_generator", None)
+    if isinstance(entropy := getattr(getattr(bits, "seed_seq", None), "entropy", None), int) and entropy >> 64:
+        space._np_random = UNSEEDED
