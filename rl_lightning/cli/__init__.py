@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 
 from rl_lightning import __version__
@@ -74,12 +74,24 @@ def running_command() -> Iterator[None]:
         # Such as where a worker was when it hung.
         for note in getattr(error, "__notes__", ()):
             print(note, file=sys.stderr)
-        if not error.is_shared or os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
+        if not error.is_shared or _is_first_rank():
             print(error, file=sys.stderr)
         raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None
     finally:
         for logger in loggers:
             logger.removeFilter(is_news)
+
+
+def _greet(command: str, argv: Sequence[str]) -> None:
+    """The imports take seconds. A config or help that is printed must stand alone."""
+    only_prints = any(word == "-h" or word.endswith("help") or word.startswith("--print_config") for word in argv)
+    if _is_first_rank() and not only_prints:
+        with suppress(OSError):
+            print(f"rl-lightning {__version__}: starting {command}", flush=True)
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
 
 
 def _import_quickly() -> None:
@@ -99,9 +111,12 @@ def _run(command: str = "--help", *argv: str) -> None:
     elif command == "presets":
         print(describe_presets())
     elif command in ("fit", "validate", "test"):
+        _greet(command, argv)
         _import_quickly()
         import_module(f"{__name__}.training").TrainingCLI(args=[command, *argv], parser_kwargs={"prog": "rl-lightning"})
     elif command in COMMANDS:
+        if command == "check":
+            _greet(command, argv)
         _import_quickly()
         import_module(f"{__name__}.{command}").run(argv)
     else:

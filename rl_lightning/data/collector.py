@@ -43,7 +43,7 @@ class Collector:
         # Envs that spend their next step on restarting, which makes no row.
         self._restarting = np.zeros(envs.num_envs, bool)
         self._recorded: Sequence[str] = ()
-        self._scales_rewards = any(envs.ask_all(note_raw_rewards))
+        self.scales_rewards = any(envs.ask_all(note_raw_rewards))
 
     def attach(self, policy: Policy, recorded: Sequence[str] = ()) -> None:
         """Act with `policy`, and write the `recorded` parts of its memory into every row."""
@@ -76,7 +76,7 @@ class Collector:
 
     def reported_reward(self, step: Step) -> np.ndarray:
         """[env], as it was before any wrapper normalised it."""
-        if not self._scales_rewards:
+        if not self.scales_rewards:
             return step.reward
         return np.array([raw_reward(step.infos[index], reward) for index, reward in enumerate(step.reward)])
 

@@ -80,6 +80,10 @@ class TrainingEpisodes:
         self._unlogged = {name: [0.0, 0] for name in ("return", "length", "success")}
 
     @property
+    def recent(self) -> list[float]:
+        return list(self._recent)
+
+    @property
     def recent_return(self) -> float | None:
         return fmean(self._recent) if self._recent else None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -15,7 +16,7 @@ from rl_lightning.data.sizing import feeding_needs, filling_need, within_budget
 from rl_lightning.data.training_collector import TrainingCollector
 from rl_lightning.errors import ConfigError
 from rl_lightning.policies.base import Policy
-from rl_lightning.policies.normalizers import RewardNormalizer
+from rl_lightning.policies.reward_scaling import RewardNormalizer
 
 
 @dataclass
@@ -25,7 +26,7 @@ class FeedFactory:
     total_steps: int
     demonstrations: Demonstrations
     buffer: ReplayBuffer | None
-    normalize_rewards: bool
+    normalize_rewards: bool | Literal["auto"]
     clip_rewards: bool
     _last_policy: Policy | None = None
 
@@ -78,7 +79,9 @@ class FeedFactory:
     ) -> Feed:
         """`collector` is None if there is no env, and `earlier` is the feed of the DataModule's last fit."""
         demos, num_envs = self.demonstrations, collector.envs.num_envs if collector else 1
-        scales = self.normalize_rewards and not isinstance(experience, Imitation)
+        if self.normalize_rewards != "auto" or (collector and collector.scales_rewards):
+            policy.reward_unit.fix()
+        scales = self.normalize_rewards is True and not isinstance(experience, Imitation)
         shared = policy, RewardNormalizer(num_envs, gamma) if scales else None, self.clip_rewards
         if isinstance(experience, Rollouts):
             assert collector is not None

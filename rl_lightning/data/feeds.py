@@ -19,7 +19,10 @@ from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.plain import pack, unpack
 from rl_lightning.policies.base import Policy
-from rl_lightning.policies.normalizers import RewardNormalizer
+from rl_lightning.policies.moments import FIRST_LOOK
+from rl_lightning.policies.reward_scaling import RewardNormalizer
+
+_AT_BOUND = 0.99
 
 
 class Feed(ABC):
@@ -39,6 +42,10 @@ class Feed(ABC):
     @abstractmethod
     def count_batches(self, steps: int) -> int:
         """How many batches a run has handed out once it reaches `steps`."""
+
+    def why_no_update(self, steps: int) -> str:
+        """The cause and its mend, if it is certain by now that a run of `steps` makes no update."""
+        return ""
 
     def count_rounds(self, start: int, end: int) -> int:
         return math.ceil((end - start) / self.round_steps(start))
@@ -75,18 +82,32 @@ class CollectingFeed(Feed):
     """
 
     steps_per_env: int
+    # The steps that automatic scaling sees before it decides.
+    _look = FIRST_LOOK
 
     def __init__(self, collector: TrainingCollector, *args: Any) -> None:
         super().__init__(*args)
         self.collector = collector
+        actions = collector.envs.spaces.action
+        self._bounded = len(actions.sizes) + np.flatnonzero(actions.is_bounded)
+        self._saturation = [0, 0]
+
+    def pop_saturation(self) -> list[int]:
+        """How many of the policy's bounded values were at a bound since the last call, and how many there were."""
+        counts, self._saturation = self._saturation, [0, 0]
+        return counts
 
     def round_steps(self, steps: int) -> int:
         return self.steps_per_env * self.collector.envs.num_envs * ranks.world_size()
 
     def _collect(self, random: bool = False) -> Columns:
         rows = self.collector.collect(self.steps_per_env, random)
+        if len(self._bounded) and not random:
+            self._saturation[0] += np.count_nonzero(np.abs(rows["action"][:, self._bounded]) >= _AT_BOUND)
+            self._saturation[1] += np.count_nonzero(rows["valid"]) * len(self._bounded)
         if self._clip_rewards:
             rows["reward"] = np.sign(rows["reward"])
+        self.policy.reward_unit.update(rows, self._look)
         if self._rewards:
             self._rewards.update(rows)
         return rows
@@ -118,7 +139,7 @@ class RolloutFeed(CollectingFeed):
 
     def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
         rows, normalizer = self._collect(), self.policy.normalizer
-        # The batch is scaled as the policy saw it when it acted, unless that was with no statistics at all.
+        # The batch is scaled as the policy saw it when it acted, unless that scaling was provisional.
         if is_new := normalizer.is_new:
             normalizer.update(rows)
         batch = self.prepare(self._arrange(rows))
@@ -166,16 +187,28 @@ class ReplayFeed(CollectingFeed):
                 f"This algorithm samples {unit}, but the buffer stores {buffer.storage_unit}. "
                 f"Set --data.buffer.storage_unit {unit}."
             )
-        self._replay, self.buffer = experience, buffer
+        self._replay, self.buffer, self._look = experience, buffer, max(FIRST_LOOK, experience.warmup_steps)
         num_envs = self.collector.envs.num_envs
         self.steps_per_env = math.ceil(experience.round_steps / num_envs)
-        self._every_rank_can_sample = False
+        self._steps, self._every_rank_can_sample = 0, False
         window = replace(experience.window, frame_stack=self.policy.spaces.frame_stack)
         example = select(self.collector.current_rows(), np.arange(1))
         buffer.configure(window, example, num_envs=num_envs, seed=seed)
 
     def count_batches(self, steps: int) -> int:
         return self._earned(steps, since=0)
+
+    def why_no_update(self, steps: int) -> str:
+        replay, each = self._replay, self.round_steps(steps)
+        if not self.count_batches(math.ceil(steps / each) * each):
+            if replay.warmup_steps >= steps:
+                return f"warmup_steps ({replay.warmup_steps:,}) takes all of it. Lower that, or raise total_steps"
+            return "the steps after warmup_steps earn none at this replay_ratio. Raise that or total_steps"
+        if self._steps >= steps and not self._every_rank_can_sample:
+            if replay.whole_episodes:
+                return "no episode has ended, and it learns from whole ones. Give the env a time limit"
+            return f"no env took the {replay.window.length} steps of one sample. Raise total_steps, or lower num_envs"
+        return ""
 
     def _earned(self, steps: int, since: int) -> int:
         """The updates that the steps from `since` to `steps` have earned."""
@@ -192,10 +225,11 @@ class ReplayFeed(CollectingFeed):
                 f"The buffer's capacity of {self.buffer.capacity:,} is full of open episodes, which are overwritten "
                 "before they end. Raise it to 2 × num_envs × an episode's steps, or lower num_envs."
             )
-        self.policy.normalizer.update(rows)
+        self.policy.normalizer.update(rows, self._look)
         if not self._every_rank_can_sample:
             self._every_rank_can_sample = not ranks.total(not self.buffer.can_sample)
-        due = self.count_batches(steps + self.round_steps(steps)) - self.count_batches(steps)
+        self._steps = steps + self.round_steps(steps)
+        due = self.count_batches(self._steps) - self.count_batches(steps)
         size = self._replay.batch_size
         return (self.prepare(self._sample(size, progress)) for _ in range(due if self._every_rank_can_sample else 0))
 

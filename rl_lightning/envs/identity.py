@@ -13,7 +13,7 @@ _ADDED_BY_MAKE = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
 
 def describe_env(env: Any) -> dict[str, Any]:
-    """Plain data that is equal for two copies of one env: its `name`, `arguments` and `wrappers`.
+    """Plain data that is equal for two copies of one env: its `name`, `arguments`, `wrappers` and `packages`.
 
     `is_whole` is false if a layer does not tell all that it was given.
     """
@@ -40,7 +40,8 @@ def describe_env(env: Any) -> dict[str, Any]:
             wrappers.append({type(layer).__name__: own})
     if limit != (known and known.max_episode_steps):
         arguments["max_episode_steps"] = limit or -1
-    return {"name": name, "arguments": arguments, "wrappers": wrappers, "is_whole": is_whole}
+    packages = sorted({type(each).__module__.partition(".")[0] for each in (*outer, bare)} - {"rl_lightning"})
+    return {"name": name, "arguments": arguments, "wrappers": wrappers, "is_whole": is_whole, "packages": packages}
 
 
 def _is_ours(layer: Any) -> bool:

@@ -4,19 +4,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 
 from rl_lightning import checks
 from rl_lightning.envs import trees
 from rl_lightning.envs.actions import ActionCodec
-from rl_lightning.envs.observations import ObservationCodec
+from rl_lightning.envs.observations import Entry, ObservationCodec
 from rl_lightning.envs.team import Team
 from rl_lightning.errors import ConfigError, did_you_mean
 
 # A Gymnasium space, or else an observation's size or shape, or an action's count or counts of choices.
 SpaceLike = gym.Space | int | Sequence[int]
+# For all observation entries, or by dotted key with `auto` for the rest.
+Normalization = bool | Literal["auto"] | dict[str, bool]
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Spaces:
     Attributes:
         masked: The env gives an action mask with every observation.
         frame_stack: Networks see this many observations at once, on an axis before each entry's own.
-        normalize_observations: Vectors are standardised by running statistics.
+        normalize_observations: What is standardised by running statistics.
         team: The agents, if there are several. `observation` and `action` are then their joint ones.
         image_size: Raw frames of any size are resized to this height and width, which `observation` has already.
     """
@@ -35,7 +37,7 @@ class Spaces:
     action: ActionCodec
     masked: bool = False
     frame_stack: int = 1
-    normalize_observations: bool = False
+    normalize_observations: Normalization = False
     team: Team | None = None
     image_size: tuple[int, int] | None = None
 
@@ -66,6 +68,29 @@ class Spaces:
         assert self.team is not None
         joined = sum(math.prod(entry.shape) * max(entry.sizes, default=1) for entry in self.team.own.entries)
         return self.team.state_size or len(self.team) * joined
+
+    def normalization_of(self, column: str, entry: Entry) -> bool | Literal["auto"]:
+        """Whether a column is standardised. `auto` is for those of its values that are far from unit scale."""
+        setting = self.normalize_observations
+        if entry.kind not in ("vector", "grid") or entry.dtype == bool:
+            return False
+        if isinstance(setting, dict):
+            return next((setting[key] for key in self._keys_of(column) if key in setting), "auto")
+        return "auto" if setting == "auto" else setting and entry.kind == "vector"
+
+    def _keys_of(self, column: str) -> list[str]:
+        """The dotted keys that cover a column, from its own outwards."""
+        path = column.removeprefix("observation.own" if self.team and ".own" in column else "observation").split(".")
+        return [".".join(path[1:end]) for end in range(len(path), 1, -1)]
+
+    def check_normalization(self) -> None:
+        entries = self.observation.entries
+        numeric = [entry for entry in entries if entry.kind in ("vector", "grid") and entry.dtype != bool]
+        for key, wanted in self.normalize_observations.items() if isinstance(self.normalize_observations, dict) else ():
+            keys = {each for entry in (numeric if wanted else entries) for each in self._keys_of(entry.name)}
+            if key not in keys:
+                hint = did_you_mean(key, keys) or f" It has: {', '.join(sorted(keys)) or 'no such keys'}."
+                raise ConfigError(f"normalize_observations names {key!r}, but no observed numbers have that key.{hint}")
 
     def difference(self, other: "Spaces") -> str | None:
         """Why a policy built for these spaces cannot act in the other's env, if it cannot."""

@@ -18,6 +18,7 @@ from rl_lightning.networks.distributions import Categoricals, masked
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.agents import AgentView
 from rl_lightning.policies.normalizers import ObservationNormalizer
+from rl_lightning.policies.reward_scaling import RewardUnit
 
 _FRAMES = "frames."
 
@@ -37,6 +38,7 @@ class Policy(nn.Module):
             raise ConfigError(f"A policy takes Spaces.of(observation_space, action_space), not {spaces!r:.80}.")
         self.spaces = spaces
         self.normalizer = ObservationNormalizer(spaces)
+        self.reward_unit = RewardUnit()
         self.agents = None if spaces.team is None else AgentView(spaces)
         self.like = nn.Buffer(torch.zeros(()), persistent=False)
         self.env_setup = EnvSetup()
@@ -137,7 +139,8 @@ class Policy(nn.Module):
 
     def prepare_batch(self, columns: Columns | Tensors) -> Tensors:
         """Stored columns as a loss takes them."""
-        return self.prepare(self.as_tensors(columns), for_training=True)
+        batch, unit = self.prepare(self.as_tensors(columns), for_training=True), self.reward_unit.unit
+        return batch if unit == 1 or "reward" not in batch else batch | {"reward": batch["reward"] / unit}
 
     def wander(self, observation: Tensors, memory: Tensors) -> tuple[Tensor, Tensors]:
         """As `forward`, but the actions are random. The memory keeps up."""

@@ -1,4 +1,4 @@
-"""Running statistics, and the scaling of observations and rewards by them."""
+"""Standardises observations by running statistics: every value of an entry, or those far from unit scale."""
 
 import numpy as np
 import torch
@@ -6,57 +6,60 @@ from torch import Tensor, nn
 
 from rl_lightning import ranks
 from rl_lightning.envs import trees
-from rl_lightning.envs.observations import Columns
+from rl_lightning.envs.observations import Columns, Entry, has_channels_last
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.policies.moments import CLIP, FIRST_LOOK, RunningMoments
 from rl_lightning.tracing import traceable
 
-CLIP = 10.0
-_EPSILON = 1e-8
-
-
-class RunningMoments:
-    """Mean and variance of everything that every rank has seen (Chan et al., 1979).
-
-    They are kept in float64 and on the host: float32 stops moving after a few thousand batches.
-    """
-
-    def __init__(self, shape: tuple[int, ...] = ()) -> None:
-        self.count, self.mean, self.variance = 0.0, np.zeros(shape), np.ones(shape)
-
-    @property
-    def std(self) -> np.ndarray:
-        return np.sqrt(self.variance + _EPSILON)
-
-    def update(self, values: np.ndarray) -> None:
-        """Add values [batch, *shape]."""
-        offsets = values - self.mean
-        local = np.full(self.mean.shape, len(values)), offsets.sum(0), np.square(offsets).sum(0)
-        counts, total, squares = ranks.total(local)
-        count = self.count + counts.flat[0]
-        if count > self.count:
-            shift = total / count
-            self.variance = np.maximum((self.variance * self.count + squares) / count - np.square(shift), 0)
-            self.count, self.mean = count, self.mean + shift
-
-    def state_dict(self) -> Tensor:
-        return torch.from_numpy(np.stack([np.full(self.mean.shape, self.count), self.mean, self.variance]))
-
-    def load_state_dict(self, state: Tensor) -> None:
-        counts, self.mean, self.variance = state.cpu().numpy().copy()
-        self.count = float(counts.flat[0])
+# A value is far from unit scale if it is larger than this, or varies by less than that.
+LARGE, SMALL = 10.0, 0.01
+# Beside a value that is far, one that varies by less than this is taken to be in the same units.
+_SMALLISH = 0.1
+# Far by any standard, so that it needs no second look.
+_HUGE = 100.0
+# Relative to a value's size, anything less is float32 rounding.
+_ROUNDING = 1e-6
 
 
 @traceable
 class _Standardizer(nn.Module):
-    def __init__(self, name: str, shape: tuple[int, ...]) -> None:
+    """Has statistics for each value of a vector, or each channel of a grid."""
+
+    is_active = True
+
+    def __init__(self, name: str, entry: Entry) -> None:
         super().__init__()
-        self.name = name
-        self.moments = RunningMoments(shape)
+        self.name, shape = name, entry.shape
+        if entry.kind == "grid":
+            channel = None if len(shape) == 2 else len(shape) - (1 if has_channels_last(shape) else 3)
+            shape = tuple(size if axis == channel else 1 for axis, size in enumerate(shape))
+        self._pooled = [axis + 1 for axis, size in enumerate(shape) if size != entry.shape[axis]]
+        self.moments, self._chosen = RunningMoments(shape), np.ones(shape, bool)
         self.mean = nn.Buffer(torch.zeros(shape), persistent=False)
         self.std = nn.Buffer(torch.ones(shape), persistent=False)
 
+    @property
+    def chosen(self) -> np.ndarray:
+        """Which of them it standardises."""
+        return self._chosen
+
+    @property
+    def is_new(self) -> bool:
+        """Its scaling is still provisional."""
+        return self.moments.count == 0
+
     def forward(self, values: Tensor) -> Tensor:
         return ((values - self.mean) / self.std).clamp(-CLIP, CLIP)
+
+    def update(self, values: np.ndarray, look: int) -> None:
+        """Add values [rows, *entry shape]."""
+        self.moments.update(self._samples(values))
+        self.refresh()
+
+    def _samples(self, values: np.ndarray) -> np.ndarray:
+        if not self._pooled:
+            return values
+        return np.moveaxis(values, self._pooled, range(len(self._pooled))).reshape(-1, *self._chosen.shape)
 
     def refresh(self) -> None:
         self.mean.copy_(torch.from_numpy(np.array(self.moments.mean)))
@@ -71,8 +74,69 @@ class _Standardizer(nn.Module):
 
 
 @traceable
+class _FarStandardizer(_Standardizer):
+    """Chooses the values that its first look finds far from unit scale, and later any that has become huge.
+
+    A choice is never taken back. While it has made none, it only watches for a huge value.
+    """
+
+    def __init__(self, name: str, entry: Entry) -> None:
+        super().__init__(name, entry)
+        self._chosen, self._is_settled, self.is_active = ~self._chosen, False, True
+        self._samples_per_row, self._may_be_small = np.prod(entry.shape) / self._chosen.size, entry.dtype.kind == "f"
+        self.high = nn.Buffer(torch.full_like(self.std, _HUGE), persistent=False)
+
+    @property
+    def is_new(self) -> bool:
+        return not self._is_settled
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((values - self.mean) / self.std).clamp(-self.high, self.high)
+
+    def update(self, values: np.ndarray, look: int) -> None:
+        moments = self.moments
+        if not self.is_active:
+            rows, huge = ranks.total((len(values), np.count_nonzero(np.abs(values) > _HUGE))).tolist()
+            if not huge:
+                # The first look stands for these rows too, so that one wild reading chooses nothing.
+                moments.count += rows * self._samples_per_row
+                return
+        moments.update(self._samples(values))
+        size = np.hypot(moments.mean, np.sqrt(moments.variance))
+        self._chosen = self._chosen | (size > _HUGE)
+        if not self._is_settled and moments.count >= max(1, look) * self._samples_per_row:
+            spread = np.where((self._spread() > 0) & self._may_be_small, self._spread(), np.inf)
+            is_far = (size > LARGE) | (spread < SMALL)
+            self._chosen, self._is_settled = self._chosen | is_far | (is_far.any() & (spread < _SMALLISH)), True
+        self.refresh()
+
+    def _spread(self) -> np.ndarray:
+        """The deviation, or the magnitude of a value that has not moved."""
+        magnitude, deviation = np.abs(self.moments.mean), np.sqrt(self.moments.variance)
+        return np.where(deviation > _ROUNDING * magnitude, deviation, magnitude)
+
+    def refresh(self) -> None:
+        chosen = self._chosen
+        self.is_active = bool(chosen.any()) or not self._is_settled
+        # Before its first statistics, a policy must not be swamped either.
+        free = np.finfo(np.float32).max if self._is_settled else _HUGE
+        self.mean.copy_(torch.from_numpy(np.where(chosen, self.moments.mean, 0)))
+        self.std.copy_(torch.from_numpy(np.where(chosen, self._spread(), 1)))
+        self.high.copy_(torch.from_numpy(np.where(chosen, CLIP, free)))
+
+    def get_extra_state(self) -> Tensor:
+        choices = np.stack([self._chosen, np.full_like(self._chosen, self._is_settled)])
+        return torch.cat([super().get_extra_state(), torch.from_numpy(choices).double()])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        chosen, settled = state[-2:].cpu().numpy().astype(bool)
+        self._chosen, self._is_settled = np.array(chosen), bool(settled.all())
+        super().set_extra_state(state[:-2])
+
+
+@traceable
 class ObservationNormalizer(nn.Module):
-    """Standardises vector entries, if the spaces ask for it. Only `update` moves the statistics."""
+    """Standardises entries as `Spaces.normalize_observations` asks. Only `update` moves the statistics."""
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
@@ -80,19 +144,29 @@ class ObservationNormalizer(nn.Module):
         # The agents share their statistics, as they share their network.
         own = {f"observation.{team.key(entry)}": entry for entry in team.own.entries} if team else {}
         self._standardizers = [
-            _Standardizer(name, entry.shape)
+            (_FarStandardizer if mode == "auto" else _Standardizer)(name, entry)
             for name, entry in ({entry.name: entry for entry in entries} | own).items()
-            if spaces.normalize_observations and entry.kind == "vector" and entry.dtype != bool
+            if (mode := spaces.normalization_of(name, entry))
         ]
         self._by_agent = set(own)
         self.standardizers = nn.ModuleList(self._standardizers)
 
     @property
     def is_new(self) -> bool:
-        return any(standardizer.moments.count == 0 for standardizer in self._standardizers)
+        return any(standardizer.is_new for standardizer in self._standardizers)
+
+    @property
+    def watched(self) -> list[str]:
+        """The columns that `update` reads."""
+        return [each.name for each in self._standardizers]
+
+    @property
+    def chosen(self) -> dict[str, np.ndarray]:
+        """For each column that is scaled, which of its values or channels are."""
+        return {each.name: each.chosen for each in self._standardizers if each.chosen.any()}
 
     def moments_of(self, name: str) -> RunningMoments | None:
-        return next((each.moments for each in self._standardizers if each.name == name), None)
+        return next((each.moments for each in self._standardizers if each.name == name and each.chosen.any()), None)
 
     def start_from_bounds(self, spaces: Spaces) -> None:
         """Until there are statistics, map each value that has two bounds to [-1, 1]."""
@@ -104,40 +178,13 @@ class ObservationNormalizer(nn.Module):
                 standardizer.refresh()
 
     def forward(self, columns: dict[str, Tensor]) -> dict[str, Tensor]:
-        return columns | {each.name: each(columns[each.name]) for each in self._standardizers}
+        return columns | {each.name: each(columns[each.name]) for each in self._standardizers if each.is_active}
 
-    def update(self, rows: Columns) -> None:
+    def update(self, rows: Columns, look: int = FIRST_LOOK) -> None:
+        """Add the `valid` rows of the columns that are there. `auto` decides once it has seen `look` of them."""
         for standardizer in self._standardizers:
             seen = rows["valid"]
             if standardizer.name in self._by_agent:
                 seen = seen[:, None] & rows["observation.alive"]
-            standardizer.moments.update(rows[standardizer.name][seen])
-            standardizer.refresh()
-
-
-class RewardNormalizer:
-    """Divides rewards by the deviation of the discounted return so far (Engstrom et al., 2020)."""
-
-    def __init__(self, num_envs: int, gamma: float) -> None:
-        self.moments = RunningMoments()
-        self._gamma = gamma
-        self._returns = np.zeros(num_envs)
-
-    def update(self, rows: Columns) -> None:
-        returns, seen = self._returns.tolist(), []
-        steps = (rows[name][rows["valid"]].tolist() for name in ("env", "first", "reward"))
-        for env, first, reward in zip(*steps, strict=True):
-            returns[env] = reward if first else returns[env] * self._gamma + reward
-            seen.append(returns[env])
-        self._returns = np.array(returns)
-        self.moments.update(np.array(seen))
-
-    def __call__(self, reward: Tensor) -> Tensor:
-        return (reward / float(self.moments.std)).clamp(-CLIP, CLIP)
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return {"moments": self.moments.state_dict(), "returns": torch.tensor(self._returns)}
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.moments.load_state_dict(state["moments"])
-        self._returns = np.resize(state["returns"].numpy(), len(self._returns))
+            if standardizer.name in rows:
+                standardizer.update(rows[standardizer.name][seen], look)

@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 from lightning import Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
 
 _DEFAULT_LOG_INTERVAL = 50
 # That default is stretched to this, as far as it leaves a curve so many points. MLflow spends 0.2 ms on each value.
@@ -50,7 +51,8 @@ class StepClock:
         self.log_due = self.validation_due = False
         self._last_step = total_steps if trainer.max_steps == -1 else min(total_steps, trainer.max_steps)
         names = ("val_check_interval", "check_val_every_n_epoch", "log_every_n_steps", "limit_val_batches")
-        self._users: dict[str, Any] = {name: getattr(trainer, name, 1.0) for name in names}
+        self._users: dict[str, Any] = {name: getattr(trainer, name, 1.0) for name in (*names, "num_sanity_val_steps")}
+        trainer.num_sanity_val_steps = 0
 
         interval = self._users["val_check_interval"]
         if isinstance(interval, int) or interval != 1.0:
@@ -80,6 +82,15 @@ class StepClock:
     def progress(self) -> float:
         """The share of `total_steps` that is done, which is what schedules follow."""
         return min(1.0, self.steps / max(1, self.total_steps))
+
+    def validate_untrained(self) -> None:
+        """Lightning's sanity check, in full and once the run can be saved. It chooses and stops nothing."""
+        trainer = self._trainer
+        if self._users["num_sanity_val_steps"] and self.steps_left and not self.steps:
+            trainer.num_sanity_val_steps = math.inf
+            trainer.fit_loop.epoch_loop.val_loop.restarting = False
+            with isolate_rng():
+                trainer._run_sanity_check()
 
     def start_at(self, steps: int) -> None:
         self.steps = steps

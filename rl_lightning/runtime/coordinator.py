@@ -16,9 +16,11 @@ from rl_lightning.errors import ConfigError, NonFiniteError, Stopped
 from rl_lightning.memory import keep_freed_memory
 from rl_lightning.optim.optimization import Optimization, should_compile
 from rl_lightning.runtime import ending, identity, persistence
+from rl_lightning.runtime.briefing import Briefing
 from rl_lightning.runtime.changes import ChangeGuard, change_again, changed_arguments
 from rl_lightning.runtime.checkpoint import KEY, AtomicCheckpointIO
 from rl_lightning.runtime.clock import StepClock, lift_epoch_limits, show_steps
+from rl_lightning.runtime.diagnosis import Diagnosis
 from rl_lightning.runtime.hooks import find_callback, step_hooks, watches_rounds
 from rl_lightning.runtime.lifeline import Lifeline
 from rl_lightning.runtime.lockstep import keep_in_step
@@ -34,10 +36,11 @@ class RunCoordinator(Callback):
     `build`, `restore` and `save` from those, whatever a subclass does in them.
 
     Attributes:
-        clock: The latest fit's.
+        clock, diagnosis: The latest fit's.
     """
 
     clock: StepClock
+    diagnosis: Diagnosis
     needs_every_round = False
 
     def __init__(self) -> None:
@@ -110,6 +113,7 @@ class RunCoordinator(Callback):
             raise ConfigError("A scheduler from configure_optimizers would never be stepped. Use lr_schedule.")
         if model.is_blank:
             model.refuse_idle_arguments(data.buffer)
+        self._refuse_idling(trainer)
         learns_more = data.demonstrations.path and data.demonstrations.note_use(model.trained_on, model.episode_uses)
         if learns_more or not self._resumed:
             model.initialize(data.feed.demonstrations())
@@ -120,7 +124,14 @@ class RunCoordinator(Callback):
             # The model is being fitted a second time, and goes on from where it stopped.
             for optimizer, update in zip(trainer.optimizers, last_fit, strict=True):
                 optimizer.load_state_dict(update.optimizer.state_dict())
-        self._guard = ChangeGuard(trainer)
+        self._guard, self.diagnosis = ChangeGuard(trainer), Diagnosis(model, self._resumed.get("diagnosis", {}))
+
+    def _refuse_idling(self, trainer: Any) -> None:
+        """A budget of 0 is a dry run."""
+        total = self.clock.total_steps
+        if total and not trainer.fast_dev_run and (cause := trainer.datamodule.feed.why_no_update(total)):
+            with ranks.together():
+                raise ConfigError(f"A run with total_steps {total:,} makes no update: {cause}.")
 
     def _count_updates(self, trainer: Any) -> int:
         feed, clock = trainer.datamodule.feed, self.clock
@@ -137,6 +148,7 @@ class RunCoordinator(Callback):
         self._optimization.configure()
         self._follow_schedules(model)
         self._curves, self._is_watched = Curves(model), watches_rounds(trainer)
+        self._briefing = Briefing(model, self._count_updates(trainer))
         if trainer.world_size > 1:
             seed = randomness.derive_seed(trainer.datamodule.run_seed, "rank", trainer.global_rank, model.steps)
             randomness.seed_globals(seed)
@@ -147,6 +159,7 @@ class RunCoordinator(Callback):
         self._is_training = True
         if state := self._resumed.pop("random", None):
             randomness.restore_global_state(state, self._device)
+        self.clock.validate_untrained()
 
     def rounds(self, model: Any, first: Round, alone: bool) -> Iterator[Round]:
         """The rounds of one `training_step`, which learns from each. Short ones share it, unless anyone could tell."""
@@ -160,7 +173,9 @@ class RunCoordinator(Callback):
                 update.check_finite(model.steps)
             self._learned = model.steps
             if self.clock.log_due:
-                self._curves.log()
+                self.diagnosis.see_training(self._curves.log())
+                if not self.clock.validation_due:
+                    self.diagnosis.examine(self.clock.progress)
             self._follow_schedules(model)
 
     def _follow_schedules(self, model: Any) -> None:
@@ -170,9 +185,12 @@ class RunCoordinator(Callback):
     def on_train_batch_end(self, trainer: Any, model: Any, *_: Any) -> None:
         if model.steps != self.clock.steps:
             raise ConfigError("training_step must call super().training_step(round). Make your updates in `learn`.")
+        self._briefing.follow()
 
     def on_train_end(self, trainer: Any, model: Any) -> None:
         identity.end(model)
+        self._briefing.follow(is_last=True)
+        self._briefing.note(self.diagnosis.findings)
 
     def on_validation_start(self, trainer: Any, model: Any) -> None:
         model.episodes, model.held_out = [], []
@@ -195,8 +213,11 @@ class RunCoordinator(Callback):
         report_episodes(model, "test")
 
     def on_validation_end(self, trainer: Any, model: Any) -> None:
-        model.illustrate()
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+        if not trainer.sanity_checking:
+            model.illustrate()
+        if trainer.state.fn == "fit":
+            self.diagnosis.see_validation(model.episodes)
+            self.diagnosis.examine(self.clock.progress)
             self._curves.restart_stopwatch()
 
     def save(self, model: Any, checkpoint: dict[str, Any]) -> None:
@@ -212,6 +233,7 @@ class RunCoordinator(Callback):
                 "callbacks": persistence.callback_settings(model.trainer),
                 "owes_validation": self._has_ended_early and self.clock.validation_due,
                 "is_torn": self._is_torn,
+                "diagnosis": self.diagnosis.state_dict(),
             }
 
     # 5. Close: the ranks, the envs and the Trainer's settings.
@@ -219,6 +241,7 @@ class RunCoordinator(Callback):
     def on_fit_end(self, trainer: Any, model: Any) -> None:
         self._is_training = False
         trainer.datamodule.share_env_setup()
+        self._refuse_idling(trainer)
 
     def teardown(self, trainer: Any, model: Any, stage: str) -> None:
         trainer.datamodule.keep_run()

@@ -26,7 +26,7 @@ from rl_lightning.envs.journal import Journal
 from rl_lightning.envs.layers import bare_ids, declared
 from rl_lightning.envs.making import EnvRecipe, start_envs
 from rl_lightning.envs.setup import EnvSetup
-from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.spaces import Normalization, Spaces
 from rl_lightning.envs.tasks import TASKS
 from rl_lightning.envs.workers import WorkerPool
 from rl_lightning.envs.wrappers import set_timeout
@@ -70,8 +70,10 @@ class EnvDataModule(LightningDataModule):
         image_size: Resize every image, of the env and of demonstrations, to this [height, width]. The policy then
             takes frames of any size.
         drop_observations: Dotted keys of observation entries to ignore.
-        normalize_observations: Standardise vector observations by running statistics, kept with the policy.
-        normalize_rewards: Learn from rewards scaled by the running deviation of the return.
+        normalize_observations: Standardise vector observations by running statistics, kept with the policy. `auto`
+            does so for the values that are far from unit scale. `{KEY: false}` exempts an entry from that.
+        normalize_rewards: Learn from rewards scaled by the running deviation of the return. `auto` divides them by
+            their typical size, and only if that is far from 1.
         clip_rewards: Learn from the sign of each reward. Reported returns are always raw.
         buffer: The replay buffer of an off-policy algorithm. Each has a default.
         replay_on_resume: On resume, bring envs back mid-episode by replaying their actions, for as long as they
@@ -123,8 +125,8 @@ class EnvDataModule(LightningDataModule):
         frame_stack: int | None = None,
         image_size: list[int] | None = None,
         drop_observations: list[str] | None = None,
-        normalize_observations: bool = False,
-        normalize_rewards: bool = False,
+        normalize_observations: Normalization = "auto",
+        normalize_rewards: bool | Literal["auto"] = "auto",
         clip_rewards: bool | None = None,
         buffer: ReplayBuffer | None = None,
         replay_on_resume: bool = True,
@@ -169,7 +171,11 @@ class EnvDataModule(LightningDataModule):
         self.frame_stack = _optional_count("frame_stack", frame_stack, 1, MAX_FRAME_STACK) or (4 if atari else 1)
         self.image_size = check_size(image_size)
         self.drop_observations = drop_observations or []
-        self.normalize_observations, self.normalize_rewards = normalize_observations, normalize_rewards
+        by_key = normalize_observations if isinstance(normalize_observations, dict) else None
+        for key, wanted in (by_key or {}).items():
+            checks.one_of(f"normalize_observations.{key}", wanted, (True, False))
+        self.normalize_observations = _mode("normalize_observations", normalize_observations, by_key)
+        self.normalize_rewards = _mode("normalize_rewards", normalize_rewards)
         self.clip_rewards = atari if clip_rewards is None else clip_rewards
         self.buffer, self.replay_on_resume = buffer, replay_on_resume
         self.num_eval_envs = _optional_count("num_eval_envs", num_eval_envs, 1, MAX_ENVS)
@@ -220,8 +226,9 @@ class EnvDataModule(LightningDataModule):
             kwargs={**({} if eval_env else self._recipe.kwargs), **(eval_env_kwargs or {})},
             wrappers=self._recipe.wrappers if eval_wrappers is None else eval_wrappers,
         )
-        self._feeds = FeedFactory(self.total_steps, self.demonstrations, buffer, normalize_rewards, self.clip_rewards)
-        self._is_fitting = False
+        rewards = self.normalize_rewards, self.clip_rewards
+        self._feeds = FeedFactory(self.total_steps, self.demonstrations, buffer, *rewards)
+        self._is_fitting = self._is_stale = False
         self._train_envs: Envs | None = None
         self._eval_envs: Envs | None = None
         self._feed: Feed | None = None
@@ -339,13 +346,25 @@ class EnvDataModule(LightningDataModule):
         return randomness.episode_seed(self._seed, "train", self.trainer.global_rank, env, episode)
 
     def _prepared(self, spaces: Spaces, masked: bool) -> Spaces:
-        return replace(
+        spaces = replace(
             spaces,
             masked=masked,
             frame_stack=self.frame_stack,
             normalize_observations=self.normalize_observations,
             image_size=self.image_size,
         )
+        spaces.check_normalization()
+        return spaces
+
+    def keep_scaling(self, saved: dict[str, Any]) -> None:
+        """For a resume, given the run's saved arguments: `auto` goes on as the run did."""
+        for name in ("normalize_observations", "normalize_rewards"):
+            if getattr(self, name) == "auto":
+                vars(self)[name] = self.arguments[name] = saved.get(name, False)
+        self._is_stale = self._feeds.normalize_rewards == "auto" and self.normalize_rewards is True
+        self._feeds.normalize_rewards = self.normalize_rewards
+        if self.normalize_rewards != "auto":
+            self.trainer.lightning_module.policy.reward_unit.fix()
 
     def connect(self, policy: Policy, experience: Experience, gamma: float) -> None:
         """Feed `policy`'s algorithm in the form that `experience` declares. The same policy again continues its run."""
@@ -442,13 +461,15 @@ class EnvDataModule(LightningDataModule):
         if ("collector" in snapshot["feed"]) != isinstance(self.feed, CollectingFeed):
             raise ConfigError("A resumed run cannot gain or lose its env. Start a new one with --init_from.")
         self._seed = snapshot["seed"]
+        # The feed was made before the checkpoint said how it scales, and which episodes its weights have met.
+        model, is_stale = self.trainer.lightning_module, self._is_stale
         if self.demonstrations.path:
-            # The feed was made before the checkpoint said which episodes and columns its weights have met.
-            model, split = self.trainer.lightning_module, self.demonstrations.split
+            split = self.demonstrations.split
             self.demonstrations.recall(model.trained_on, model.episode_uses, resumes=True)
-            if self.demonstrations.split != split or self.feed.policy is not model.policy:
-                self._finished_state = {}
-                self.connect(model.policy, model.experience(), model.gamma)
+            is_stale |= self.demonstrations.split != split
+        if is_stale or self.feed.policy is not model.policy:
+            self._finished_state, self._is_stale = {}, False
+            self.connect(model.policy, model.experience(), model.gamma)
         RunCoordinator.of(self.trainer).clock.start_at(snapshot["steps"])
         self.feed.load_state_dict(snapshot["feed"])
 
@@ -464,6 +485,12 @@ class EnvDataModule(LightningDataModule):
             self._feed.close()
         for envs in filter(None, opened):
             envs.close()
+
+
+def _mode(name: str, value: Any, by_key: dict[str, bool] | None = None) -> Any:
+    if by_key is not None:
+        return {str(key): bool(wanted) for key, wanted in by_key.items()} or "auto"
+    return value if checks.one_of(name, value, ("auto", True, False)) == "auto" else bool(value)
 
 
 def _optional_count(name: str, value: int | None, minimum: int, maximum: int | None = None) -> int | None:

@@ -23,7 +23,7 @@ class Curves:
     def restart_stopwatch(self) -> None:
         self._since = self._model.steps, time.perf_counter()
 
-    def log(self) -> None:
+    def log(self) -> dict[str, float]:
         model, (steps, moment) = self._model, self._since
         self.restart_stopwatch()
         model.origin["steps"] = model.steps
@@ -36,6 +36,7 @@ class Curves:
         model.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
         for logger in model.loggers:
             logger.log_metrics(metrics, step=model.steps)
+        return metrics
 
     def _rate(self) -> dict[str, float]:
         return {"train/lr": float(self._model.trainer.optimizers[0].param_groups[0]["lr"])}
@@ -51,5 +52,8 @@ def report_episodes(model: Any, stage: str) -> None:
     metrics = {f"{stage}/{name}": mean for name, mean in (summarize(played) | summarize(held_out)).items()}
     if model.trainer.state.fn != "fit":
         identity.record_evaluation(model, stage, metrics)
+    for logger in model.loggers if model.trainer.sanity_checking else ():
+        # Lightning logs nothing of a sanity check.
+        logger.log_metrics(metrics, step=model.steps)
     # The ranks already agree, but Lightning warns unless it reduces. A maximum does not round.
     model.log_dict(metrics, sync_dist=True, reduce_fx="max")

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import logging
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import CheckpointError, ConfigError, NonFiniteError
 from rl_lightning.naming import import_named
 from rl_lightning.plain import pack, unpack
+from rl_lightning.policies.reward_scaling import RewardUnit
 from rl_lightning.runtime import identity
 from rl_lightning.runtime.artifacts import trackers
 from rl_lightning.runtime.checkpoint import FORMAT, KEY, check_format, check_integrity, is_remote, saved_config
@@ -56,6 +58,7 @@ def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
         "origin": identity.for_checkpoint(model.origin),
         "wrapper_statistics": pack(model.policy.env_setup.statistics),
         "episode_uses": model.episode_uses,
+        "reward_unit": asdict(model.policy.reward_unit),
     }
     if keeper := find_callback(model.trainer, RunKeeper):
         record["chosen_by"] = keeper.best.record()
@@ -113,7 +116,9 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
         raise CheckpointError(f"{trainer.ckpt_path} holds a run of {saved_name}. Resume it with one. {_FINE_TUNE}")
     trainer.datamodule.observe_as(spaces)
     check_spaces(spaces, model.adapt_spaces(trainer.datamodule.spaces), training=resuming)
-    if spaces.difference(model.policy.spaces) if resuming else spaces.describe() != model.policy.spaces.describe():
+    built = model.policy.spaces
+    is_scaled_alike = spaces.normalize_observations == built.normalize_observations
+    if (spaces.difference(built) or not is_scaled_alike) if resuming else spaces.describe() != built.describe():
         model.build_for(spaces)
         model.call_own_hook("configure_model")
     check_weights(model, checkpoint)
@@ -127,6 +132,7 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
         return {}
     if "run" not in record:
         raise CheckpointError(f"{trainer.ckpt_path} holds only a policy, so resume from last.ckpt. {_FINE_TUNE}")
+    trainer.datamodule.keep_scaling(record["config"]["data"])
     _refuse_changes_that_cannot_act(record["config"], run_config(model))
     if not is_remote(trainer.ckpt_path):
         check_integrity(trainer.ckpt_path)
@@ -158,6 +164,9 @@ def restore_history(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     data, statistics = checkpoint[KEY]["config"].get("data", {}), unpack(checkpoint[KEY].get("wrapper_statistics", []))
     model.policy.env_setup = EnvSetup(data.get("action_repeat", 1), data.get("atari", False), statistics)
     model.episode_uses = saved_uses(checkpoint[KEY])
+    # Values that were learned from raw rewards stay in those, as in 0.1.0. Those of a running scale have no unit.
+    unit = RewardUnit(**checkpoint[KEY].get("reward_unit", {"is_fixed": True}))
+    model.policy.reward_unit = replace(unit, is_fixed=False) if data.get("normalize_rewards") is True else unit
 
 
 def _refuse_changes_that_cannot_act(saved: dict[str, Any], now: dict[str, Any]) -> None:
@@ -178,7 +187,7 @@ def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:
     if difference := policy.difference(env):
         raise ConfigError(f"The policy and the env differ in their {difference}. Use the env that it was built for.")
     for name in ("masked", "frame_stack", "normalize_observations") if training else ():
-        if getattr(policy, name) != getattr(env, name):
+        if getattr(env, name) not in ("auto", getattr(policy, name)):
             raise ConfigError(
                 f"The policy was built with {name}={getattr(policy, name)}, but the data has {getattr(env, name)}. "
                 "Keep it as it was, or train a new model."

@@ -21,7 +21,8 @@ SPEED_SECONDS = 30.0
 def say(text: str) -> None:
     """Print a line. A closed terminal or pipe is no reason to stop a run, so from then on its output is dropped."""
     try:
-        print(text, flush=True)
+        with tqdm.external_write_mode(nolock=True):
+            print(text, flush=True)
     except OSError:
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
@@ -115,8 +116,8 @@ class StepProgressBar(ProgressBar):
             **{name: trainer.callback_metrics.get(name) for name in ("val/return", "val/loss")},
             **trainer.progress_bar_metrics,
         }
-        shown = [f"{name} {_short(float(value))}" for name, value in values.items() if value is not None]
-        text = "  ".join([f"{steps} steps", *shown, f"{_short(speed)} steps/s", timing])
+        shown = [f"{name} {short(float(value))}" for name, value in values.items() if value is not None]
+        text = "  ".join([f"{steps} steps", *shown, f"{short(speed)} steps/s", timing])
         if self._bar is None:
             say(text)
         else:
@@ -129,5 +130,5 @@ def _speed(start: tuple[float, int], end: tuple[float, int]) -> float:
     return (end[1] - start[1]) / seconds if seconds > 0 else 0.0
 
 
-def _short(value: float) -> str:
+def short(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"

@@ -112,6 +112,6 @@ def make_trainer(
         callbacks += [RunSummary(keeper), keeper]
     # Lightning's own use of a torch API, which no user can mend.
     warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
-    defaults = {"enable_model_summary": False, "num_sanity_val_steps": 0}
+    defaults = {"enable_model_summary": False, "num_sanity_val_steps": -1}
     placed = (resources or Resources()).trainer_kwargs(**defaults | trainer_kwargs)
     return trainer_class(callbacks=callbacks, **placed)

@@ -13,6 +13,7 @@ from rl_lightning.data.demonstrations.source import Demonstrations
 from rl_lightning.data.feeds import Feed, ReplayFeed
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
+from rl_lightning.policies.moments import FIRST_LOOK
 
 _STATISTICS_BATCH = 4096
 
@@ -23,9 +24,16 @@ class _WithDemonstrations(Feed):
     def __init__(self, loader: DemonstrationLoader, *args: Any) -> None:
         super().__init__(*args)
         self._loader = loader
-        rows = loader.table.columns | {"env": np.zeros(len(loader.table.columns["valid"]), np.int64)}
-        if self.policy.normalizer.is_new:
-            self.policy.normalizer.update(rows)
+        table, normalizer = loader.table, self.policy.normalizer
+        rows = table.columns | {"env": np.zeros(len(table.columns["valid"]), np.int64)}
+        if normalizer.is_new:
+            normalizer.update(rows, look=0)
+            for name in filter(table.cameras.__contains__, normalizer.watched):
+                some = np.unique(np.linspace(0, len(rows["valid"]) - 1, FIRST_LOOK).astype(int))
+                flags = {key: rows[key][some] for key in ("valid", "observation.alive") if key in rows}
+                normalizer.update(flags | {name: table.cameras[name].take(some)}, look=0)
+        if "reward" in rows:
+            self.policy.reward_unit.update(rows, look=0)
         if self._rewards:
             self._rewards.update(rows)
 
@@ -82,6 +90,9 @@ class MixedFeed(_WithDemonstrations, ReplayFeed):
 
     def count_batches(self, steps: int) -> int:
         return min(steps, self._offline_steps) + self._earned(steps, since=self._offline_steps)
+
+    def why_no_update(self, steps: int) -> str:
+        return "" if self._offline_steps else super().why_no_update(steps)
 
     def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
         if steps == 0 and self._prefills and not self.buffer.num_timesteps:

@@ -1,0 +1,83 @@
+"""The two ways in which rewards are scaled for learning. Reported returns are always raw."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_lightning import ranks
+from rl_lightning.envs.observations import Columns
+from rl_lightning.policies.moments import CLIP, FIRST_LOOK, RunningMoments
+
+# The usual benchmarks, which default settings were tuned on, lie between these sizes.
+SMALL_REWARD, LARGE_REWARD = 0.02, 20.0
+
+
+@dataclass
+class RewardUnit:
+    """Divides rewards by their `size`, if that is far from 1. A constant leaves the best policy as it is.
+
+    The first look settles the unit. After it, only rewards that have become large in that unit move it.
+
+    Attributes:
+        is_fixed: The rewards are watched, but not scaled.
+        steps, paid: The steps seen, and those with a reward other than 0.
+        peak: No reward so far was larger in magnitude.
+    """
+
+    unit: float = 1.0
+    is_fixed: bool = False
+    is_settled: bool = False
+    steps: float = 0.0
+    paid: float = 0.0
+    squares: float = 0.0
+    peak: float = 0.0
+
+    @property
+    def size(self) -> float:
+        """The root mean square of the rewards that are not 0, so that a rare one counts in full."""
+        return math.sqrt(self.squares / self.paid) if self.paid else 0.0
+
+    def fix(self) -> None:
+        self.unit, self.is_fixed = 1.0, True
+
+    def update(self, rows: Columns, look: int = FIRST_LOOK) -> None:
+        """`look` is the number of steps to see before settling."""
+        reward = np.square(rows["reward"], dtype=np.float64)
+        own = np.count_nonzero(rows["valid"]), np.count_nonzero(reward), reward.sum(), reward.max(initial=0)
+        steps, paid, squares, peak = ranks.total(own).tolist()
+        self.steps, self.paid, self.squares = self.steps + steps, self.paid + paid, self.squares + squares
+        self.peak, size = max(self.peak, math.sqrt(peak)), self.size
+        if size and not self.is_fixed and (not self.is_settled or size > LARGE_REWARD * self.unit):
+            self.unit = 1.0 if SMALL_REWARD <= size <= LARGE_REWARD else size
+            self.is_settled |= self.steps >= look
+
+
+class RewardNormalizer:
+    """Divides rewards by the deviation of the discounted return so far (Engstrom et al., 2020)."""
+
+    def __init__(self, num_envs: int, gamma: float) -> None:
+        self.moments = RunningMoments()
+        self._gamma = gamma
+        self._returns = np.zeros(num_envs)
+
+    def update(self, rows: Columns) -> None:
+        returns, seen = self._returns.tolist(), []
+        steps = (rows[name][rows["valid"]].tolist() for name in ("env", "first", "reward"))
+        for env, first, reward in zip(*steps, strict=True):
+            returns[env] = reward if first else returns[env] * self._gamma + reward
+            seen.append(returns[env])
+        self._returns = np.array(returns)
+        self.moments.update(np.array(seen))
+
+    def __call__(self, reward: Tensor) -> Tensor:
+        return (reward / float(self.moments.std)).clamp(-CLIP, CLIP)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"moments": self.moments.state_dict(), "returns": torch.tensor(self._returns)}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.moments.load_state_dict(state["moments"])
+        self._returns = np.resize(state["returns"].numpy(), len(self._returns))
