@@ -17,7 +17,7 @@ ROWS = [
     ("data",),
     ("runtime",),
     ("algorithms",),
-    ("loading", "shipping", "studies"),
+    ("inspection", "loading", "shipping", "studies"),
     ("cli",),
     ("__main__",),
 ]

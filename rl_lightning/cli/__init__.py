@@ -17,6 +17,7 @@ from rl_lightning.memory import paused_collector
 from rl_lightning.room import naming_shortage
 
 COMMANDS = {
+    "check": "See how an env or a dataset will be read, and which algorithms fit.",
     "fit": "Train an algorithm, resume a run, or fine-tune a checkpoint.",
     "validate": "Play the validation episodes with a checkpoint's policy.",
     "test": "Play the test episodes with a checkpoint's policy.",

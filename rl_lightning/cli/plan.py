@@ -69,7 +69,7 @@ class Plan:
         data, was_lost = self.config["data"], self.saved and "env" not in self.saved.config["data"]
         # Demonstrations need no env, unless the checkpoint's run had one that it could not record.
         needs_env = self._command != "export" and "env" in data and (was_lost or not data.get("demonstrations"))
-        missing = ["model"] * (not self.config["model"] and self._command != "collect")
+        missing = ["model"] * (not self.config["model"] and self._command not in ("check", "collect"))
         missing += ["data.env"] * bool(needs_env and not data.get("env")) + self.merger.missing
         if missing := [key for key in missing if key not in self._linked]:
             flags = " and ".join(f"--{key} ({_EXAMPLES[key]})" if key in _EXAMPLES else f"--{key}" for key in missing)

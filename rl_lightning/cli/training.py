@@ -114,7 +114,7 @@ class TrainingCLI(LightningCLI):
         plan.check_complete()
         with parsing.one_line_errors(plan.merger):
             merged = deepcopy({self.command: plan.config} if has_command else plan.config)
-            self.config = parser.parse_object(merged, _skip_required=self.command == "collect")
+            self.config = parser.parse_object(merged, _skip_required=self.command in ("check", "collect"))
 
     def show_help(self, key: str) -> None:
         """The whole command with the chosen algorithm, or the one class that `--KEY.help` asks for."""

@@ -1,6 +1,7 @@
 """What a run says of itself as it starts: its spaces, network and device, and how it scales."""
 
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
 from textwrap import shorten
@@ -28,11 +29,10 @@ class Briefing:
         self._model, trainer = model, model.trainer
         self._is_quiet = not (trainer.progress_bar_callback or find_callback(trainer, RunKeeper))
         self._lines: list[str] = []
-        packages = env_packages(trainer.datamodule.identities)
         for tracker in trackers(trainer):
-            for name, version in packages.items():
+            for name, version in env_packages(trainer.datamodule.identities.values()).items():
                 tracker.set_tag(f"env_version.{name}", version)
-        self._tell(opening_lines(model, updates, packages), self._is_quiet)
+        self._tell(opening_lines(model, updates), self._is_quiet)
 
     def follow(self, is_last: bool = False) -> None:
         """Tell each decision on scaling once. A quiet Trainer hears only of what is scaled."""
@@ -53,10 +53,9 @@ class Briefing:
             tracker.set_tag(_DESCRIPTION_TAG, "\n".join(f"    {line}" for line in self._lines))
 
 
-def opening_lines(model: Any, updates: int, packages: dict[str, str]) -> list[str]:
+def opening_lines(model: Any, updates: int) -> list[str]:
     trainer, data, spaces = model.trainer, model.trainer.datamodule, model.policy.spaces
     source = data.identities["train"]["name"] if data.has_env else data.demonstrations.path
-    versions = ", ".join(f"{name} {version}" for name, version in packages.items())
     envs = data.feed.collector.envs.num_envs * trainer.world_size if data.training_episodes else 0
     budget = f"{data.total_steps:,} steps" + f" in {counted(envs, 'env')}" * bool(envs)
     weights = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
@@ -71,8 +70,13 @@ def opening_lines(model: Any, updates: int, packages: dict[str, str]) -> list[st
         "Budget": f"{budget}, and about {counted(updates, 'update')}" + f"; now at {model.steps:,}" * bool(model.steps),
         "Scaling": f"normalize_observations {observations}, normalize_rewards {rewards}",
     }
-    title = f"{type(model).__name__} on {source}" + f" ({versions})" * bool(versions)
-    return [without_secrets(title), *(f"  {name:9}{shorten(text, _WIDEST)}" for name, text in parts.items())]
+    title = f"{type(model).__name__} on {titled(source, data.identities.values())}"
+    return [title, *(f"  {name:9}{shorten(text, _WIDEST)}" for name, text in parts.items())]
+
+
+def titled(name: str, identities: Iterable[dict[str, Any]]) -> str:
+    versions = ", ".join(f"{package} {version}" for package, version in env_packages(identities).items())
+    return without_secrets(name) + f" ({versions})" * bool(versions)
 
 
 def counted(number: int, noun: str) -> str:
@@ -95,7 +99,7 @@ def scaling_lines(policy: Policy, is_last: bool = False) -> dict[str, bool]:
     """The decisions that `auto` has reached, and whether each scales anything. At the last moment all are reached."""
     normalizer, rewards, lines = policy.normalizer, policy.reward_unit, {}
     if not isinstance(policy.spaces.normalize_observations, bool) and (is_last or not normalizer.is_new):
-        if chosen := ", ".join(_places(name, mask) for name, mask in normalizer.chosen.items()):
+        if chosen := ", ".join(places(name, mask) for name, mask in normalizer.chosen.items()):
             lines[f"Standardising what is far from unit scale: {shorten(chosen, _WIDEST)}."] = True
         elif normalizer.watched and not normalizer.is_new:
             lines["Observations are near unit scale, and stay as they are."] = False
@@ -106,14 +110,14 @@ def scaling_lines(policy: Policy, is_last: bool = False) -> dict[str, bool]:
     return lines
 
 
-def _places(name: str, mask: np.ndarray) -> str:
+def places(name: str, mask: np.ndarray) -> str:
     return name if mask.all() else f"{name}{np.flatnonzero(mask).tolist()}"
 
 
-def env_packages(identities: dict[str, dict[str, Any]]) -> dict[str, str]:
+def env_packages(identities: Iterable[dict[str, Any]]) -> dict[str, str]:
     """The version of each installed package that the envs and their wrappers come from."""
     versions = {}
-    for name in sorted({name for identity in identities.values() for name in identity["packages"]}):
+    for name in sorted({name for identity in identities for name in identity["packages"]}):
         if isinstance(version := getattr(sys.modules.get(name), "__version__", None), str):
             versions[name] = version
         with suppress(metadata.PackageNotFoundError, ValueError):

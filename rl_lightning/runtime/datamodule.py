@@ -305,14 +305,14 @@ class EnvDataModule(LightningDataModule):
         if not self.has_env:
             kept = [entry.name for entry in trained.observation.entries] if trained else []
             recorded = self.demonstrations.spaces(self.drop_observations, self.image_size, kept)
-            self.spaces = self._prepared(recorded, recorded.masked)
+            self.spaces = self.prepared(recorded, recorded.masked)
 
     def _start_evaluation_envs(self, stage: str) -> None:
         episodes = self.test_episodes if stage == "test" else self.val_episodes
         count = self.num_eval_envs or min(self._wanted_envs, math.ceil(episodes / self.trainer.world_size))
         self._eval_envs = self._start(self.eval_recipe, count, min(self.num_env_workers, count))
         if stage != "fit":
-            self.spaces = self._prepared(self._eval_envs.spaces, masked=False)
+            self.spaces = self.prepared(self._eval_envs.spaces, masked=False)
         elif difference := self.spaces.difference(self._eval_envs.spaces):
             raise ConfigError(f"The training and evaluation envs differ in their {difference}. Make them agree.")
 
@@ -320,13 +320,17 @@ class EnvDataModule(LightningDataModule):
         """Envs like the training ones, for use outside a Trainer. The caller closes them."""
         return self._start(self._recipe, self._wanted_envs, self.num_env_workers)
 
+    def open_evaluation_envs(self) -> Envs:
+        """Likewise, one env like those of validation."""
+        return self._start(self.eval_recipe, 1, min(self.num_env_workers, 1))
+
     def _start_training_envs(self) -> None:
         envs = self._train_envs = self.open_envs()
         if self.num_envs not in (None, envs.num_envs):
             raise ConfigError(f"num_envs is {self.num_envs}, but the vector env has {envs.num_envs}. Leave it out.")
         self._collector = TrainingCollector(envs, self._training_seed, self.replay_on_resume)
         self._collector.reset()
-        self.spaces = self._prepared(envs.spaces, masked="action_mask" in self._collector.observation)
+        self.spaces = self.prepared(envs.spaces, masked="action_mask" in self._collector.observation)
 
     @property
     def _wanted_envs(self) -> int:
@@ -345,7 +349,8 @@ class EnvDataModule(LightningDataModule):
     def _training_seed(self, env: int, episode: int) -> int:
         return randomness.episode_seed(self._seed, "train", self.trainer.global_rank, env, episode)
 
-    def _prepared(self, spaces: Spaces, masked: bool) -> Spaces:
+    def prepared(self, spaces: Spaces, masked: bool) -> Spaces:
+        """An env's or a dataset's spaces, as a policy is built for them."""
         spaces = replace(
             spaces,
             masked=masked,

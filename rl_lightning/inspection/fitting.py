@@ -1,0 +1,53 @@
+"""Which algorithms take some spaces, by asking each one, and a command to start from."""
+
+import inspect
+import json
+import shlex
+from typing import Any
+
+import torch
+
+from rl_lightning import ALGORITHMS
+from rl_lightning.data.layout import Imitation, Rollouts
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError
+from rl_lightning.naming import import_named
+from rl_lightning.runtime.config import describe_data
+from rl_lightning.runtime.datamodule import EnvDataModule
+
+# Below this many steps a second, the steps that replay saves are worth its updates.
+_SLOW = 200
+
+
+def fitting_algorithms(spaces: Spaces, has_demonstrations: bool, steps_per_second: float) -> list[str]:
+    """By name, with the one to start from first."""
+    names = []
+    for path in ALGORITHMS.values():
+        try:
+            # Hollow weights cost nothing.
+            with torch.device("meta"):
+                model = import_named(path, "algorithm")()
+                model.build(model.adapt_spaces(spaces))
+            if not has_demonstrations:
+                model.initialize([])
+        except ConfigError:
+            continue
+        if not isinstance(model.experience(), Rollouts if has_demonstrations else Imitation):
+            names.append(type(model).__name__)
+    replayed = ["SAC", "DQN", "QMIX"]
+    order = ["DiffusionPolicy", *replayed * (steps_per_second < _SLOW), "PPO", *replayed]
+    return sorted(names, key=lambda name: order.index(name) if name in order else len(order))
+
+
+def starting_command(algorithm: str, data: EnvDataModule) -> str:
+    """A shell command, or a line of Python if the arguments have no names."""
+    arguments, usual = describe_data(data), inspect.signature(EnvDataModule).parameters
+    if arguments.keys() != data.arguments.keys():
+        return f"make_trainer().fit({algorithm}(), data), with an EnvDataModule of the same arguments"
+    given = {name: value for name, value in arguments.items() if value != usual[name].default}
+    flags = [word for name, value in given.items() for word in (f"--data.{name}", _typed(value))]
+    return shlex.join(["rl-lightning", "fit", "--model", algorithm, *flags])
+
+
+def _typed(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,162 @@
+"""`check`, and its report."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rl_lightning.data.demonstrations.survey import survey
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError, RLLightningError
+from rl_lightning.inspection.fitting import fitting_algorithms, starting_command
+from rl_lightning.inspection.tally import Tally
+from rl_lightning.inspection.trial import Trial, run_trial
+from rl_lightning.masking import without_secrets
+from rl_lightning.policies.base import Policy
+from rl_lightning.runtime.briefing import counted, describe_actions, titled
+from rl_lightning.runtime.datamodule import EnvDataModule
+from rl_lightning.runtime.progress import short
+
+_WIDEST_LABEL = 28
+
+
+@dataclass(repr=False)
+class CheckReport:
+    """What `check` found. Print it.
+
+    Attributes:
+        sections: Under the env's or the dataset's name, a line for each fact.
+        faults: What a fit would stop on.
+        notes: What a fit can live with, but may not be meant.
+        algorithms: Those that fit, with the one that `command` starts first.
+    """
+
+    sections: dict[str, dict[str, str]] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    algorithms: list[str] = field(default_factory=list)
+    command: str = ""
+
+    def __repr__(self) -> str:
+        lines = []
+        for title, facts in self.sections.items():
+            width = min(_WIDEST_LABEL, max(map(len, facts), default=0))
+            lines += [title, *(f"  {label:{width}}  {text}" for label, text in facts.items())]
+        lines += [*(f"Note: {note}" for note in self.notes), *(f"Fault: {fault}" for fault in self.faults)]
+        if self.algorithms:
+            lines += [f"No fault found. These fit: {', '.join(self.algorithms)}. Start from:", f"  {self.command}"]
+        return "\n".join(lines)
+
+
+def check(env: str | Callable[..., Any] | EnvDataModule | None = None, **arguments: Any) -> CheckReport:
+    """See how an env or a dataset will be read, in seconds and with no training. An env takes random actions.
+
+    Args:
+        env: As `EnvDataModule` takes it, or an `EnvDataModule`.
+        arguments: The other arguments of an `EnvDataModule`, such as `demonstrations`.
+    """
+    if isinstance(env, EnvDataModule) and arguments:
+        raise ConfigError(f"Give {', '.join(arguments)} to the EnvDataModule, not beside it.")
+    data = env if isinstance(env, EnvDataModule) else EnvDataModule(env, **arguments)
+    report, speed = CheckReport(), 0.0
+    try:
+        if data.has_env:
+            spaces, speed = _check_env(data, report)
+        else:
+            data.observe_as(None)
+            spaces = data.spaces
+        has_rewards = _check_dataset(data, spaces, report) if data.demonstrations.path else True
+    except RLLightningError as error:
+        report.faults.append(str(error))
+    if not report.faults:
+        names = fitting_algorithms(spaces, bool(data.demonstrations.path), speed)
+        report.algorithms = [name for name in names if has_rewards or name == "DiffusionPolicy"]
+        if report.algorithms:
+            report.command = starting_command(report.algorithms[0], data)
+        else:
+            report.faults.append("No algorithm learns these actions from demonstrations that have no rewards.")
+    return report
+
+
+def _check_env(data: EnvDataModule, report: CheckReport) -> tuple[Spaces, float]:
+    """Returns the env's spaces, and its steps per second."""
+    trial = run_trial(data, seed := data.seed or 0)
+    tally, counts, spaces = trial.tally, trial.counts, trial.tally.policy.spaces
+    tally.settle()
+    speed, limit = counts["steps"] / trial.seconds, trial.declared.time_limit
+    facts = report.sections[titled(trial.identity["name"], [trial.identity])] = _entries(tally)
+    facts["Rewards"] = tally.describe_rewards()
+    if spaces.action.sizes:
+        facts["Masks"] = f"{counts['legal'] / counts['choices']:.0%} of choices are legal" if spaces.masked else "none"
+    facts["Episodes"] = f"none ended in {counts['steps']:,} steps"
+    if trial.lengths:
+        facts["Episodes"] = f"{_lengths(trial.lengths)}; {counts['terminated']:,} terminated, {counts['truncated']:,} truncated"
+        facts["Random return"] = _returns(trial.returns)
+    facts["Episodes"] += f"; its limit is {limit:,}" * bool(limit)
+    success = trial.episodes.get("success")
+    facts["Success"] = "no flag found" if success is None else f"{success:.0%} of random episodes"
+    if trial.info_keys:
+        facts["Info"] = f"{', '.join(sorted(trial.info_keys))} (for info_metrics)"
+    facts["Speed"] = f"{short(speed)} steps per second, resets included"
+    facts["Seeds"] = _seeds(data, trial, seed)
+    if not trial.lengths and not limit:
+        report.notes.append("No episode ended, and the env names no time limit. Validation needs episodes that end.")
+    if not tally.policy.reward_unit.paid:
+        report.notes.append("Random actions earned no reward. Learning may need a shaped one, or demonstrations.")
+    with closing(data.open_evaluation_envs()) as envs:
+        if difference := spaces.difference(envs.spaces):
+            report.faults.append(f"The training and evaluation envs differ in their {difference}. Make them agree.")
+    return spaces, speed
+
+
+def _seeds(data: EnvDataModule, trial: Trial, seed: int) -> str:
+    if not trial.declared.is_deterministic:
+        return "its spec says that it is nondeterministic, so a resume starts new episodes"
+    if trial.repeats(run_trial(data, seed, is_repeat=True)):
+        return "a seed repeats, so a resume will be exact"
+    return "a seed does not repeat, so runs will differ and a resume will not be exact. Draw from self.np_random"
+
+
+def _check_dataset(data: EnvDataModule, spaces: Spaces, report: CheckReport) -> bool:
+    """Returns whether it has rewards."""
+    found, tally = survey(data.demonstrations, spaces), Tally(Policy(spaces))
+    if found.values:
+        valid = np.ones(len(found.values["action"]), bool)
+        tally.add(found.values | {"valid": valid})
+        tally.settle()
+    facts = _entries(tally) | {"Rewards": "none"}
+    if found.values:
+        facts["Actions"] += f"; {tally.span('action')}"
+    facts |= {name: f"{facts[name]}; from {', '.join(columns)}" for name, columns in found.sources.items() if name in facts}
+    acted = [column for name, columns in found.sources.items() if name.startswith("action") for column in columns]
+    facts["Actions"] += f"; from {', '.join(acted)}"
+    if found.returns is not None:
+        facts["Rewards"] = f"from {', '.join(found.sources['reward'])}"
+        facts |= {"Return": _returns(found.returns.tolist())} if len(found.returns) else {}
+    shortest, median, longest = found.lengths
+    facts["Episodes"] = f"{found.episodes:,} of {shortest:,} to {longest:,} steps (median {median:,.0f}), {found.steps:,} in all"
+    facts["Episodes"] += f", at {found.fps:g} a second" if found.fps else ""
+    if found.passed_over:
+        facts["Passed over"] = "; ".join(f"{column} ({why})" for column, why in found.passed_over.items())
+    facts["Looked at"] = f"{counted(found.sampled_episodes, 'episode')} and {counted(found.sampled_frames, 'frame')}"
+    report.sections[without_secrets(f"{data.demonstrations.path} ({found.format})")] = facts
+    report.faults += found.faults
+    return found.returns is not None
+
+
+def _entries(tally: Tally) -> dict[str, str]:
+    spaces = tally.policy.spaces
+    agents = {"Agents": ", ".join(map(str, spaces.team.agents))} if spaces.team else {}
+    entries = {entry.name: tally.describe(entry) for entry in spaces.observation.entries}
+    return agents | entries | {"Actions": describe_actions(spaces)}
+
+
+def _lengths(lengths: Sequence[int]) -> str:
+    return f"{len(lengths):,} of {min(lengths):,} to {max(lengths):,} steps (median {statistics.median(lengths):,.0f})"
+
+
+def _returns(returns: Sequence[float]) -> str:
+    return f"{short(statistics.fmean(returns))} ± {short(statistics.pstdev(returns))}"

@@ -1,0 +1,55 @@
+"""The ranges of some rows' values, and the scaling that a run would choose for them."""
+
+import numpy as np
+
+from rl_lightning.envs.observations import Columns, Entry
+from rl_lightning.policies.base import Policy
+from rl_lightning.runtime.briefing import places
+from rl_lightning.runtime.progress import short
+
+_READINGS = {"vector": "as numbers", "categorical": "one-hot", "pixels": "as an image", "grid": "by convolutions"}
+# More rows than any check sees.
+_WAIT = 10**12
+
+
+class Tally:
+    """Moves the statistics of `policy`."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._ranges: dict[str, tuple[float, float]] = {}
+        self._last: Columns = {}
+
+    def add(self, rows: Columns) -> None:
+        for name, column in rows.items():
+            if (values := column[rows["valid"]]).size:
+                low, high = self._ranges.get(name, (np.inf, -np.inf))
+                self._ranges[name] = min(low, float(values.min())), max(high, float(values.max()))
+        self._update(rows, _WAIT)
+        self._last = {name: column[:0] for name, column in rows.items()}
+
+    def settle(self) -> None:
+        if self._last:
+            self._update(self._last, look=0)
+
+    def _update(self, rows: Columns, look: int) -> None:
+        self.policy.normalizer.update(rows, look)
+        if "reward" in rows:
+            self.policy.reward_unit.update(rows, look)
+
+    def span(self, name: str) -> str:
+        low, high = self._ranges[name]
+        return f"always {short(low)}" if low == high else f"from {short(low)} to {short(high)}"
+
+    def describe(self, entry: Entry) -> str:
+        parts = [f"{entry.kind} {list(entry.sizes or entry.shape)}, read {_READINGS[entry.kind]}"]
+        if entry.name in self._ranges and not entry.sizes:
+            parts.append(self.span(entry.name))
+        if (chosen := self.policy.normalizer.chosen.get(entry.name)) is not None:
+            parts.append(f"standardised{places(' at ', chosen) if not chosen.all() else ''}")
+        return "; ".join(parts)
+
+    def describe_rewards(self) -> str:
+        rewards = self.policy.reward_unit
+        share = f"; {rewards.paid / rewards.steps:.1%} are not 0" if 0 < rewards.paid < rewards.steps else ""
+        return self.span("reward") + share + f"; divided by {short(rewards.unit)} for learning" * (rewards.unit != 1)
