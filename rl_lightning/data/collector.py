@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 
 from rl_lightning.data.episodes import TrainingEpisodes
 from rl_lightning.envs.base import Envs, Step
+from rl_lightning.envs.isolation import outside_lightning
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.statistics import Statistics, note_raw_rewards, raw_reward, write_statistics
 from rl_lightning.envs.wrappers import set_fire_start
@@ -37,7 +39,8 @@ class Collector:
         self.observation: Columns = {}
         # How far the latest `collect` came, so that an error can name its step.
         self.steps_begun = 0
-        self._seed_of = seed_of
+        # Lightning changes the default dtype for its later hooks.
+        self._seed_of, self._dtype = seed_of, torch.get_default_dtype()
         self._started = [0] * envs.num_envs
         self._indices = np.arange(envs.num_envs)
         self._first = np.ones(envs.num_envs, bool)
@@ -48,7 +51,7 @@ class Collector:
 
     def attach(self, policy: Policy, recorded: Sequence[str] = ()) -> None:
         """Act with `policy`, and write the `recorded` parts of its memory into every row."""
-        self.policy, self.actor, self._recorded = policy, Actor(policy, self.envs.num_envs), recorded
+        self.policy, self.actor, self._recorded = policy, Actor(policy, self.envs.num_envs, self._dtype), recorded
         self._take_fire_start(policy.env_setup.fire_start)
         if statistics := policy.env_setup.statistics:
             self._take_statistics(statistics)
@@ -62,7 +65,8 @@ class Collector:
 
     def reset(self) -> None:
         """Start a new episode in every env."""
-        self.observation = self.envs.reset(self._next_seeds(range(self.envs.num_envs)))
+        with outside_lightning(self._dtype):
+            self.observation = self.envs.reset(self._next_seeds(range(self.envs.num_envs)))
         self._first, self._restarting = np.ones_like(self._first), np.zeros_like(self._first)
         self.episodes.abandon()
 

@@ -75,11 +75,11 @@ class Evaluation:
         randomness.seed_globals(seeds[0])
         collector = Collector(self.envs, lambda index, _: seeds[index])
         collector.attach(self.policy)
+        collector.reset()
+        look()
         active = np.array(numbers) < self.episodes
         figures = [EpisodeFigures(self.info_metrics) for _ in range(active.sum())]
         with collector.actor:
-            collector.reset()
-            look()
             for _ in range(self.max_steps):
                 _, step = collector.step(self.deterministic, active=active)
                 look()

@@ -34,6 +34,8 @@ def _on_host(value: Any) -> Any:
         value = value.detach().cpu()
         # NumPy has no bfloat16.
         return (value.float() if value.is_floating_point() and value.itemsize < 4 else value).numpy()
+    if isinstance(value, np.ndarray):
+        return _on_host(value.tolist()) if value.dtype == object else value
     if isinstance(value, list | tuple) and value and not isinstance(value[0], _SCALARS):
         return [_on_host(item) for item in value]
     return value.get() if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get") else value

@@ -3,11 +3,13 @@
 torch is never imported here, so that a worker needs it only if its env does.
 """
 
+import ctypes
 import os
 import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +20,12 @@ UNSEEDED = np.random.default_rng()
 _make_generator = seeding.np_random
 # Evaluation seeds the policy's noise with an episode's seed, so the env's torch must get another.
 _TORCH_SALT = 0x9E3779B9
+# A Mersenne Twister's 624 words, and its place among them.
+_TWISTER_BYTES = 625 * 4
 
 
 class Generator(NamedTuple):
-    """Two states that `read` returns are equal unless the generator was used in between."""
+    """Two states are equal unless the generator was used in between. `read` may use up a spare draw."""
 
     read: Callable[[], Any]
     write: Callable[[Any], None]
@@ -29,13 +33,29 @@ class Generator(NamedTuple):
 
 
 def _read_numpy() -> Any:
-    name, key, *rest = np.random.get_state()
-    return name, key.tobytes(), *rest  # type: ignore[attr-defined]
+    """`get_state` copies word by word, which takes longer than a quick env's step."""
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(bits) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+    address = bits.ctypes.state_address
+    words, spare = ctypes.string_at(address, _TWISTER_BYTES), np.random.standard_normal()
+    # Normals are made in pairs. If that one needed no new words, it was waiting. Otherwise its twin now is.
+    if ctypes.string_at(address, _TWISTER_BYTES) == words:
+        return words, spare
+    np.random.standard_normal()
+    ctypes.memmove(address, words, _TWISTER_BYTES)
+    return words, None
 
 
 def _write_numpy(state: Any) -> None:
-    # NumPy reads the key item by item, which takes an array five times as long.
-    np.random.set_state((state[0], memoryview(state[1]).cast("I"), *state[2:]))  # type: ignore[arg-type]
+    if isinstance(state, dict):
+        np.random.set_state(state)
+    elif state[1] is None:
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        ctypes.memmove(bits.ctypes.state_address, state[0], _TWISTER_BYTES)
+    else:
+        *key, place = memoryview(state[0]).cast("I")
+        np.random.set_state(("MT19937", key, place, 1, state[1]))  # type: ignore[arg-type]
 
 
 def _torch_generators() -> list[Any]:
@@ -57,8 +77,9 @@ def _write_unseeded(state: Any) -> None:
     UNSEEDED.bit_generator.state = state
 
 
-def _seed_unseeded(seed: int | None = None) -> None:
-    _write_unseeded(np.random.PCG64(None if seed is None else [seed, 1]).state)
+def _seed_unseeded(seed: Any) -> None:
+    state = {"state": int.from_bytes(blake2b(str(seed).encode(), digest_size=16).digest()), "inc": 1}
+    _write_unseeded({"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0})
 
 
 GENERATORS = {
@@ -74,7 +95,7 @@ GENERATORS = {
 
 if hasattr(os, "register_at_fork"):
     # The processes of an `AsyncVectorEnv` would otherwise all draw the same.
-    os.register_at_fork(after_in_child=_seed_unseeded)
+    os.register_at_fork(after_in_child=lambda: _seed_unseeded(os.urandom(16)))
 
 
 def _without_entropy(seed: int | None = None) -> tuple[np.random.Generator, int]:

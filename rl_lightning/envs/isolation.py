@@ -123,6 +123,7 @@ class Isolation:
         self._seed, self._first_index = seed, first_index
         self._own: list[Surroundings] = []
         self._used: set[str] = set()
+        self._used_in_resets: set[str] = set()
         self._steps = self._resets = 0
         self._is_watched = True
 
@@ -137,7 +138,8 @@ class Isolation:
 
     def _study(self, env: Any) -> None:
         layers = stacks(env)[0]
-        self._used |= named_generators(layers)
+        self._used |= named_generators(layers, skipped=("__init__", "reset", "seed"))
+        self._used_in_resets |= named_generators(layers, skipped=("__init__",))
         for value in (value for layer in layers for cls in type(layer).__mro__ for value in vars(cls).values()):
             for _, leaf in trees.leaves(value) if isinstance(value, gym.Space) else ():
                 take_over_unseeded(leaf)
@@ -156,10 +158,12 @@ class Isolation:
     def reset(self, index: int, env: Any, seed: int) -> Any:
         own, self._resets = self._own[index], self._resets + 1
         own.seed(seed)
-        if self._used or self._is_watched or self._resets <= len(self._own) + _WATCHED_RESETS:
-            return own.run(GENERATORS, self._used, env.reset, seed=seed)
+        if self._used or self._used_in_resets or self._is_watched or self._resets <= len(self._own) + _WATCHED_RESETS:
+            answer = own.run(GENERATORS, self._used_in_resets, env.reset, seed=seed)
+            self._used.update(["torch"] if own.settings else ())
+            return answer
         return env.reset(seed=seed)
 
     def call(self, index: int, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """For a method that is called now and then, from anywhere."""
-        return self._own[index].run(GENERATORS, self._used, lambda: function(*args, **kwargs))
+        return self._own[index].run(GENERATORS, set(), lambda: function(*args, **kwargs))

@@ -1,5 +1,6 @@
 """From what a user calls an env to running copies of it."""
 
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from rl_lightning.envs.isolation import Isolation, Surroundings
 from rl_lightning.envs.masks import keep_wrapped_masks
 from rl_lightning.envs.multi_agent import TeamEnv
 from rl_lightning.envs.native import NativeEnvs
-from rl_lightning.envs.quirks import mend
+from rl_lightning.envs.quirks import mend, with_codes_declared
 from rl_lightning.envs.smac import adapt_smac
 from rl_lightning.envs.tasks import TASKS
 from rl_lightning.envs.wrappers import ActionRepeat, FireStart
@@ -87,6 +88,7 @@ class EnvRecipe:
             if is_pettingzoo(env) or (isinstance(env, gym.Env) and has_tuple_of_agents(env, self.multi_agent)):
                 env = TeamEnv(env, self.drop, self.team_reward, self.use_global_state)
             elif isinstance(env, gym.Env):
+                env = with_codes_declared(env)
                 keep_wrapped_masks(env)
             if self.image_size and isinstance(env, TeamEnv | VectorEnv):
                 raise ConfigError("image_size is for single envs with one agent. Resize with a wrapper instead.")
@@ -139,6 +141,8 @@ def locate(name: str) -> str | Callable[..., Any]:
     if name not in gym.registry and not any(known.startswith(f"{name}-v") for known in gym.registry):
         hint = did_you_mean(name, [*gym.registry, *TASKS, *(dir(module) if module_name else ())])
         advice = hint or " For an env of your own, write my_module:make_env or my_module:MyEnv-v0."
+        if not module_name and re.search(r"-v\d+$", name):
+            advice = f"{hint} If a package or a file registers it, put that module first: my_module:{name}."
         raise ConfigError(f"There is no env {name!r}{f' in {module_name}' if module_name else ''}.{advice}")
     return name
 

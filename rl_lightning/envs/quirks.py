@@ -1,9 +1,15 @@
-"""Well-known envs whose episodes depend on the one before, or that call a time-out a termination."""
+"""Well-known envs whose episodes depend on the one before, whose time-outs terminate, or whose spaces mislead."""
 
 from collections.abc import Callable
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
+import numpy as np
+
+from rl_lightning.envs import trees
+from rl_lightning.envs.layers import layers
+
+_LARGEST_MINIGRID, _LARGEST_CODE = 32, 10
 
 
 class Mended(gym.Wrapper):
@@ -47,6 +53,23 @@ def _forget_positions(env: Any) -> None:
 def is_one_mission(space: Any) -> bool:
     """MiniGrid's space of sentences, where it has no blanks to fill. BabyAI's subclass makes up its own."""
     return type(space).__name__ == "MissionSpace" and getattr(space, "ordered_placeholders", ()) is None
+
+
+def with_codes_declared(env: gym.Env) -> gym.Env:
+    """MiniGrid declares its cells' small codes as pixels. Divided by 255, they would all look alike."""
+    stack = layers(env)
+    is_minigrid = any(cls.__name__ == "MiniGridEnv" for cls in type(stack[-1]).__mro__)
+    if not is_minigrid or any(type(layer).__name__.startswith("RGBImg") for layer in stack):
+        return env
+
+    def declared(leaf: Any) -> gym.Space:
+        is_grid = isinstance(leaf, gym.spaces.Box) and leaf.dtype == np.uint8 and len(leaf.shape) > 2
+        is_coded = is_grid and max(leaf.shape) <= _LARGEST_MINIGRID
+        return gym.spaces.Box(0, _LARGEST_CODE, leaf.shape, np.uint8) if is_coded else leaf
+
+    mended, leaves = Mended(env), trees.leaves(env.observation_space)
+    mended.observation_space = trees.with_leaves(env.observation_space, (declared(leaf) for _, leaf in leaves))
+    return mended
 
 
 def mend(env: gym.Env) -> gym.Env:

@@ -3,7 +3,7 @@
 import dis
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -13,12 +13,17 @@ import numpy as np
 
 # Their envs and wrappers draw from nothing but `np_random`.
 _CAREFUL = {"gymnasium", "pettingzoo", "rl_lightning", *sys.stdlib_module_names}
+# Stands for any call of a `sample` method, which may be a space's.
+_SAMPLING = object()
 _LIBRARIES = (sys.base_prefix + "/lib/", "site-packages", "dist-packages")
 _OWNERS = {id(random.seed.__self__): "random", id(np.random.rand.__self__): "numpy"}  # type: ignore[attr-defined]
 
 
-def named_generators(layers: Sequence[Any]) -> set[str]:
-    """Those that the layers' methods name, or whatever those name in the same packages or the user's own files."""
+def named_generators(layers: Sequence[Any], skipped: Collection[str]) -> set[str]:
+    """Those that the layers' methods name, or whatever those name in the same packages or the user's own files.
+
+    Methods with a name in `skipped` are left out.
+    """
     packages = {_package(cls) for layer in layers for cls in type(layer).__mro__}
     waiting = [*layers, *(value for layer in layers for value in getattr(layer, "__dict__", {}).values())]
     found: set[str | None] = set()
@@ -27,7 +32,7 @@ def named_generators(layers: Sequence[Any]) -> set[str]:
         if id(item := waiting.pop()) not in seen:
             seen[id(item)] = item
             found.add(name := _generator_behind(item))
-            waiting += () if name else _leads(item, packages)
+            waiting += () if name else _leads(item, packages, skipped)
     return {name for name in found if name}
 
 
@@ -47,7 +52,7 @@ def _generator_behind(item: Any) -> str | None:
     return "torch" if _package(item) == "torch" else None
 
 
-def _leads(item: Any, packages: set[str]) -> list[Any]:
+def _leads(item: Any, packages: set[str], skipped: Collection[str]) -> list[Any]:
     if isinstance(item, partial):
         return [item.func, *item.args, *item.keywords.values()]
     if isinstance(item, MethodType | staticmethod | classmethod | property):
@@ -58,11 +63,8 @@ def _leads(item: Any, packages: set[str]) -> list[Any]:
     if _package(item) in _CAREFUL or not (_package(item) in packages or all(part not in file for part in _LIBRARIES)):
         return list(getattr(item, "__bases__", ()))
     if isinstance(item, type):
-        return [*item.__bases__, *(value for name, value in vars(item).items() if name != "__init__")]
+        return [*item.__bases__, *(value for name, value in vars(item).items() if name not in skipped)]
     return list(_named_by(item))
-
-
-_SAMPLING = object()
 
 
 def _named_by(function: FunctionType) -> Iterator[Any]:
@@ -73,7 +75,7 @@ def _named_by(function: FunctionType) -> Iterator[Any]:
     for root, *attributes in _dotted_names(function.__code__):
         value = scope[root] if root in scope else function.__globals__.get(root, sys.modules.get(root))
         while attributes and isinstance(value, ModuleType) and _package(value) != "torch":
-            value = vars(value).get(attributes.pop(0), np.random if value is np else None)
+            value = vars(value).get(attributes.pop(0))
         yield _SAMPLING if "sample" in attributes else value
 
 

@@ -98,7 +98,7 @@ class Spaces:
         if self.team and other.team and (difference := self.team.difference(other.team)):
             return difference
         ours, theirs = (sorted(s.observation.entries, key=lambda entry: entry.name) for s in (self, other))
-        if ours != theirs:
+        if list(map(_stored_form, ours)) != list(map(_stored_form, theirs)):
             return f"observations ({'; '.join(map(str, ours))}) against ({'; '.join(map(str, theirs))})"
         if trees.describe(self.action.space) != trees.describe(other.action.space):
             return f"actions {self.action.space} against {other.action.space}"
@@ -126,6 +126,11 @@ class Spaces:
             description["team"] and Team.rebuild(description["team"]),
             description["image_size"] and tuple(description["image_size"]),
         )
+
+
+def _stored_form(entry: Entry) -> Entry:
+    """Bytes are stored alike, whether a policy reads them as pixels or as they are."""
+    return replace(entry, kind="pixels") if entry.kind == "grid" and entry.dtype == "uint8" else entry
 
 
 def as_spaces(observation: Spaces | SpaceLike, action: SpaceLike | None) -> Spaces:

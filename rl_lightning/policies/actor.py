@@ -22,13 +22,14 @@ class Actor:
     """Keeps the policy's memory, and replays a small policy in NumPy. Call `decide` within `with actor`.
 
     That block also undoes Lightning's modes: envs expect none, and the recorder does not know inference mode.
+    `dtype` is torch's default within it.
     """
 
-    def __init__(self, policy: Policy, num_envs: int) -> None:
+    def __init__(self, policy: Policy, num_envs: int, dtype: torch.dtype | None = None) -> None:
         self._policy, self.memory = policy, policy.initial_memory(num_envs)
         self._traced = {mode: Traced(partial(self._run_flat, mode), policy) for mode in (False, True)}
         self._replays: dict[bool, TracedFunction | None] = {}
-        self._dtype, self._modes, self._is_acting = torch.get_default_dtype(), list[Any](), False
+        self._dtype, self._modes, self._is_acting = dtype, list[Any](), False
 
     def __enter__(self) -> None:
         self._enter(outside_lightning(self._dtype))

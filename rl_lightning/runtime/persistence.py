@@ -119,6 +119,7 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
     check_spaces(spaces, model.adapt_spaces(trainer.datamodule.spaces), training=resuming)
     built = model.policy.spaces
     is_scaled_alike = spaces.normalize_observations == built.normalize_observations
+    is_scaled_alike &= set(spaces.observation.entries) == set(built.observation.entries)
     if (spaces.difference(built) or not is_scaled_alike) if resuming else spaces.describe() != built.describe():
         model.build_for(spaces)
         model.call_own_hook("configure_model")

@@ -1,14 +1,18 @@
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
+import lightning as L
 import numpy as np
 import pytest
+import torch
 
-from rl_lightning import A2C, DQN, ConfigError, ReplayBuffer
+from rl_lightning import A2C, DQN, ConfigError, ReplayBuffer, load_policy, rollout
 from rl_lightning.envs.making import EnvRecipe
+from rl_lightning.envs.wrappers import FireStart, set_fire_start
 from tests.probes import Constant, Counter
-from tests.support import batches_of, fit, quiet_trainer, score, small
+from tests.support import batches_of, fit, quiet_trainer, score, small, small_data
 
 
 def test_a_module_gives_a_callable_or_registers_an_id(tmp_path, monkeypatch):
@@ -43,6 +47,7 @@ def test_wrappers_apply_in_order_in_every_spelling():
     ("arguments", "message"),
     [
         ({"env": "Cartpole-v1"}, "Did you mean 'CartPole-v1'"),
+        ({"env": "highway-fast-v0"}, "put that module first: my_module:highway-fast-v0"),
         ({"env": "nowhere:Env"}, "Cannot import 'nowhere'"),
         ({"env": "tests.probes:Constnt"}, "Did you mean 'Constant'"),
         ({"env": "CartPole-v1", "env_kwargs": {"gravty": 1}}, "Cannot make the env CartPole-v1.*gravty"),
@@ -87,6 +92,45 @@ def test_atari_frames_are_preprocessed_stacked_and_stored_once():
     assert batch["observation"][:, 0, 1:].equal(batch["observation"][:, 1, :-1])
     assert batch["reward"].unique().tolist() == [0, 1]
     assert buffer.state_dict()["columns"]["observation"].nbytes == 152 * 84 * 84
+
+
+def test_atari_serves_each_ball_unless_the_run_began_without_that():
+    def lives_after_idling(fires):
+        env = EnvRecipe("ALE/Breakout-v5", {"max_num_frames_per_episode": 800}, atari=True).make()
+        set_fire_start(env, fires)
+        env.reset(seed=0)
+        while not any((answer := env.step(0))[2:4]):
+            pass
+        return answer[4]["lives"]
+
+    assert (lives_after_idling(True), lives_after_idling(False)) == (0, 5)
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_stored_run_and_its_policy_keep_their_way_of_starting(is_old):
+    class Noting(L.Callback):
+        def on_train_start(self, trainer, model):
+            self.fires = trainer.datamodule.call("fires")
+
+    data = partial(small_data, "ppo", env=Game, wrappers=[FireStart])
+    (trainer := quiet_trainer(max_steps=16)).fit(small("ppo"), data())
+    trainer.save_checkpoint("run.ckpt")
+    if is_old:
+        checkpoint = torch.load("run.ckpt")
+        record = checkpoint["rl_lightning"]
+        del record["fire_start"], record["run"]["ranks"][0]["data"]["feed"]["collector"]["own"]["fire_start"]
+        torch.save(checkpoint, "run.ckpt")
+    trainer = quiet_trainer(max_steps=32, callbacks=[noted := Noting()])
+    trainer.fit(small("ppo"), data(), ckpt_path="run.ckpt")
+    assert noted.fires == [not is_old] * 2
+    assert score(trainer) == len(rollout(FireStart(Game()), load_policy("run.ckpt"))) == (5 if is_old else 3)
+
+
+class Game(Constant):
+    ale = SimpleNamespace(lives=lambda: 1)
+
+    def get_action_meanings(self):
+        return ["NOOP", "FIRE", "RIGHT"]
 
 
 def test_a_buffer_that_cannot_fit_is_refused_at_the_start():
