@@ -137,9 +137,10 @@ class TrainingEpisodes:
                     figures.add(self._tallies.setdefault(index, {}), info)
         for index in over.nonzero()[0].tolist():
             episode = {"return": float(self._returns[index]), "length": int(self._lengths[index]), "success": 0.0}
-            if tallies := self._tallies.pop(index, {}):
+            if (tallies := self._tallies.pop(index, {})) or len(figures.reductions) > 1:
                 self._reported = list(dict.fromkeys((*self._reported, *tallies)))
-            for name, value in (episode | figures.summary(tallies)).items():
+                episode |= figures.summary(tallies)
+            for name, value in episode.items():
                 self._unlogged[name][0] += value
                 self._unlogged[name][1] += 1
             self._recent.append(episode["return"])

@@ -140,7 +140,11 @@ class ActionCodec:
                 f"the action mask has {len(flat)} entries, but {self.space} has {self.mask_size} choices. Give a flag "
                 "for each choice, not a list of the legal ones"
             )
-        return flat.copy() if flat.dtype == bool else self._legal(as_numbers("The action mask", flat))
+        kind = flat.dtype.kind
+        # No negative integer has only ASCII bytes, and nothing is quicker to ask.
+        if kind == "b" or (self._zero_is_legal is False and kind in "iu" and flat.tobytes().isascii()):
+            return flat.astype(bool)
+        return self._legal(flat if kind in "iuf" else as_numbers("The action mask", flat))
 
     def _legal(self, values: np.ndarray) -> np.ndarray:
         """Positive values are legal and negative ones are not. So is zero, unless the mask is for adding to logits."""

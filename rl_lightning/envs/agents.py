@@ -15,6 +15,8 @@ from rl_lightning.envs.masks import final_mask, given_mask, mask_method
 from rl_lightning.envs.team import by_agent
 from rl_lightning.errors import ConfigError, EnvError
 
+# Asking for dict first spares nearly every call the slow check.
+_MAPPINGS = (dict, Mapping)
 # RLlib's key for all agents together.
 _ALL = "__all__"
 
@@ -93,7 +95,8 @@ class Agents:
         return self.names if self.as_tuples else self._env.agents
 
     def reset(self, seed: int | None) -> Turn:
-        return self._turn(*read_reset(self._env.reset(seed=seed)), self.playing)
+        answer = read_reset(self._env.reset(seed=seed))
+        return Turn(*answer, *self._read(*answer, self.playing))
 
     def step(self, actions: Any) -> Turn:
         observation, rewards, terminations, truncations, info = read_step(self._env.step(actions))
@@ -104,30 +107,33 @@ class Agents:
                 flags.update(dict.fromkeys(left, True))
         present = [agent for agent in self.playing if not (ended.get(agent) or cut.get(agent))]
         stopped = [] if present else [agent for agent, flag in cut.items() if flag and not ended.get(agent)]
-        turn = self._turn(observation, info, present or stopped, bool(stopped))
-        return Turn(*turn[:6], _rewards(rewards), not present and not stopped, bool(stopped))
+        outcome = _rewards(rewards), not present and not stopped, bool(stopped)
+        return Turn(observation, info, *self._read(observation, info, present or stopped, bool(stopped)), *outcome)
 
     def _flags(self, name: str, flags: Any) -> dict[Any, Any]:
-        if isinstance(flags, Mapping):
+        if isinstance(flags, _MAPPINGS):
             return dict(flags)
         values = as_numbers(f"step()'s {name}", flags).ravel().tolist()
         return {_ALL: values[0]} if len(values) == 1 else dict(by_agent(self.names, values))
 
-    def _turn(self, observation: Any, info: Any, present: Sequence[Any], is_final: bool = False) -> Turn:
-        observations = by_agent(self.names, observation) if present else {}
+    def _read(
+        self, observation: Any, info: Any, present: Sequence[Any], is_final: bool = False
+    ) -> tuple[Any, Any, Any, Any]:
+        """A turn's `observations`, `present`, `masks` and `infos`."""
+        observations, masks = by_agent(self.names, observation) if present else {}, {}
+        infos = {} if self.as_tuples and isinstance(info, _MAPPINGS) else by_agent(self.names, info)
         for agent in present:
             if agent not in observations:
                 need = "was truncated, and needs a final" if is_final else "is playing, and needs an"
                 raise EnvError(f"the agent {agent!r} {need} observation, but only {list(observations)} have one")
-        infos = {} if self.as_tuples and isinstance(info, Mapping) else by_agent(self.names, info)
-        masks = {agent: given_mask(observations[agent], infos.get(agent)) for agent in present}
-        if present and all(mask is None for mask in masks.values()):
-            masks = self._joint_masks(info, present, is_final)
-        masks = {agent: masks[agent] for agent in present if masks.get(agent) is not None}
-        return Turn(observation, info, observations, present, masks, infos)
+            if (mask := given_mask(observations[agent], infos.get(agent))) is not None:
+                masks[agent] = mask
+        if present and not masks and (joint := self._joint_masks(info, present, is_final)):
+            masks = {agent: joint[agent] for agent in present if joint.get(agent) is not None}
+        return observations, present, masks, infos
 
     def _joint_masks(self, info: Any, present: Sequence[Any], is_final: bool) -> Mapping[Any, Any]:
-        masks, method = given_mask(None, info) if isinstance(info, Mapping) else None, self._mask_method
+        masks, method = given_mask(None, info) if isinstance(info, _MAPPINGS) else None, self._mask_method
         if masks is None and method:
             ask = (lambda: {agent: method(agent) for agent in present}) if self._asks_each else method
             masks = final_mask(ask) if is_final else ask()
@@ -142,7 +148,7 @@ class Agents:
 
 
 def _rewards(rewards: Any) -> Sequence[float]:
-    if not isinstance(rewards, Mapping):
+    if not isinstance(rewards, _MAPPINGS):
         return as_numbers("step()'s reward", rewards).ravel().tolist()
     own = [reward for agent, reward in rewards.items() if agent != _ALL] or rewards.values()
-    return [one_number("reward", reward) for reward in own]
+    return [reward if type(reward) is float else one_number("reward", reward) for reward in own]

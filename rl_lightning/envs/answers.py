@@ -21,7 +21,7 @@ _READERS = re.compile(r"rl_lightning\.(?!envs\.tasks)|gymnasium\.spaces\.|numpy\
 def as_numbers(name: str, value: Any) -> np.ndarray:
     """An array on the host, from lists or from tensors on any device."""
     try:
-        array = np.asarray(_on_host(value))
+        array = value if type(value) is np.ndarray and value.dtype.kind != "O" else np.asarray(_on_host(value))
     except (TypeError, ValueError):
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":
@@ -63,12 +63,16 @@ def several_values(name: str, values: np.ndarray) -> EnvError:
 
 def read_reset(answer: Any) -> tuple[Any, Any]:
     """The observation and the info. The info of several envs or agents may be a list."""
+    if type(answer) is tuple and len(answer) == 2 and type(answer[1]) is dict:
+        return answer
     if not (isinstance(answer, tuple | list) and len(answer) == 2 and _is_info(answer[1])):
         raise EnvError(f"{RESET}, but gave {_summary(answer)}")
     return answer[0], answer[1] or {}
 
 
 def read_step(answer: Any) -> tuple[Any, Any, Any, Any, Any]:
+    if type(answer) is tuple and len(answer) == 5 and type(answer[4]) is dict:
+        return answer
     if not (isinstance(answer, tuple | list) and len(answer) == 5):
         old = ". Split old Gym's `done` into terminated and truncated" * (_summary(answer) == "4 values")
         raise EnvError(f"{STEP}, but gave {_summary(answer)}{old}")

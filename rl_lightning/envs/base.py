@@ -87,16 +87,15 @@ def check_arrival(spaces: Spaces, columns: Columns, over: np.ndarray | None, fir
         columns["action_mask"] |= stuck.repeat(spaces.action.sizes, axis=1)
 
 
-def check_step(spaces: Spaces, step: Step, over: np.ndarray, first_index: int = 0) -> None:
+def check_rewards(rewards: np.ndarray, first_index: int = 0) -> None:
     # Counting skips the Python that NumPy wraps around `all`.
-    if np.count_nonzero(is_sound := np.abs(step.reward) <= MAX_REWARD) < len(is_sound):
-        check_finite("reward", step.reward, first_index)
+    if np.count_nonzero(is_sound := np.abs(rewards) <= MAX_REWARD) < len(is_sound):
+        check_finite("reward", rewards, first_index)
         env = int(is_sound.argmin())
         raise NonFiniteError(
-            f"Env {first_index + env}: reward is {step.reward[env]:g}, which would overflow a loss. Keep rewards "
+            f"Env {first_index + env}: reward is {rewards[env]:g}, which would overflow a loss. Keep rewards "
             f"within ±{MAX_REWARD:g}"
         )
-    check_arrival(spaces, step.observation, over, first_index)
 
 
 def check_copy(first: Spaces, other: Spaces, first_index: int, index: int) -> None:

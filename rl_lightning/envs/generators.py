@@ -7,13 +7,16 @@ import ctypes
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.utils import seeding
+
+from rl_lightning.envs import trees
 
 # Stands in for the generators that Gymnasium would seed from the system's entropy: above all, those of spaces.
 UNSEEDED = np.random.default_rng()
@@ -112,8 +115,9 @@ def no_entropy() -> Iterator[None]:
         seeding.np_random = outer
 
 
-def take_over_unseeded(space: Any) -> None:
-    """A space that a class holds may have been sampled before the run. Entropy is larger than any seed."""
-    bits = getattr(vars(space).get("_np_random"), "bit_generator", None)
-    if isinstance(entropy := getattr(getattr(bits, "seed_seq", None), "entropy", None), int) and entropy >> 64:
-        space._np_random = UNSEEDED
+def take_over_spaces(items: Iterable[Any]) -> None:
+    """A space that a class or module holds may have been sampled before the run. Entropy is larger than any seed."""
+    for _, space in (leaf for item in items if isinstance(item, Space) for leaf in trees.leaves(item)):
+        bits = getattr(vars(space).get("_np_random"), "bit_generator", None)
+        if isinstance(entropy := getattr(getattr(bits, "seed_seq", None), "entropy", None), int) and entropy >> 64:
+            space._np_random = UNSEEDED

@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from rl_lightning.envs.answers import FINAL_KEYS, RESET, STEP, blame, one_number, read_reset, read_step
-from rl_lightning.envs.base import Envs, Step, check_arrival, check_copy, check_step
+from rl_lightning.envs.base import MAX_REWARD, Envs, Step, check_arrival, check_copy, check_rewards
 from rl_lightning.envs.identity import describe_env
 from rl_lightning.envs.isolation import Isolation
 from rl_lightning.envs.layers import changes_observations, layers, owner
@@ -62,19 +62,18 @@ class EnvGroup(Envs):
         count = self.num_envs
         infos: list[Any] = [{}] * count
         step = Step(self._allocate(), np.zeros(count), np.zeros(count, bool), np.zeros(count, bool), infos)
-        columns, reward, terminated, truncated, _ = step
+        (columns, reward, terminated, truncated, _), is_sound = step, True
         decoded, is_apart = self.spaces.action.decode(actions), self._isolation.begin_step()
         for index in range(count) if active is None else np.flatnonzero(active).tolist():
             try:
                 env, action = self.envs[index], decoded[index]
                 answer = self._isolation.run(index, env.step, action) if is_apart else env.step(action)
-                if type(answer) is not tuple or len(answer) != 5 or type(answer[4]) is not dict:
-                    answer = read_step(answer)
-                observation, earned, ended, cut, info = answer
+                observation, earned, ended, cut, info = read_step(answer)
                 if not (type(earned) is float and type(ended) is type(cut) is bool):
-                    earned, ended = one_number("reward", earned), one_number("terminated", ended)
+                    earned, ended = float(one_number("reward", earned)), one_number("terminated", ended)
                     cut = one_number("truncated", cut)
                 reward[index], infos[index] = earned, info
+                is_sound = is_sound and abs(earned) <= MAX_REWARD
                 if ended or cut:
                     terminated[index], truncated[index] = ended, cut
                     self._write_final(columns, index, observation, info, ended)
@@ -82,8 +81,10 @@ class EnvGroup(Envs):
                     self._write(columns, index, observation, info)
             except (Exception, SystemExit) as error:
                 raise blame(f"Env {self._first_index + index}", error, STEP)  # noqa: B904
-        over = terminated | truncated
-        check_step(self.spaces, step, over if active is None else over | ~active, self._first_index)
+        if not is_sound:
+            check_rewards(reward, self._first_index)
+        # An idle env's mask allows everything.
+        check_arrival(self.spaces, columns, terminated | truncated if self._masked else None, self._first_index)
         return step
 
     def _allocate(self) -> Columns:

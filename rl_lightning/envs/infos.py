@@ -29,8 +29,8 @@ class BatchedInfos(Sequence[Mapping[str, Any]]):
 
     def only(self, keys: Collection[str]) -> Sequence[Mapping[str, Any]]:
         """Infos that are quicker to read, since they may lack all but these keys, or none if no env has any."""
-        if not isinstance(self._info, Mapping):
-            return self
+        if not self._info or not isinstance(self._info, Mapping):
+            return self if self._info else ()
         kept = [key for key in (*keys, "final_info") if key in self._info]
         info = {name: self._info[name] for key in kept for name in (key, f"_{key}") if name in self._info}
         return BatchedInfos(info, self._count) if info else ()

@@ -7,12 +7,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 from zlib import crc32
 
-import gymnasium as gym
-
-from rl_lightning.envs import trees
-from rl_lightning.envs.generators import GENERATORS, no_entropy, take_over_unseeded
+from rl_lightning.envs.generators import GENERATORS, no_entropy, take_over_spaces
 from rl_lightning.envs.layers import stacks
-from rl_lightning.envs.reach import named_generators
+from rl_lightning.envs.reach import generators_among, reachable
 
 # A call that is watched costs ten of a quick env's steps. So these many are, at first, and then one step in so many.
 _WATCHED_STEPS, _WATCHED_RESETS, _WATCH_EVERY = 64, 8, 4096
@@ -25,7 +22,7 @@ def outside_lightning(dtype: Any = None) -> AbstractContextManager[Any]:
     """Undo what Lightning has set for the learner: no gradients, inference mode, autocast and another default dtype."""
     if not (torch := sys.modules.get("torch")):
         return _NOTHING
-    casting, usual = list(filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)), torch.get_default_dtype()
+    casting, usual = [*filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)], torch.get_default_dtype()
     if torch.is_grad_enabled() and not (casting or torch.is_inference_mode_enabled()) and dtype in (None, usual):
         return _NOTHING
     modes = ExitStack()
@@ -71,7 +68,8 @@ class Surroundings:
         self.seed(seed)
 
     def seed(self, seed: int) -> None:
-        self._seed, self._states = seed, dict[str, Any]()
+        self._seed = seed
+        self._states: dict[str, Any] = {}
 
     @contextmanager
     def generators(self, names: Iterable[str], used: set[str]) -> Iterator[None]:
@@ -117,9 +115,11 @@ class Isolation:
     Args:
         seed: With an env's index, decides what its constructor draws.
         first_index: That of the first env to be made.
+        makers: The callables and arguments that they will be made with.
     """
 
-    def __init__(self, seed: int, first_index: int = 0) -> None:
+    def __init__(self, seed: int, first_index: int, makers: Sequence[Any]) -> None:
+        take_over_spaces(reachable(makers, skipped=()))
         self._seed, self._first_index = seed, first_index
         self._own: list[Surroundings] = []
         self._used: set[str] = set()
@@ -137,12 +137,11 @@ class Isolation:
         return env
 
     def _study(self, env: Any) -> None:
-        layers = stacks(env)[0]
-        self._used |= named_generators(layers, skipped=("__init__", "reset", "seed"))
-        self._used_in_resets |= named_generators(layers, skipped=("__init__",))
-        for value in (value for layer in layers for cls in type(layer).__mro__ for value in vars(cls).values()):
-            for _, leaf in trees.leaves(value) if isinstance(value, gym.Space) else ():
-                take_over_unseeded(leaf)
+        named = reachable(layers := stacks(env)[0], skipped=("__init__",))
+        self._used_in_resets |= generators_among(named)
+        if self._used_in_resets:
+            self._used |= generators_among(reachable(layers, skipped=("__init__", "reset", "seed")))
+        take_over_spaces(named)
 
     def begin_step(self) -> bool:
         """Call before the envs take a step each. Returns whether they must take it through `run`."""

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from zlib import crc32
@@ -62,12 +63,12 @@ class EnvRecipe:
 
     def isolation(self, seed: int, first_index: int = 0) -> Isolation:
         """What is to make and call the copies. A module that seeds as it is imported reaches none, nor the learner."""
-        with Surroundings(seed).generators(GENERATORS, set()):
-            for wrapper in self.wrappers:
-                resolve_factory(wrapper, "wrapper")
-            if isinstance(self.env, str):
-                locate(self.env)
-        return Isolation(crc32(self.purpose.encode(), seed), first_index)
+        makers = list(self.kwargs.values())
+        # `make` reports what fails.
+        with Surroundings(seed).generators(GENERATORS, set()), suppress(Exception):
+            makers += [resolve_factory(wrapper, "wrapper") for wrapper in self.wrappers]
+            makers.append(locate(self.env) if isinstance(self.env, str) else self.env)
+        return Isolation(crc32(self.purpose.encode(), seed), first_index, makers)
 
     def make(self, num_envs: int = 1) -> gym.Env | VectorEnv:
         """One env. `num_envs` matters only to a registered native vector env."""

@@ -15,7 +15,7 @@ MASK_METHODS = ("action_masks", "get_avail_actions")
 MASK_KEYS = ("action_mask", "action_masks", "avail_actions")
 
 
-def given_mask(observation: Any, info: Mapping[str, Any]) -> Any:
+def given_mask(observation: Any, info: Mapping[str, Any] | None) -> Any:
     """The action mask in an observation or its info, or None."""
     if isinstance(observation, dict) and "action_mask" in observation:
         return observation["action_mask"]

@@ -1,6 +1,6 @@
 """Several agents as one env with a team reward."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -46,7 +46,9 @@ class TeamEnv(gym.Env):
         """The size of what the outermost `state()` gives, or else `get_state()`, or 0 if neither does."""
         stack = layers(self.env)
         declared = (getattr(layer, "state_space", None) for layer in stack)
-        self._state_space = next((space for space in declared if isinstance(space, gym.Space)), None)
+        space = self._state_space = next((space for space in declared if isinstance(space, gym.Space)), None)
+        self._state_is_numbers = space is None or isinstance(space, spaces.Box | spaces.MultiBinary)
+        self._state_is_image = isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.high.flat[0] == 255
         for name in ("state", "get_state"):
             methods = [method for layer in stack if has(layer, name) and callable(method := getattr(layer, name))]
             # PettingZoo's own only pass the call on, or raise.
@@ -71,13 +73,12 @@ class TeamEnv(gym.Env):
 
     def _read_state(self) -> np.ndarray:
         state, space = self._state(), self._state_space
-        if space is not None and not isinstance(space, spaces.Box):
+        if not self._state_is_numbers:
             state = spaces.flatten(space, state)
         if len(flat := _flat(state)) != self.team.state_size:
             source = "it had at first" if space is None else "its state_space has"
             raise EnvError(f"the global state has {len(flat)} values, but {source} {self.team.state_size}")
-        is_image = isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.high.flat[0] == 255
-        return flat / 255 if is_image else flat
+        return flat / 255 if self._state_is_image else flat
 
     @property
     def unwrapped(self) -> Any:
@@ -88,7 +89,7 @@ class TeamEnv(gym.Env):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         turn = self._agents.step(self.team.split(action, self._agents.playing))
-        reward = float(np.sum(turn.rewards)) / (max(1, len(turn.rewards)) if self._averages else 1)
+        reward = float(np.add.reduce(turn.rewards)) / (max(1, len(turn.rewards)) if self._averages else 1)
         observation, info = self._joint(turn)
         return observation, reward, turn.terminated, turn.truncated, info
 
@@ -99,8 +100,8 @@ class TeamEnv(gym.Env):
         if team.sizes and self._masked_agents and self._masked_agents.isdisjoint(turn.present):
             joint["action_mask"] = team.legal.ravel()
         # A figure goes by its agent's name, or alone for the first agent's.
-        first = next((each for each in turn.infos.values() if isinstance(each, Mapping)), {})
-        whole = turn.info if isinstance(turn.info, Mapping) else turn.infos
+        first = next((each for each in turn.infos.values() if isinstance(each, dict)), {})
+        whole = turn.info if isinstance(turn.info, dict) else turn.infos
         return joint, {str(name): value for name, value in {**first, **whole}.items() if name not in _NOT_JOINT}
 
     def render(self) -> Any:
@@ -111,7 +112,7 @@ class TeamEnv(gym.Env):
 
 
 def _flat(state: Any) -> np.ndarray:
-    parts = list(state.values()) if isinstance(state, Mapping) else state
-    if isinstance(parts, list | tuple) and not all(map(np.isscalar, parts)):
+    parts = list(state.values()) if isinstance(state, dict) else state
+    if isinstance(parts, (list, tuple)) and not all(map(np.isscalar, parts)):
         return np.concatenate([_flat(part) for part in parts])
     return as_numbers("The global state", parts).ravel()

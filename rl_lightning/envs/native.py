@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rl_lightning.envs.answers import FINAL_KEYS, RESET, STEP, as_numbers, blame, read_reset, read_step, several_values
-from rl_lightning.envs.base import Envs, Step, check_arrival, check_step
+from rl_lightning.envs.base import Envs, Step, check_arrival, check_rewards
 from rl_lightning.envs.identity import describe_env
 from rl_lightning.envs.infos import BatchedInfos, row_of
 from rl_lightning.envs.isolation import Isolation
@@ -79,17 +79,18 @@ class NativeEnvs(Envs):
             reward = self._by_env("reward", reward, np.float64)
             terminated, truncated = self._by_env("terminated", terminated), self._by_env("truncated", truncated)
             over, infos = terminated | truncated, BatchedInfos(info, self.num_envs)
-            self._check_restarts(reward, over)
+            if self._presumed_restarting is not None:
+                self._check_restarts(reward, over)
             arrival = self._current = self._read(observation, info, over)
-            if np.count_nonzero(over):
+            if (info or self._mode is not AutoresetMode.NEXT_STEP) and np.count_nonzero(over):
                 arrival = self._end_episodes(infos, over, truncated & ~terminated)
         except (Exception, SystemExit) as error:
             raise blame("The vector env", error, STEP)  # noqa: B904
-        step = Step(arrival, reward, terminated, truncated, infos)
-        check_step(self.spaces, step, over)
+        check_rewards(reward)
+        check_arrival(self.spaces, arrival, over)
         if self._current is not arrival:
             check_arrival(self.spaces, self._current, None)
-        return step
+        return Step(arrival, reward, terminated, truncated, infos)
 
     def _by_env(self, name: str, value: Any, dtype: Any = bool) -> np.ndarray:
         values = value if type(value) is np.ndarray else as_numbers(f"step()'s {name}", value)
@@ -97,7 +98,7 @@ class NativeEnvs(Envs):
             if values.shape[:1] == (self.num_envs,):
                 raise several_values(name, values[0])
             raise EnvError(f"step()'s {name} has shape {values.shape}, but there are {self.num_envs} envs")
-        return values.astype(dtype).ravel()
+        return np.array(values if values.ndim == 1 else values.ravel(), dtype)
 
     def _end_episodes(self, infos: BatchedInfos, over: np.ndarray, cut: np.ndarray) -> Columns:
         """Leave in `_current` what the envs go on from, and return what they arrived at."""
@@ -154,7 +155,7 @@ class NativeEnvs(Envs):
 
     def _check_restarts(self, reward: np.ndarray, over: np.ndarray) -> None:
         restarting, self._presumed_restarting = self._presumed_restarting, None
-        if restarting is not None and (reward[restarting].any() or over[restarting].any()):
+        if reward[restarting].any() or over[restarting].any():
             raise EnvError(
                 f"it declares no autoreset mode, and the step after an episode's end was no mere reset. {_DECLARE}, "
                 "and under SAME_STEP put the final observations into info['final_obs']"
@@ -182,8 +183,8 @@ class NativeEnvs(Envs):
         return columns
 
     def _masks(self, observation: Any, info: Any) -> list[Any] | None:
-        batch = given_mask(observation, info if isinstance(info, Mapping) else {})
-        if batch is None and not isinstance(info, Mapping):
+        batch = given_mask(observation, None if (is_listed := isinstance(info, (list, tuple))) else info)
+        if batch is None and is_listed:
             listed = [given_mask(None, each) for each in info]
             batch = listed if any(each is not None for each in listed) else None
         if batch is None and self._mask_method:

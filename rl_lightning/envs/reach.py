@@ -19,21 +19,23 @@ _LIBRARIES = (sys.base_prefix + "/lib/", "site-packages", "dist-packages")
 _OWNERS = {id(random.seed.__self__): "random", id(np.random.rand.__self__): "numpy"}  # type: ignore[attr-defined]
 
 
-def named_generators(layers: Sequence[Any], skipped: Collection[str]) -> set[str]:
-    """Those that the layers' methods name, or whatever those name in the same packages or the user's own files.
+def reachable(layers: Sequence[Any], skipped: Collection[str]) -> list[Any]:
+    """What the layers hold and their methods name, and so on through the same packages and the user's own files.
 
     Methods with a name in `skipped` are left out.
     """
     packages = {_package(cls) for layer in layers for cls in type(layer).__mro__}
     waiting = [*layers, *(value for layer in layers for value in getattr(layer, "__dict__", {}).values())]
-    found: set[str | None] = set()
     seen = {}
     while waiting:
         if id(item := waiting.pop()) not in seen:
             seen[id(item)] = item
-            found.add(name := _generator_behind(item))
-            waiting += () if name else _leads(item, packages, skipped)
-    return {name for name in found if name}
+            waiting += () if _generator_behind(item) else _leads(item, packages, skipped)
+    return list(seen.values())
+
+
+def generators_among(items: Sequence[Any]) -> set[str]:
+    return {name for name in map(_generator_behind, items) if name}
 
 
 def _package(item: Any) -> str:
@@ -76,7 +78,7 @@ def _named_by(function: FunctionType) -> Iterator[Any]:
         value = scope[root] if root in scope else function.__globals__.get(root, sys.modules.get(root))
         while attributes and isinstance(value, ModuleType) and _package(value) != "torch":
             value = vars(value).get(attributes.pop(0))
-        yield _SAMPLING if "sample" in attributes else value
+        yield from (value, _SAMPLING) if "sample" in attributes else (value,)
 
 
 @lru_cache(maxsize=4096)

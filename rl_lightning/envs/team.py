@@ -175,7 +175,7 @@ def _plain(name: Any) -> Any:
 
 
 def by_agent(agents: Sequence[Any], values: Any) -> Mapping[Any, Any]:
-    if isinstance(values, Mapping):
+    if type(values) is dict or isinstance(values, Mapping):
         return values
     if not (isinstance(values, tuple | list) or getattr(values, "ndim", 0)) or len(values) != len(agents):
         raise EnvError(f"expected a value for each of the agents {agents}, not {values!r:.60}")

@@ -106,7 +106,7 @@ def test_nothing_is_replayed_into_an_env_that_says_it_is_nondeterministic():
 def test_a_reward_that_would_overflow_is_named():
     wrapper = partial(gym.wrappers.TransformReward, func=lambda _: -1e300)
     with pytest.raises(NonFiniteError, match=r"Env 0: reward is -1e\+300"):
-        fit(small("dqn"), Constant, 16, wrappers=[wrapper])
+        fit(small("dqn"), Constant, 32, wrappers=[wrapper])
 
 
 def test_a_timeout_holds_without_workers():

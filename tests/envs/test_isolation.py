@@ -17,7 +17,7 @@ from rl_lightning import ConfigError, EnvDataModule, make_policy, randomness, ro
 from rl_lightning.envs import isolation
 from rl_lightning.envs.arguments import overlaid
 from rl_lightning.envs.making import EnvRecipe, start_envs
-from rl_lightning.envs.reach import named_generators
+from rl_lightning.envs.reach import generators_among, reachable
 from rl_lightning.envs.workers import WorkerPool
 from tests.probes import Constant, in_turn
 from tests.support import quiet_trainer, same_weights, score, small, small_data
@@ -80,14 +80,14 @@ def test_draws_follow_the_episodes_seed_and_reach_nobody_else(source, every, unw
     assert learners_draws() == expected[1]
     assert np.array_equal(together[:, 1, 1], alone[:, 0, 1])
     assert together[0, 0, 0] == alone[0, 0, 0] != together[0, 1, 0]
-    drawn = together[every - 1 :: every][1:] if every == 1 else together[every]
+    drawn = together[every::every]
     assert len(set(drawn[..., 1].ravel())) == drawn[..., 1].size
 
 
 def test_a_draw_that_no_code_names_is_seen():
     recipe = EnvRecipe(Drawing, {"draw": eval("lambda env: getattr(__import__('numpy').random, 'rand')()")})
     envs = start_envs(recipe, 1)
-    assert not named_generators(envs.envs, ())
+    assert not generators_among(reachable(envs.envs, ()))
     first = play(envs, [1], 99)
     assert first[:, 0, 1] == pytest.approx(np.random.RandomState(1).rand(100))
 
@@ -115,6 +115,7 @@ def test_a_careful_env_is_soon_called_directly(env):
 
 
 def test_workers_draw_the_same():
+    SPACE.sample()
     recipe = EnvRecipe(Drawing, {"draw": lambda env: random.random() + np.random.rand() + SPACE.sample()[0]})
     with closing(WorkerPool(recipe, 3, 2)) as pool:
         assert np.array_equal(play(pool, [5, 6, 7]), play(start_envs(recipe, 3), [5, 6, 7]))
@@ -158,7 +159,7 @@ class Tuning(Constant):
 
 @pytest.mark.parametrize("precision", ["64-true", "bf16-mixed"])
 def test_an_env_has_gradients_and_its_own_precision_in_every_stage(precision, unwatched, monkeypatch):
-    monkeypatch.setattr(isolation, "named_generators", lambda *_, **__: set())
+    monkeypatch.setattr(isolation, "generators_among", lambda items: set())
     trainer, model = quiet_trainer(precision=precision), small("dqn", compile=False)
     trainer.fit(model, small_data("dqn", env=Tuning, total_steps=32, val_every=32))
     assert trainer.callback_metrics["val/return"] == score(trainer) == 20
