@@ -9,6 +9,7 @@ data:
   env_kwargs: {obs_type: pixels}
   offline_steps: 25000
   total_steps: 5e4
+  normalize_observations: false
   test_episodes: 50
   buffer:
     class_path: PrioritizedReplayBuffer

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rl_lightning import ALGORITHMS
+from rl_lightning import ALGORITHMS, randomness
 from rl_lightning.data.layout import Imitation, Rollouts
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
@@ -17,17 +17,18 @@ from rl_lightning.runtime.datamodule import EnvDataModule
 
 # Below this many steps a second, the steps that replay saves are worth its updates.
 _SLOW = 200
+# Their usual networks take seconds to make, and a size has no say in what fits.
+_SMALL: dict[str, dict[str, Any]] = {"diffusion": {"hidden_sizes": [8]}, "dreamerv3": {"size": "tiny"}}
 
 
 def fitting_algorithms(spaces: Spaces, has_demonstrations: bool, steps_per_second: float) -> list[str]:
     """By name, with the one to start from first."""
     names = []
-    for path in ALGORITHMS.values():
+    for name, path in ALGORITHMS.items():
+        model = import_named(path, "algorithm")(**_SMALL.get(name, {}))
         try:
-            # Hollow weights cost nothing.
-            with torch.device("meta"):
-                model = import_named(path, "algorithm")()
-                model.build(model.adapt_spaces(spaces))
+            with randomness.forked(torch.device("cpu")):
+                model.build_for(model.adapt_spaces(spaces))
             if not has_demonstrations:
                 model.initialize([])
         except ConfigError:

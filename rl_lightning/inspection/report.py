@@ -20,7 +20,7 @@ from rl_lightning.runtime.briefing import counted, describe_actions, titled
 from rl_lightning.runtime.datamodule import EnvDataModule
 from rl_lightning.runtime.progress import short
 
-_WIDEST_LABEL = 28
+_WIDEST_LABEL = 40
 
 
 @dataclass(repr=False)
@@ -87,22 +87,24 @@ def _check_env(data: EnvDataModule, report: CheckReport) -> tuple[Spaces, float]
     tally, counts, spaces = trial.tally, trial.counts, trial.tally.policy.spaces
     tally.settle()
     speed, limit = counts["steps"] / trial.seconds, trial.declared.time_limit
-    facts = report.sections[titled(trial.identity["name"], [trial.identity])] = _entries(tally)
+    facts = report.sections[titled(data.env_name(trial.identity), [trial.identity])] = _entries(tally)
     facts["Rewards"] = tally.describe_rewards()
     if spaces.action.sizes:
         facts["Masks"] = f"{counts['legal'] / counts['choices']:.0%} of choices are legal" if spaces.masked else "none"
-    facts["Episodes"] = f"none ended in {counts['steps']:,} steps"
-    if trial.lengths:
-        facts["Episodes"] = f"{_lengths(trial.lengths)}; {counts['terminated']:,} terminated, {counts['truncated']:,} truncated"
-        facts["Random return"] = _returns(trial.returns)
+    facts["Episodes"] = f"too long to measure in {counts['steps']:,} steps"
+    if episodes := trial.episodes:
+        lengths, ended = [each.length for each in episodes], sum(each.is_terminated for each in episodes)
+        facts["Episodes"] = _lengths(len(episodes), min(lengths), statistics.median(lengths), max(lengths))
+        facts["Episodes"] += f"; {ended:,} terminated, {len(episodes) - ended:,} truncated"
+        facts["Random return"] = _returns([each.total for each in episodes])
     facts["Episodes"] += f"; its limit is {limit:,}" * bool(limit)
-    success = trial.episodes.get("success")
+    success = trial.success
     facts["Success"] = "no flag found" if success is None else f"{success:.0%} of random episodes"
     if trial.info_keys:
         facts["Info"] = f"{', '.join(sorted(trial.info_keys))} (for info_metrics)"
     facts["Speed"] = f"{short(speed)} steps per second, resets included"
     facts["Seeds"] = _seeds(data, trial, seed)
-    if not trial.lengths and not limit:
+    if not episodes and not limit:
         report.notes.append("No episode ended, and the env names no time limit. Validation needs episodes that end.")
     if not tally.policy.reward_unit.paid:
         report.notes.append("Random actions earned no reward. Learning may need a shaped one, or demonstrations.")
@@ -130,14 +132,14 @@ def _check_dataset(data: EnvDataModule, spaces: Spaces, report: CheckReport) -> 
     facts = _entries(tally) | {"Rewards": "none"}
     if found.values:
         facts["Actions"] += f"; {tally.span('action')}"
-    facts |= {name: f"{facts[name]}; from {', '.join(columns)}" for name, columns in found.sources.items() if name in facts}
+    for name in facts.keys() & found.sources.keys():
+        facts[name] += f"; column {', '.join(found.sources[name])}"
     acted = [column for name, columns in found.sources.items() if name.startswith("action") for column in columns]
-    facts["Actions"] += f"; from {', '.join(acted)}"
+    facts["Actions"] += f"; column {', '.join(acted)}"
     if found.returns is not None:
-        facts["Rewards"] = f"from {', '.join(found.sources['reward'])}"
+        facts["Rewards"] = f"column {', '.join(found.sources['reward'])}"
         facts |= {"Return": _returns(found.returns.tolist())} if len(found.returns) else {}
-    shortest, median, longest = found.lengths
-    facts["Episodes"] = f"{found.episodes:,} of {shortest:,} to {longest:,} steps (median {median:,.0f}), {found.steps:,} in all"
+    facts["Episodes"] = f"{_lengths(found.episodes, *found.lengths)}, {found.steps:,} in all"
     facts["Episodes"] += f", at {found.fps:g} a second" if found.fps else ""
     if found.passed_over:
         facts["Passed over"] = "; ".join(f"{column} ({why})" for column, why in found.passed_over.items())
@@ -148,14 +150,18 @@ def _check_dataset(data: EnvDataModule, spaces: Spaces, report: CheckReport) -> 
 
 
 def _entries(tally: Tally) -> dict[str, str]:
-    spaces = tally.policy.spaces
-    agents = {"Agents": ", ".join(map(str, spaces.team.agents))} if spaces.team else {}
-    entries = {entry.name: tally.describe(entry) for entry in spaces.observation.entries}
-    return agents | entries | {"Actions": describe_actions(spaces)}
+    spaces, team = tally.policy.spaces, tally.policy.spaces.team
+    facts = {entry.name: tally.describe(entry.name, entry) for entry in spaces.observation.entries}
+    if team:
+        state = {"Global state": facts.get("observation.global_state", "none, so the agents' observations stand in")}
+        own = {entry.name: tally.describe(f"observation.{team.key(entry)}", entry) for entry in team.own.entries}
+        facts = {"Agents": ", ".join(map(str, team.agents))} | own | state
+    return facts | {"Actions": describe_actions(spaces)}
 
 
-def _lengths(lengths: Sequence[int]) -> str:
-    return f"{len(lengths):,} of {min(lengths):,} to {max(lengths):,} steps (median {statistics.median(lengths):,.0f})"
+def _lengths(count: int, shortest: int, median: float, longest: int) -> str:
+    spread = f" to {longest:,} steps (median {median:,.0f})" if shortest < longest else " steps"
+    return f"{count:,} of {shortest:,}{spread}"
 
 
 def _returns(returns: Sequence[float]) -> str:

@@ -41,11 +41,11 @@ class Tally:
         low, high = self._ranges[name]
         return f"always {short(low)}" if low == high else f"from {short(low)} to {short(high)}"
 
-    def describe(self, entry: Entry) -> str:
+    def describe(self, column: str, entry: Entry) -> str:
         parts = [f"{entry.kind} {list(entry.sizes or entry.shape)}, read {_READINGS[entry.kind]}"]
-        if entry.name in self._ranges and not entry.sizes:
-            parts.append(self.span(entry.name))
-        if (chosen := self.policy.normalizer.chosen.get(entry.name)) is not None:
+        if column in self._ranges and not entry.sizes:
+            parts.append(self.span(column))
+        if (chosen := self.policy.normalizer.chosen.get(column)) is not None:
             parts.append(f"standardised{places(' at ', chosen) if not chosen.all() else ''}")
         return "; ".join(parts)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,12 @@ _STEPS, _EPISODES, _MOST_STEPS, _SECONDS = 1_000, 20, 20_000, 4.0
 _LONGEST_ROUND = 64
 
 
+class Finished(NamedTuple):
+    total: float
+    length: int
+    is_terminated: bool
+
+
 class RandomPolicy(Policy):
     """Keeps the `seconds` that it takes, which are not the env's."""
 
@@ -38,17 +44,30 @@ class RandomPolicy(Policy):
         return action, memory
 
 
-class _InfoCollector(Collector):
-    """Notes the keys of `info` that hold a number."""
+class _Noting(Collector):
+    """Notes the keys of `info` that hold a number, and each env's finished episodes."""
 
     def __init__(self, envs: Envs, seed: int) -> None:
         super().__init__(envs, lambda env, episode: randomness.episode_seed(seed, "train", 0, env, episode))
         self.info_keys: set[str] = set()
+        self.finished: list[list[Finished]] = [[] for _ in range(envs.num_envs)]
+        self._totals, self._ages = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int)
 
     def step(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Step]:
+        valid = ~self._restarting
         actions, step = super().step(*args, **kwargs)
         self.info_keys.update(_numeric_keys(step.infos[0]))
+        self._totals += self.reported_reward(step) * valid
+        self._ages += valid
+        for env in np.flatnonzero(step.terminated | step.truncated):
+            self.finished[env].append(Finished(self._totals[env], int(self._ages[env]), bool(step.terminated[env])))
+            self._totals[env] = self._ages[env] = 0
         return actions, step
+
+    def fair_episodes(self) -> list[Finished]:
+        """As many from each env, since short ones end first."""
+        count = min(map(len, self.finished))
+        return [episode for own in self.finished for episode in own[:count]]
 
 
 def _numeric_keys(info: Mapping[Any, Any], prefix: str = "") -> Iterator[str]:
@@ -64,18 +83,16 @@ class Trial:
     """What the random actions met.
 
     Attributes:
-        episodes: The means of the finished episodes' figures.
-        returns: Those of the latest ones.
-        counts: Of `steps`, of episodes that were `terminated` or `truncated`, and of `legal` and of all `choices`.
+        success: The share of episodes that succeeded, if the env has a flag for that.
+        counts: Of `steps`, and of the masks' `legal` and all `choices`.
         first_rows: What the first rounds collected, to compare with another trial's.
     """
 
     tally: Tally
     declared: Declared
     identity: dict[str, Any]
-    episodes: dict[str, float] = field(default_factory=dict)
-    returns: list[float] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
+    episodes: list[Finished] = field(default_factory=list)
+    success: float | None = None
     counts: Counter[str] = field(default_factory=Counter)
     info_keys: set[str] = field(default_factory=set)
     seconds: float = 0.0
@@ -90,39 +107,29 @@ def run_trial(data: EnvDataModule, seed: int, is_repeat: bool = False) -> Trial:
     """The same seed takes the same actions. A repeat ends once it has its `first_rows`."""
     with closing(data.open_envs()) as envs, randomness.forked(torch.device("cpu")):
         randomness.seed_globals(seed)
-        collector = _InfoCollector(envs, seed)
+        collector = _Noting(envs, seed)
         collector.reset()
         policy = RandomPolicy(data.prepared(envs.spaces, masked="action_mask" in collector.observation))
         collector.attach(policy)
         if data.normalize_rewards != "auto" or collector.scales_rewards:
             policy.reward_unit.fix()
         trial = Trial(Tally(policy), envs.ask(declared), envs.identity)
-        counts, ages, steps = trial.counts, np.zeros(envs.num_envs, int), 1
+        counts, steps = trial.counts, 1
         while trial.seconds < _SECONDS and counts["steps"] < max(_MOST_STEPS, _STEPS * envs.num_envs):
             start, acting = time.perf_counter(), policy.seconds
             rows = collector.collect(steps, random=True)
             trial.seconds += time.perf_counter() - start - (policy.seconds - acting)
             if is_early := counts["steps"] < _STEPS // 2:
                 trial.first_rows.append(rows)
-            _count(trial, rows, ages)
+            counts["steps"] += int(rows["valid"].sum())
+            if "action_mask" in rows:
+                masks = rows["action_mask"][rows["valid"]]
+                counts.update(legal=int(masks.sum()), choices=masks.size)
+            trial.episodes = collector.fair_episodes()
             trial.tally.add(rows | {"reward": np.sign(rows["reward"])} if data.clip_rewards else rows)
-            if (is_repeat and not is_early) or (counts["steps"] >= _STEPS and len(trial.lengths) >= _EPISODES):
+            if (is_repeat and not is_early) or (counts["steps"] >= _STEPS and len(trial.episodes) >= _EPISODES):
                 break
             # Slowly, so that a slow env does not overrun the time by much.
             steps = min(steps + 1, _LONGEST_ROUND)
-        trial.episodes, trial.returns = collector.episodes.pop_means(), collector.episodes.recent
-        trial.info_keys = collector.info_keys
+        trial.success, trial.info_keys = collector.episodes.pop_means().get("success"), collector.info_keys
         return trial
-
-
-def _count(trial: Trial, rows: Columns, ages: np.ndarray) -> None:
-    valid = rows["valid"]
-    trial.counts.update(steps=int(valid.sum()), terminated=int(rows["terminated"].sum()))
-    trial.counts.update(truncated=int((rows["truncated"] & ~rows["terminated"]).sum()))
-    if "action_mask" in rows:
-        trial.counts.update(legal=int(rows["action_mask"][valid].sum()), choices=rows["action_mask"][valid].size)
-    for env, is_over in zip(rows["env"][valid], (rows["terminated"] | rows["truncated"])[valid], strict=True):
-        ages[env] += 1
-        if is_over:
-            trial.lengths.append(int(ages[env]))
-            ages[env] = 0

@@ -55,7 +55,7 @@ class Briefing:
 
 def opening_lines(model: Any, updates: int) -> list[str]:
     trainer, data, spaces = model.trainer, model.trainer.datamodule, model.policy.spaces
-    source = data.identities["train"]["name"] if data.has_env else data.demonstrations.path
+    source = data.env_name(data.identities["train"]) if data.has_env else data.demonstrations.path
     envs = data.feed.collector.envs.num_envs * trainer.world_size if data.training_episodes else 0
     budget = f"{data.total_steps:,} steps" + f" in {counted(envs, 'env')}" * bool(envs)
     weights = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)

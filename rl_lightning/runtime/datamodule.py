@@ -269,6 +269,10 @@ class EnvDataModule(LightningDataModule):
         opened = {"train": self._train_envs, "eval": self._eval_envs}
         return self._closed_identities | {role: envs.identity for role, envs in opened.items() if envs}
 
+    def env_name(self, identity: dict[str, Any]) -> str:
+        """The name that the env was asked for by, or else the one in its `identity`."""
+        return self._recipe.env if isinstance(self._recipe.env, str) else identity["name"]
+
     @property
     def training_episodes(self) -> TrainingEpisodes | None:
         return self._feed.collector.episodes if isinstance(self._feed, CollectingFeed) else None
