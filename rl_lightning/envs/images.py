@@ -36,10 +36,17 @@ def resized_shape(shape: tuple[int, ...], size: Size | None) -> tuple[int, ...]:
 
 
 def resize(frame: np.ndarray, size: Size | None) -> np.ndarray:
-    """One uint8 frame, with its channels first, last or absent, at (height, width). Shrinking averages."""
+    """One frame, with its channels first, last or absent, at (height, width).
+
+    Shrinking averages bytes. Of other values it takes the nearest: the mean of two depths may lie on no surface.
+    """
     if size is None or frame.shape == resized_shape(frame.shape, size):
         return frame
     axes = _plane_axes(frame.shape)
+    if frame.dtype != np.uint8:
+        for axis, length in zip(axes, size, strict=True):
+            frame = frame.take((2 * np.arange(length) + 1) * frame.shape[axis] // (2 * length), axis)
+        return frame
     if frame.shape[2:] == (3,) and axes == (-3, -2):
         return np.asarray(Image.fromarray(frame).resize(size[::-1], Image.Resampling.BILINEAR))
     planes = np.moveaxis(frame, axes, (-2, -1))
@@ -49,20 +56,21 @@ def resize(frame: np.ndarray, size: Size | None) -> np.ndarray:
 
 
 def with_resized(observation: Any, entries: list[Entry], size: Size) -> Any:
-    """A copy of an observation, with the pixels among `entries` resized. What is no frame is left for the codec."""
+    """A copy of an observation, with the cameras among `entries` resized. What is no frame is left for the codec."""
 
-    def replaced(value: Any, path: trees.Path) -> Any:
+    def replaced(value: Any, path: trees.Path, is_depth: bool) -> Any:
         if not path:
             frame = np.asarray(value)
-            return resize(frame, size) if frame.dtype == np.uint8 and frame.ndim > 1 else value
+            return resize(frame, size) if (is_depth or frame.dtype == np.uint8) and frame.ndim > 1 else value
         key, rest = path[0], path[1:]
         if isinstance(value, tuple | list):
-            return tuple(replaced(item, rest) if index == key else item for index, item in enumerate(value))
-        return {**value, key: replaced(value[key], rest)} if isinstance(value, dict) and key in value else value
+            return tuple(replaced(item, rest, is_depth) if index == key else item for index, item in enumerate(value))
+        has_key = isinstance(value, dict) and key in value
+        return {**value, key: replaced(value[key], rest, is_depth)} if has_key else value
 
     for entry in entries:
-        if entry.kind == "pixels":
-            observation = replaced(observation, entry.path)
+        if entry.is_resized:
+            observation = replaced(observation, entry.path, entry.kind == "depth")
     return observation
 
 

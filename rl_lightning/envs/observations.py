@@ -19,29 +19,37 @@ class Entry:
 
     Attributes:
         kind: `pixels` are bytes from 0 to 255, and a `grid` is any other array with two spatial axes.
-            A `categorical` entry holds indices that count from 0.
+            A `categorical` entry holds indices that count from 0. `depth` is a `DepthMap`.
         sizes: How many values each variable of a categorical entry takes.
+        per_metre: What a depth is divided by.
     """
 
     name: str
-    kind: Literal["vector", "categorical", "pixels", "grid"]
+    kind: Literal["vector", "categorical", "pixels", "grid", "depth"]
     shape: tuple[int, ...]
     sizes: tuple[int, ...] = ()
     dtype: np.dtype = field(default=np.dtype(np.float32), compare=False)
     path: trees.Path = field(default=(), compare=False)
     start: Any = field(default=None, compare=False)
+    per_metre: int = 1
 
     @property
     def is_image(self) -> bool:
-        return self.kind in ("pixels", "grid")
+        return self.kind in ("pixels", "grid", "depth")
+
+    @property
+    def is_resized(self) -> bool:
+        """Whether `image_size` applies."""
+        return self.kind in ("pixels", "depth")
 
     @property
     def is_picture(self) -> bool:
         """Pixels, or a grid as large as an image. A board's few cells do as well without convolutions."""
-        return self.kind == "pixels" or (self.kind == "grid" and math.prod(self.shape) >= 32 * 32)
+        return self.is_resized or (self.kind == "grid" and math.prod(self.shape) >= 32 * 32)
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.kind} {list(self.sizes or self.shape)}"
+        unit = " in millimetres" if self.per_metre == 1000 else ""
+        return f"{self.name}: {self.kind} {list(self.sizes or self.shape)}{unit}"
 
 
 def has_channels_last(shape: tuple[int, ...]) -> bool:
@@ -61,6 +69,8 @@ def entry_of(path: trees.Path, space: Any) -> Entry:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes, start = trees.choices(space)
         return Entry(name, "categorical", shape, tuple(sizes.tolist()), np.dtype(np.int64), path, start.reshape(shape))
+    if isinstance(space, trees.DepthMap):
+        return Entry(name, "depth", shape, (), dtype, path, per_metre=space.per_metre)
     if len(shape) == 3 or (len(shape) in (2, 4) and dtype.itemsize == 1):
         plane = shape[-3:-1] if len(shape) > 2 and has_channels_last(shape) else shape[-2:]
         if min(plane) >= 3:

@@ -13,6 +13,14 @@ LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBi
 NO_BOUND = 1e30
 
 
+class DepthMap(spaces.Box):
+    """A recorded camera that measures. Its frames keep their units, of which `per_metre` make a network's 1."""
+
+    def __init__(self, shape: tuple[int, ...], per_metre: int) -> None:
+        super().__init__(-np.inf, np.inf, shape, np.float32)
+        self.per_metre = per_metre
+
+
 def leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Each leaf space with its path. The order is the space's, whatever order the env's dicts have."""
     if isinstance(space, spaces.Dict):
@@ -87,6 +95,8 @@ def describe(space: Any) -> dict[str, Any]:
         return {"type": "Tuple", "spaces": [describe(child) for child in space.spaces]}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "shape": [int(size) for size in space.shape]}
+    if isinstance(space, DepthMap):
+        return {"type": "DepthMap", "shape": list(space.shape), "per_metre": space.per_metre}
     dtype = str(space.dtype)
     if isinstance(space, spaces.Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
@@ -117,6 +127,8 @@ def rebuild(description: dict[str, Any]) -> spaces.Space:
             return spaces.Discrete(n, start=start, dtype=dtype)
         case {"type": "MultiDiscrete", "n": n, "start": start, "dtype": dtype}:
             return spaces.MultiDiscrete(n, start=start, dtype=dtype)
+        case {"type": "DepthMap", "shape": shape, "per_metre": per_metre}:
+            return DepthMap(tuple(shape), per_metre)
         case {"type": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}:
             return spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), shape, dtype)
     raise ValueError(f"Unknown kind of space: {description!r}.")

@@ -72,6 +72,8 @@ class EntryInput(nn.Module):
             value = value.reshape(*leading, -1)
         if entry.kind == "pixels":
             return value.to(self.like.dtype, copy=True).div_(255)
+        if entry.kind == "depth":
+            return value.to(self.like.dtype) / entry.per_metre
         return value.to(self.like.dtype)
 
 

@@ -83,13 +83,13 @@ class EnvDataModule(LightningDataModule):
         demo_prefill: Put the demonstrations into the replay buffer before the first step.
         demo_episodes: Use only some: a count of the first ones, a list of numbers, or ranges such as `0-49,60`.
         demo_columns: The recorded column for an observation key, `action` or `reward`, where the names differ.
-            With no env, the policy observes just the keys named here.
+            A list of columns is joined. With no env, the policy observes just the keys named here.
         demo_val_fraction: The share of episodes held out for `val/loss`. By default a tenth, or none with an env.
         demo_test_fraction: The share held out for `test/loss`. By default another tenth, or none with an env.
         demo_shift: Move each sample's images by up to this many pixels.
         demo_jitter: Change their brightness, contrast and colour by up to this share.
         demo_cache_gb: Memory for decoded images, per rank.
-        num_workers: Processes per rank that prepare batches of demonstrations. By default 2 if there are images.
+        num_workers: Processes per rank that prepare batches of demonstrations. By default 2 for images on Linux.
         eval_env: The env for validation and test, if it is not `env`.
         eval_env_kwargs: Its arguments. Without `eval_env`, they are laid over `env_kwargs`.
         eval_wrappers: Its wrappers, if they are not `wrappers`.
@@ -133,7 +133,7 @@ class EnvDataModule(LightningDataModule):
         demo_ratio: float | None = None,
         demo_prefill: bool = False,
         demo_episodes: int | str | list[int] | None = None,
-        demo_columns: dict[str, str] | None = None,
+        demo_columns: dict[str, str | list[str]] | None = None,
         demo_val_fraction: float | None = None,
         demo_test_fraction: float | None = None,
         demo_shift: int = 0,
@@ -296,8 +296,7 @@ class EnvDataModule(LightningDataModule):
     def observe_as(self, trained: Spaces | None) -> None:
         """With no env, take `spaces` from the demonstrations. A trained policy keeps the columns that it observes."""
         if not self.has_env:
-            kept = [entry.name for entry in trained.observation.entries] if trained else []
-            recorded = self.demonstrations.spaces(self.drop_observations, self.image_size, kept)
+            recorded = self.demonstrations.spaces(self.drop_observations, self.image_size, trained)
             self.spaces = self._prepared(recorded, recorded.masked)
 
     def _start_evaluation_envs(self, stage: str) -> None:

@@ -8,11 +8,8 @@ from typing import Any
 import numpy as np
 
 from rl_lightning import checks
-from rl_lightning.data.demonstrations.formats import reading
-from rl_lightning.data.demonstrations.recording import Recording
-from rl_lightning.envs.images import Size, resize
+from rl_lightning.data.demonstrations.frames import FrameReader
 from rl_lightning.envs.observations import has_channels_last
-from rl_lightning.errors import DemonstrationError
 
 
 class Camera:
@@ -24,27 +21,18 @@ class Camera:
     Args:
         episodes: Each episode's number in the recording.
         starts: Each episode's first row, and then the number of rows.
-        shape: A frame's, after resizing to `size`.
     """
 
-    def __init__(
-        self,
-        recording: Recording,
-        column: str,
-        episodes: list[int],
-        starts: np.ndarray,
-        shape: tuple[int, ...],
-        size: Size | None,
-        cache_bytes: int,
-    ) -> None:
-        self._recording, self._column, self._episodes, self._starts = recording, column, episodes, starts
-        self._shape, self._size = shape, size
-        self._cached_episodes = int(np.searchsorted(starts * math.prod(shape), cache_bytes, "right")) - 1
+    def __init__(self, frames: FrameReader, episodes: list[int], starts: np.ndarray, cache_bytes: int) -> None:
+        self._frames, self._episodes, self._starts = frames, episodes, starts
+        self._shape, self._dtype = frames.entry.shape, frames.entry.dtype
+        frame_bytes = math.prod(self._shape) * self._dtype.itemsize
+        self._cached_episodes = int(np.searchsorted(starts * frame_bytes, cache_bytes, "right")) - 1
         self._allocate()
 
     def _allocate(self) -> None:
-        self._cache = _shared((int(self._starts[self._cached_episodes]), *self._shape))
-        self._is_ready = _shared((self._cached_episodes,))
+        self._cache = _shared((int(self._starts[self._cached_episodes]), *self._shape), self._dtype)
+        self._is_ready = _shared((self._cached_episodes,), np.dtype(bool))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cache": None, "_is_ready": None}
@@ -55,7 +43,7 @@ class Camera:
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Frames [*rows.shape, *shape]."""
-        frames = np.empty((*rows.shape, *self._shape), np.uint8)
+        frames = np.empty((*rows.shape, *self._shape), self._dtype)
         wanted = np.unique(rows)
         owners = np.searchsorted(self._starts, wanted, "right") - 1
         is_cached = owners < self._cached_episodes
@@ -76,26 +64,13 @@ class Camera:
         return frames
 
     def _decode(self, owner: int, start: int, stop: int) -> np.ndarray:
-        episode, times = self._episodes[owner], np.arange(start, stop) - self._starts[owner]
-        place = f"column {self._column} in episode {episode} of {self._recording.path}"
-        # The final observation may not have been recorded, and then the frame before stands in.
-        first = min(int(times[0]), self._recording.lengths[episode] - 1)
-        with reading(place):
-            frames = self._recording.frames(episode, self._column, first, int(times[-1]) + 1)
-            if len(frames) < min(times[-1] + 1, self._recording.lengths[episode]) - first:
-                raise ValueError(f"it ends after {first + len(frames)} frames")
-            resized = np.stack([resize(frame, self._size) for frame in frames])
-        if resized[0].squeeze().shape != tuple(length for length in self._shape if length != 1):
-            raise DemonstrationError(
-                f"The frames of {place} are {list(frames.shape[1:])}, but {list(self._shape)} is needed. "
-                "Give all one size with --data.image_size."
-            )
-        return resized.reshape(-1, *self._shape)[np.minimum(times - first, len(frames) - 1)]
+        offset = self._starts[owner]
+        return self._frames.read(self._episodes[owner], int(start - offset), int(stop - offset))
 
 
-def _shared(shape: tuple[int, ...]) -> np.ndarray:
-    """Bytes that forked processes share, and that take memory only once they are written."""
-    return np.ndarray(shape, np.uint8, mmap.mmap(-1, max(1, math.prod(shape))))
+def _shared(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that forked processes share, and that takes memory only once it is written."""
+    return np.ndarray(shape, dtype, mmap.mmap(-1, max(1, math.prod(shape) * dtype.itemsize)))
 
 
 @dataclass(frozen=True)
@@ -104,7 +79,7 @@ class Augmentation:
 
     Args:
         shift: The most pixels by which a window moves each way. Its edge is repeated.
-        jitter: The largest relative change of brightness, contrast and each colour's gain.
+        jitter: The largest relative change of brightness, contrast and each colour's gain. Depths get none.
     """
 
     shift: int = 0
@@ -125,9 +100,10 @@ class Augmentation:
             down, right = rng.integers(-self.shift, self.shift + 1, 2)
             changed = frames.take(np.arange(height) - down, -3, mode="clip")
             changed = changed.take(np.arange(width) - right, -2, mode="clip")
-            if self.jitter:
+            if self.jitter and windows.dtype == np.uint8:
                 brightness, contrast, *gains = 1 + rng.uniform(-self.jitter, self.jitter, 2 + channels)
                 mean = np.float32(changed.mean())
                 changed = ((changed - mean) * np.float32(contrast) + mean) * np.float32(brightness * np.array(gains))
-            frames[...] = changed.clip(0, 255)
+                changed = changed.clip(0, 255)
+            frames[...] = changed
         return windows

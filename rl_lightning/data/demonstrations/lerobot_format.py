@@ -2,102 +2,206 @@
 
 import json
 import os
-from functools import lru_cache
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rl_lightning.data.demonstrations.recording import Recording, arrow_to_numpy, decode_image, require
+from rl_lightning.data.demonstrations.hub import Download
+from rl_lightning.data.demonstrations.lerobot_video import Clip, find_overlaps, restore_depth
+from rl_lightning.data.demonstrations.parquet import EpisodeFile
+from rl_lightning.data.demonstrations.recording import (
+    NOT_NUMBERS,
+    Recording,
+    arrow_to_numpy,
+    decode_image,
+    is_hidden,
+    require,
+)
 from rl_lightning.data.demonstrations.video import read_video
-from rl_lightning.envs.observations import Columns, has_channels_last
+from rl_lightning.envs.observations import has_channels_last
 from rl_lightning.errors import DemonstrationError
 
 VERSIONS = ("v3.0", "v2.1", "v2.0")
-_BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+_NUMBERS = re.compile(r"bool|u?int(8|16|32|64)?|float(16|32|64)?|double")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class LeRobotRecording(Recording):
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._info = json.loads((path / "meta/info.json").read_text(encoding="utf-8"))
+    def __init__(self, path: Path, download: Download | None = None) -> None:
+        super().__init__(path)
+        self._download, self.is_remote = download, download is not None
+        self._info = json.loads((path / "meta/info.json").read_text(encoding="utf-8-sig"))
         if (version := self._info["codebase_version"]) not in VERSIONS:
             raise DemonstrationError(f"{path} is a LeRobot dataset {version}. Convert it to v2.1 or v3.0.")
-        self._shares_files = version == "v3.0"
+        self.format, self.fps, self._shares_files = f"LeRobot {version}", self._info["fps"], version == "v3.0"
         self._episodes = {row["episode_index"]: row for row in self._read_episode_list()}
         self.lengths = {number: row["length"] for number, row in sorted(self._episodes.items())}
-        self.shapes, self.images = {}, {}
-        for name, feature in self._info["features"].items():
-            shape = tuple(feature["shape"])
-            if feature["dtype"] in ("video", "image"):
+        self._features: dict[str, dict[str, Any]] = self._info["features"]
+        for name, feature in self._features.items():
+            shape, dtype = tuple(feature.get("shape") or ()), str(feature["dtype"])
+            if dtype in ("video", "image"):
                 # Some datasets list the channels first, but frames are decoded with them last.
+                shape = (*shape, 1)[:3]
                 self.images[name] = shape if has_channels_last(shape) else (*shape[1:], shape[0])
-            elif feature["dtype"] != "string" and name not in _BOOKKEEPING:
-                self.shapes[name] = shape
-        self._stored = tuple(self.shapes)
-        if "next.reward" in self.shapes:
-            self.shapes["reward"] = ()
+            elif _NUMBERS.fullmatch(dtype):
+                self._add_numbers(name, shape, np.dtype(dtype))
+            else:
+                self.unusable[name] = NOT_NUMBERS
+        self._files: dict[Path, EpisodeFile] = {}
+        self._homes: dict[int, list[EpisodeFile]] = {}
+        self._latest: dict[str, tuple[tuple[Path, range], Any]] = {}
+        self._clips: dict[str, dict[int, Clip]] = {}
+        self._times: dict[tuple[int, str], np.ndarray] = {}
 
-    def _read_episode_list(self) -> list[dict[str, Any]]:
+    def _read_episode_list(self) -> Iterator[dict[str, Any]]:
         if not self._shares_files:
-            lines = (self.path / "meta/episodes.jsonl").read_text(encoding="utf-8").splitlines()
-            return [json.loads(line) for line in lines if line.strip()]
-        files = [require("pyarrow.parquet").ParquetFile(path) for path in self.path.glob("meta/episodes/*/*.parquet")]
-        return [
-            row
-            for file in files
-            for row in file.read([name for name in file.schema_arrow.names if "stats/" not in name]).to_pylist()
-        ]
+            lines = (self.path / "meta/episodes.jsonl").read_text(encoding="utf-8-sig").splitlines()
+            yield from (json.loads(line) for line in lines if line.strip())
+            return
+        for path in _own_files(self.path / "meta/episodes"):
+            with require("pyarrow.parquet").ParquetFile(self._present(path)) as file:
+                yield from file.read([name for name in file.schema_arrow.names if "stats/" not in name]).to_pylist()
 
-    def read(self, episode: int) -> Columns:
-        table, columns = self._rows(episode, self._stored), {}
-        for name in self._stored:
-            try:
-                columns[name] = arrow_to_numpy(table[name].combine_chunks())
-            except (KeyError, ValueError) as error:
-                raise ValueError(f"column {name}: {error}") from None
-        if "next.reward" in columns:
-            columns["reward"] = columns["next.reward"].ravel()
-        # `next.done` marks every episode's last frame, so alone it does not tell an ending from a time limit.
-        if "next.done" in columns and "next.success" in columns:
-            columns["terminated"] = np.logical_and(columns["next.done"], columns["next.success"]).ravel()
-        return columns
+    def _details(self, column: str) -> dict[str, Any]:
+        feature = self._features[column]
+        details = (feature.get("video_info") or {}) | (feature.get("info") or {})
+        return {name.removeprefix("video."): value for name, value in details.items()}
+
+    def is_depth(self, column: str) -> bool:
+        return super().is_depth(column) or bool(self._details(column).get("is_depth_map"))
+
+    def read(self, episode: int, column: str) -> np.ndarray:
+        return np.concatenate([arrow_to_numpy(part) for part in self._cells(episode, column, slice(None))])
 
     def frames(self, episode: int, column: str, start: int, stop: int) -> np.ndarray:
-        stop, fps = min(stop, self.lengths[episode]), self._info["fps"]
-        if video := self._video(episode, column):
-            begins = self._episodes[episode].get(f"videos/{column}/from_timestamp", 0.0)
-            return read_video(video, begins + np.arange(start, stop) / fps, tolerance=0.49 / fps)
-        images = self._rows(episode, (column,))[column][start:stop].to_pylist()
-        return np.stack([decode_image(image["bytes"], self.images[column]) for image in images])
+        rows, shape = slice(start, min(stop, self.lengths[episode])), self.images[column]
+        if self._features[column]["dtype"] == "video":
+            path, is_plane = self._present(self._path(episode, column)), shape[-1] == 1 or self.is_depth(column)
+            frames = read_video(path, self._frame_times(episode, column)[rows], is_plane)
+            return (
+                frames[..., : shape[-1]] if frames.dtype == np.uint8 else restore_depth(frames, self._details(column))
+            )
+        parts = self._cells(episode, column, rows)
+        if self._features[column]["dtype"] != "image":
+            return np.concatenate([arrow_to_numpy(part).reshape(len(part), *shape) for part in parts])
+        images = [image for part in parts for image in part.to_pylist()]
+        files = (image["bytes"] or self._present(self._inside(image["path"])).read_bytes() for image in images)
+        return np.stack([decode_image(file, shape) for file in files])
 
     def check(self, episode: int, column: str, is_action: bool) -> None:
-        if column in self.images and (video := self._video(episode, column)):
-            video.stat()
+        if self._features[column]["dtype"] != "video":
+            return
+        path = self._present(self._path(episode, column))
+        for other in self._clip(episode, column).shared_with:
+            if not self._is_copy(episode, other):
+                raise DemonstrationError(
+                    f"Episodes {episode} and {other} of {self.path} claim the same seconds of {path.name} for "
+                    f"{column}, so one would get the other's pictures. A merge may have listed the wrong video: "
+                    f"correct videos/{column}/file_index in meta/episodes."
+                )
 
-    def _video(self, episode: int, column: str) -> Path | None:
-        is_video = self._info["features"][column]["dtype"] == "video"
-        return self._file("video_path", episode, f"videos/{column}", video_key=column) if is_video else None
+    def fetch(self, episodes: Sequence[int], columns: Collection[str]) -> None:
+        if self._download:
+            self._download.fetch(self._path(episode, column) for episode in episodes for column in columns)
 
-    def _rows(self, episode: int, columns: tuple[str, ...]) -> Any:
-        path = self._file("data_path", episode, "data")
-        table, episodes = _read_parquet(path, columns, path.stat().st_mtime_ns)
-        rows = np.flatnonzero(episodes == episode)
-        return table.slice(rows[0] if len(rows) else 0, len(rows))
+    def _is_copy(self, episode: int, other: int) -> bool:
+        names = [name for name in self.shapes if name.startswith(("action", "observation"))]
+        return all(np.array_equal(self.read(episode, name), self.read(other, name)) for name in names)
 
-    def _file(self, template: str, episode: int, prefix: str, **fields: Any) -> Path:
+    def _clip(self, episode: int, column: str) -> Clip:
+        if column not in self._clips:
+            clips = self._clips[column] = {}
+            for number, row in self._episodes.items():
+                start, stop = (row.get(f"videos/{column}/{end}_timestamp") for end in ("from", "to"))
+                clips[number] = Clip(self._path(number, column), self.lengths[number], self._info["fps"], start, stop)
+            find_overlaps(clips)
+        return self._clips[column][episode]
+
+    def _frame_times(self, episode: int, column: str) -> np.ndarray:
+        if (episode, column) not in self._times:
+            has_clock = "timestamp" in self._home(episode)[0].columns
+            timestamps = self.read(episode, "timestamp").ravel() if has_clock else None
+            self._times[episode, column] = self._clip(episode, column).times_of_rows(timestamps)
+        return self._times[episode, column]
+
+    def _cells(self, episode: int, column: str, wanted: slice) -> Iterator[Any]:
+        """Arrow arrays that together hold the wanted rows. Reads come in order, so a column keeps its latest one."""
+        files = self._home(episode)
+        rows = [self._rows(file, episode) for file in files]
+        owners = np.repeat(np.arange(len(files)), [len(each) for each in rows])[wanted]
+        for owner in np.unique(owners):
+            groups, places = files[owner].locate(np.concatenate(rows)[wanted][owners == owner])
+            key = files[owner].path, groups
+            if self._latest.get(column, [None])[0] != key:
+                self._latest[column] = key, files[owner].read(column, groups)
+            span = self._latest[column][1][places.min() : places.max() + 1]
+            yield span.combine_chunks().take(places - places.min())
+
+    def _rows(self, file: EpisodeFile, episode: int) -> np.ndarray:
+        if not self._shares_files and len(file.episodes) == 1:
+            # Files that were renumbered often keep the old number inside.
+            return next(iter(file.episodes.values()))
+        return file.episodes.get(episode, np.arange(0))
+
+    def _home(self, episode: int) -> list[EpisodeFile]:
+        """The files with an episode's rows. Converters list some episodes under a neighbouring file."""
+        if episode not in self._homes:
+            listed = self._file(self._path(episode))
+            files = [listed] if len(self._rows(listed, episode)) else []
+            for path in self._neighbours(listed.path):
+                if sum(len(self._rows(file, episode)) for file in files) >= self.lengths[episode]:
+                    break
+                with suppress(FileNotFoundError):
+                    files += [self._file(path)] if episode in self._file(path).episodes else []
+            if not files:
+                raise ValueError(f"no data file has its rows, though it is listed under {listed.path.name}")
+            self._homes[episode] = sorted(files, key=lambda file: file.path)
+        return self._homes[episode]
+
+    def _neighbours(self, listed: Path) -> Iterator[Path]:
+        """The other data files that episodes share, the nearest first."""
         if self._shares_files:
-            fields |= {name: self._episodes[episode][f"{prefix}/{name}"] for name in ("chunk_index", "file_index")}
+            paths = sorted({*map(self._path, self._episodes), *_own_files(self.path / "data")})
+            home = paths.index(listed)
+            yield from (paths[place] for place in sorted(range(len(paths)), key=lambda at: abs(at - home))[1:])
+
+    def _file(self, path: Path) -> EpisodeFile:
+        if path not in self._files:
+            self._files[path] = EpisodeFile(self._present(path))
+        return self._files[path]
+
+    def _path(self, episode: int, column: str | None = None) -> Path:
+        """Where the metadata puts a column, or else the episode's rows."""
+        is_video = column is not None and self._features[column]["dtype"] == "video"
+        template, prefix = ("video_path", f"videos/{column}") if is_video else ("data_path", "data")
+        if self._shares_files:
+            fields = {name: int(self._episodes[episode][f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
         else:
-            fields |= {"episode_chunk": episode // self._info["chunks_size"], "episode_index": episode}
-        relative = os.path.normpath(self._info[template].format(**fields))
+            fields = {"episode_chunk": episode // self._info["chunks_size"], "episode_index": episode}
+        return self._inside(self._info[template].format(video_key=column, **fields))
+
+    def _inside(self, name: str) -> Path:
+        relative = os.path.normpath(name)
         if os.path.isabs(relative) or relative.startswith(os.pardir):
-            raise ValueError(f"its {template} leads out of the dataset's folder")
+            raise ValueError(f"{name} leads out of the dataset's folder")
         return self.path / relative
 
+    def _present(self, path: Path) -> Path:
+        if self._download:
+            self._download.fetch([path])
+        if path.stat().st_size < 1024 and path.read_bytes().startswith(_LFS_POINTER):
+            raise FileNotFoundError(f"{path} is only a pointer, which `git lfs pull` replaces with the file")
+        return path
 
-@lru_cache(maxsize=4)
-def _read_parquet(path: Path, columns: tuple[str, ...], modified: int) -> tuple[Any, np.ndarray]:
-    """Some columns of a file, and each row's episode. Arrow's threads would not survive a fork."""
-    table = require("pyarrow.parquet").ParquetFile(path).read([*columns, "episode_index"], use_threads=False)
-    return table, table["episode_index"].to_numpy()
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": {}}
+
+
+def _own_files(folder: Path) -> list[Path]:
+    """The parquet files in a folder's chunks, less hidden ones and such copies as `file-000 (1).parquet`."""
+    paths = sorted(path for path in folder.glob("*/*.parquet") if not is_hidden(str(path.relative_to(folder))))
+    return [path for path in paths if re.fullmatch(r"chunk-\d+/file-\d+", f"{path.parent.name}/{path.stem}")] or paths

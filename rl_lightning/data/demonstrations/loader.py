@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,9 @@ from rl_lightning.data.demonstrations.cameras import Augmentation
 from rl_lightning.data.demonstrations.table import DemonstrationTable
 from rl_lightning.envs.observations import Columns
 from rl_lightning.errors import RLLightningError
+
+# Elsewhere a worker is spawned: it runs the user's script again, and shares no memory.
+FORKS = sys.platform == "linux"
 
 
 class _Stream(Dataset):
@@ -91,6 +95,7 @@ class DemonstrationLoader:
             batch_size=None,
             sampler=((start, start + size) for start in starts),
             num_workers=self._num_workers,
+            multiprocessing_context="fork" if FORKS and self._num_workers else None,
             # Arrays come through a pipe. Tensors would need more /dev/shm than containers have.
             collate_fn=_unchanged,
             worker_init_fn=_ignore_stop_signals,

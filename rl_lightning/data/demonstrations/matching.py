@@ -1,34 +1,50 @@
-"""Which recorded column supplies each entry of an env's spaces, and the spaces of a recording with no env."""
+"""Which recorded columns supply each entry of an env's spaces, and the spaces of a recording with no env."""
 
+import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
 
+from rl_lightning.data.demonstrations.levels import levels_of
 from rl_lightning.data.demonstrations.recording import Recording
 from rl_lightning.envs import trees
 from rl_lightning.envs.images import Size, resized_shape
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import DemonstrationError, did_you_mean
 
-Shapes = Mapping[str, tuple[int, ...]]
+Shape = tuple[int, ...]
+# For an entry's key or name, its column, or several that are joined.
+Sources = Mapping[str, tuple[str, ...]]
 
-# What LeRobot and Diffusion Policy call the entries that their own envs give.
+# What LeRobot, Diffusion Policy and their converters call the entries that their own envs give.
 _OTHER_NAMES = {"observation": ("state", "obs"), "agent_pos": ("state",), "pixels": ("image", "img")}
+_OTHER_NAMES |= {"action": ("actions",), "reward": ("next.reward", "rewards")}
+_PREFIXES = ("", "observation.", "observation.images.", "obs.", "observations.")
+# `next.done` marks every episode's last frame, so alone it does not tell an ending from a time limit.
+_ENDINGS = (("next.done", "next.success"), ("terminated",))
 _NOT_OBSERVED = ("action", "reward", "terminated", "truncated", "next.")
+_ACTION_PART = re.compile(r"actions?[._](?!mask$|(?:.*[._])?is_pad$)(.+)")
 _BOOKKEEPING = re.compile(
     r".*time_?stamp.*|(?:(?:wall|unix|sim|system|elapsed|receive|capture)_?)?(?:time|clock)s?(?:_[mun]?s|_sec)?|t"
-    r"|(?:episode|step|time_?step)s?|(?:(?:episode|frame|step|task)_)?(?:index|idx|id|number)|stage"
+    r"|(?:episode|step|time_?step)s?|(?:(?:episode|frame|step|task|subtask)_)?(?:index|idx|id|number)|stage"
     r"|dones?|terminals?|timeouts?|success|discount|is_(?:first|last|terminal|success)|next_.*",
     re.IGNORECASE,
 )
+# September 2001, in seconds. Finer units give more.
+_UNIX_TIME = 1e9
 
 
 def is_bookkeeping(recording: Recording, column: str) -> bool:
     """Whether it tells of the recording or of what came next, which a deployed policy cannot know."""
-    return column in recording.clocks or bool(_BOOKKEEPING.fullmatch(column))
+    if _BOOKKEEPING.fullmatch(key_of(column)):
+        return True
+    values = recording.sample(column) if column in recording.shapes else None
+    if values is None or values.dtype.kind not in "iuf" or len(values) < 2:
+        return False
+    return bool((values > _UNIX_TIME).all() and (values[1:] >= values[:-1]).mean() > 0.9)
 
 
 def key_of(name: str) -> str:
@@ -36,76 +52,197 @@ def key_of(name: str) -> str:
     return name.removeprefix("observation.")
 
 
-def match_columns(wanted: Shapes, offered: Shapes, chosen: Mapping[str, str], place: str) -> dict[str, str]:
-    """The recorded column for each wanted one. `chosen` is `demo_columns`, and `place` names the episode."""
-    keys = [*map(key_of, wanted), "reward", "terminated"]
-    for key in chosen:
-        if key not in keys:
-            hint = did_you_mean(key, keys) or f" It can set: {', '.join(keys)}."
-            raise DemonstrationError(f"demo_columns sets {key!r}, which is not among the env's entries.{hint}")
-    return {name: _match(key_of(name), shape, offered, chosen, place) for name, shape in wanted.items()}
+def shape_of(recording: Recording, column: str) -> Shape:
+    """Of a row as it is stored, if that differs from what the metadata declares."""
+    if column in recording.images:
+        return levels_of(recording, column).shape
+    declared, values = recording.shapes[column], recording.sample(column)
+    return declared if values is None or math.prod(values.shape[1:]) == math.prod(declared) else values.shape[1:]
 
 
-def _match(key: str, shape: tuple[int, ...], offered: Shapes, chosen: Mapping[str, str], place: str) -> str:
-    names = [key, key.removeprefix("pixels."), *_OTHER_NAMES.get(key, ())]
-    usual = [prefix + name for name in names for prefix in ("", "observation.", "observation.images.")]
-    present = [name for name in ([chosen[key]] if key in chosen else usual) if name in offered]
-    for name in present:
-        if _squeezed(offered[name]) == _squeezed(shape):
-            return name
-    flag = f"--data.demo_columns '{{{key}: COLUMN}}'"
-    if present:
-        mend = "Resize both with --data.image_size" if len(shape) == 3 else f"Name another column with {flag}"
-        raise DemonstrationError(
-            f"{place}: column {present[0]} has rows of {list(offered[present[0]])}, "
-            f"but {key} needs {list(shape)}. {mend}."
-        )
-    listing = ", ".join(f"{name} {list(shape)}" for name, shape in offered.items())
-    if key == "reward" and key not in chosen:
-        raise DemonstrationError(
-            f"{place} has no column reward, and this algorithm learns from rewards. Name one with {flag}, "
-            f"or imitate with DiffusionPolicy. It has: {listing}."
-        )
-    raise DemonstrationError(
-        f"{place} has no column {chosen.get(key, f'for {key}')}. Name one with {flag}. It has: {listing}."
-    )
+def action_columns(recording: Recording, chosen: Sources) -> dict[str, tuple[str, ...]]:
+    """The columns of the action, or of each part of one that was recorded in parts, by its key."""
+    if named := {key: columns for key, columns in chosen.items() if key.partition(".")[0] == "action"}:
+        return named
+    for name in ("action", *_OTHER_NAMES["action"]):
+        if name in recording.shapes:
+            return {"action": (name,)}
+    return {key: (column,) for key, column in _action_parts(recording).items()}
 
 
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
+def _action_parts(recording: Recording) -> dict[str, str]:
+    found = filter(None, map(_ACTION_PART.fullmatch, recording.shapes))
+    return {f"action.{each[1]}": each[0] for each in found if not _BOOKKEEPING.fullmatch(each[1])}
+
+
+class Matcher:
+    """Finds the columns for the entries of some spaces.
+
+    Args:
+        chosen: `demo_columns`.
+        derived: The row shapes of the columns that a task adds.
+        size: What images are resized to.
+    """
+
+    def __init__(self, recording: Recording, chosen: Sources, derived: Mapping[str, Shape], size: Size | None) -> None:
+        self._recording, self._chosen, self._derived, self._size = recording, chosen, derived, size
+        self._offered = recording.columns | dict(derived)
+
+    def match(self, wanted: Mapping[str, Shape]) -> dict[str, tuple[str, ...]]:
+        """`terminated` is left out unless something supplies it."""
+        keys = list(dict.fromkeys([*map(key_of, wanted), "reward", "terminated"]))
+        for key in self._chosen:
+            if key not in keys:
+                hint = did_you_mean(key, keys) or f" It can set: {', '.join(keys)}."
+                raise DemonstrationError(f"demo_columns sets {key!r}, which is not among the env's entries.{hint}")
+        needed = {name: shape for name, shape in wanted.items() if name != "terminated" or self.offers(name)}
+        return {name: self._match(key_of(name), shape) for name, shape in needed.items()}
+
+    def offers(self, key: str) -> bool:
+        return key in self._chosen or bool(self._present(key))
+
+    def _present(self, key: str) -> list[tuple[str, ...]]:
+        """The sources that `key` may have, the likeliest first."""
+        parts = _action_parts(self._recording)
+        names = [key, key.removeprefix("pixels."), *_OTHER_NAMES.get(key, ()), parts.get(key, key)]
+        candidates: list[tuple[str, ...]] = [(prefix + name,) for name in names for prefix in _PREFIXES]
+        if key in self._chosen:
+            candidates = [self._chosen[key]]
+        elif key == "terminated":
+            candidates = list(_ENDINGS)
+        elif key == "action" and parts:
+            candidates.append(tuple(parts.values()))
+        return [columns for columns in candidates if all(column in self._offered for column in columns)]
+
+    def _match(self, key: str, shape: Shape) -> tuple[str, ...]:
+        present, flag = self._present(key), f"--data.demo_columns '{{{key}: COLUMN}}'"
+        place = f"Episode {self._recording.chosen[0]} of {self._recording.path}"
+        for columns in present:
+            if (
+                all(self._fits((each,), shape) for each in columns)
+                if key == "terminated"
+                else self._fits(columns, shape)
+            ):
+                self._check_order(key, columns)
+                return columns
+        if present:
+            mend = "Resize both with --data.image_size" if len(shape) == 3 else f"Name another column with {flag}"
+            raise DemonstrationError(
+                f"{place}: column {' + '.join(present[0])} has rows of "
+                f"{' + '.join(str(list(self._shape(each))) for each in present[0])}, "
+                f"but {key} needs {list(shape)}. {mend}."
+            )
+        _refuse_unusable(self._recording, self._chosen.get(key, (key, f"observation.{key}")))
+        listing = ", ".join(f"{name} {list(shape)}" for name, shape in self._offered.items())
+        if key == "reward" and key not in self._chosen:
+            raise DemonstrationError(
+                f"{place} has no column reward, and this algorithm learns from rewards. Name one with {flag}, "
+                f"or imitate with DiffusionPolicy. It has: {listing}."
+            )
+        absent = next((each for each in self._chosen.get(key, ()) if each not in self._offered), f"for {key}")
+        raise DemonstrationError(f"{place} has no column {absent}. Name one with {flag}. It has: {listing}.")
+
+    def _shape(self, column: str) -> Shape:
+        return self._derived[column] if column in self._derived else shape_of(self._recording, column)
+
+    def _fits(self, columns: tuple[str, ...], shape: Shape) -> bool:
+        shapes, images = [self._shape(column) for column in columns], self._recording.images.keys() & columns
+        if len(columns) > 1:
+            return not images and sum(map(math.prod, shapes)) == math.prod(shape)
+        return squeezed(shape) in (squeezed(shapes[0]), images and squeezed(resized_shape(shapes[0], self._size)))
+
+    def _check_order(self, key: str, columns: tuple[str, ...]) -> None:
+        """Where names only sort by the alphabet, the one safe guess is that a gripper follows its arm."""
+        is_guessed = key == "action" and key not in self._chosen and not self._recording.keeps_order
+        if is_guessed and len(columns) > 1 and ["grip" in column for column in columns] != [False, True]:
+            raise DemonstrationError(
+                f"{self._recording.path} has the action in parts, and does not record their order. Give the env's "
+                f"order, as in --data.demo_columns '{{action: [{', '.join(columns)}]}}'."
+            )
+
+
+def squeezed(shape: Shape) -> list[int]:
     return [length for length in shape if length != 1]
 
 
+def _refuse_unusable(recording: Recording, columns: Sequence[str]) -> None:
+    for column in recording.unusable.keys() & columns:
+        raise DemonstrationError(
+            f"Column {column} of {recording.path} cannot be used: {recording.unusable[column]}. "
+            "Name another with demo_columns."
+        )
+
+
 def spaces_of(
-    recording: Recording, chosen: Mapping[str, str], drop: Sequence[str], size: Size | None, kept: Collection[str]
+    recording: Recording, chosen: Sources, drop: Sequence[str], size: Size | None, trained: Spaces | None
 ) -> Spaces:
     """With no env, the policy observes what `chosen` names, or else every observation that was recorded.
 
-    Bookkeeping is left out, but for the entries in `kept`, which a trained policy observes already.
+    Bookkeeping is left out. A `trained` policy goes on observing what it did, if that is all there.
     Unless the format records bounds there are none, so that a policy can go on to other data of the same robot.
     """
+    before = {key_of(entry.name): entry for entry in trained.observation.entries} if trained else {}
 
-    def space(column: str) -> gym.Space:
-        if column in recording.images:
-            return gym.spaces.Box(0, 255, resized_shape(recording.images[column], size), np.uint8)
-        if column not in recording.shapes:
-            known = [*recording.shapes, *recording.images]
-            raise DemonstrationError(f"{recording.path} has no column {column}. It has: {', '.join(known)}.")
-        return gym.spaces.Box(-np.inf, np.inf, recording.shapes[column], np.float32)
+    def space(key: str, columns: tuple[str, ...]) -> gym.Space:
+        _refuse_unusable(recording, columns)
+        for column in set(columns).difference(recording.columns):
+            raise DemonstrationError(
+                f"{recording.path} has no column {column}. It has: {', '.join(sorted(recording.columns))}. "
+                f"Name one with --data.demo_columns '{{{key}: COLUMN}}'."
+            )
+        if key in drop:
+            # Measuring it might download a video.
+            return gym.spaces.Discrete(1)
+        shapes = [shape_of(recording, column) for column in columns]
+        shape = shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
+        if key in before and before[key].kind == "vector" and squeezed(before[key].shape) == squeezed(shape):
+            shape = before[key].shape
+        elif len(columns) == 1 and columns[0] in recording.images:
+            return levels_of(recording, columns[0]).space(size)
+        return gym.spaces.Box(-np.inf, np.inf, shape, np.float32)
 
-    observed = {key: column for key, column in chosen.items() if not key.startswith(_NOT_OBSERVED)}
+    observed = {key: columns for key, columns in chosen.items() if not key.startswith(_NOT_OBSERVED)}
     if recording.spaces and not observed:
-        recorded = recording.spaces[0]
-        leaves = {trees.dotted("observation", path): leaf for path, leaf in trees.leaves(recorded)}
-        observation = trees.with_leaves(recorded, (space(n) if n in recording.images else leaves[n] for n in leaves))
+        leaves = {trees.dotted("observation", path): leaf for path, leaf in trees.leaves(recording.spaces[0])}
+        for name in recording.images:
+            if leaves[name].dtype == np.uint8:
+                leaves[name] = gym.spaces.Box(0, 255, resized_shape(leaves[name].shape, size), np.uint8)
+        observation = trees.with_leaves(recording.spaces[0], iter(leaves.values()))
+        observation = trees.without(observation, set(map(key_of, recording.unusable)).difference(drop))
     else:
         if not observed:
-            columns = [name for name in (*recording.shapes, *recording.images) if not name.startswith(_NOT_OBSERVED)]
-            marked = [name for name in columns if name.startswith("observation")]
-            observed = {key_of(name): name for name in marked or columns if name not in chosen.values()}
-            unseen = {key for key, name in observed.items() if is_bookkeeping(recording, name)}
-            drop = [*drop, *unseen.difference(map(key_of, kept))]
-        observation = gym.spaces.Dict({key: space(column) for key, column in observed.items()})
-    is_recorded = recording.spaces and "action" not in chosen
-    action = recording.spaces[1] if recording.spaces and is_recorded else space(chosen.get("action", "action"))
+            observed = _observations(recording, chosen)
+            is_all_there = before and before.keys() <= observed.keys()
+            unseen = [key for key, (column,) in observed.items() if is_all_there or is_bookkeeping(recording, column)]
+            # A column that would be passed over may be dropped all the same.
+            drop = [key for key in drop if not {key, f"observation.{key}"} & recording.unusable.keys()]
+            drop += [key for key in unseen if key not in before]
+        observation = gym.spaces.Dict({key: space(key, columns) for key, columns in observed.items()})
+    actions = action_columns(recording, chosen) or {"action": ("action",)}
+    if recording.spaces and "action" not in chosen:
+        action = recording.spaces[1]
+    elif "action" in actions:
+        action = space("action", actions["action"])
+    else:
+        action = gym.spaces.Dict([(key.removeprefix("action."), space(key, each)) for key, each in actions.items()])
     spaces = Spaces.of(observation, action, drop)
     return replace(spaces, masked=bool(spaces.action.sizes) and "action_mask" in recording.shapes)
+
+
+def _observations(recording: Recording, chosen: Sources) -> dict[str, tuple[str, ...]]:
+    taken = {column for columns in chosen.values() for column in columns}
+    columns = [name for name in recording.columns if not name.startswith(_NOT_OBSERVED)]
+    marked = [name for name in columns if name.startswith("observation")]
+    return {key_of(name): (name,) for name in marked or columns if name not in taken}
+
+
+def passed_over(recording: Recording, sources: Sources) -> dict[str, str]:
+    """Why each column that supplies nothing is not used."""
+
+    def reason(column: str) -> str:
+        if column.startswith(_NOT_OBSERVED):
+            return "another column gives the action" if _ACTION_PART.fullmatch(column) else "it is no observation"
+        return "it is bookkeeping" if is_bookkeeping(recording, column) else "the policy does not observe it"
+
+    used = {column for columns in sources.values() for column in columns}
+    return {column: reason(column) for column in recording.columns if column not in used} | recording.unusable

@@ -2,6 +2,8 @@
 
 import io
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,52 +11,126 @@ import gymnasium as gym
 import numpy as np
 from PIL import Image
 
-from rl_lightning.envs.observations import Columns
+from rl_lightning.errors import DemonstrationError, RLLightningError, first_line
 from rl_lightning.naming import import_extra
+
+NOT_NUMBERS = "it holds no numbers"
+LEAVE_OUT = "leave the episode out with demo_episodes"
 
 
 class Recording(ABC):
-    """Episodes of named columns. Small columns are read by the episode, and images by the frame.
+    """Episodes of named columns. A column is read only when it is asked for, so one that nothing uses cannot fail.
 
-    `action`, `reward`, `terminated` and `action_mask` mean what they do in training, where a format has them.
     It keeps no open file across a fork.
 
     Attributes:
         path: Where it is.
-        lengths: The actions in each episode, by the episode's number.
-        shapes: The shape of one row of each small column.
-        images: The shape of one frame of each image column.
+        lengths: The actions in each episode, by the episode's number, rising.
+        chosen: The numbers of the episodes that are in use.
+        shapes: The declared shape of one row of each small column.
+        images: The declared shape of one frame of each image column.
+        unusable: Why each of the other columns can be no input.
         spaces: The observation and action space, if the format records them.
-        clocks: The small columns that hold the time of day, whatever their names.
+        keeps_order: Whether columns are listed in their author's order.
+        is_remote: Whether files are downloaded as they are needed.
+        levels: What `levels_of` has found so far.
     """
 
-    path: Path
-    lengths: dict[int, int]
-    shapes: dict[str, tuple[int, ...]]
-    images: dict[str, tuple[int, ...]]
+    format: str
+    fps: float | None = None
     spaces: tuple[gym.Space, gym.Space] | None = None
-    clocks: tuple[str, ...] = ()
-    has_final_observations = False
+    keeps_order = True
+    is_remote = False
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lengths: dict[int, int] = {}
+        self.chosen: list[int] = []
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.images: dict[str, tuple[int, ...]] = {}
+        self.unusable: dict[str, str] = {}
+        self.levels: dict[str, Any] = {}
+        self._samples: dict[str, np.ndarray | None] = {}
+
+    @property
+    def columns(self) -> dict[str, tuple[int, ...]]:
+        return self.shapes | self.images
 
     @abstractmethod
-    def read(self, episode: int) -> Columns:
-        """Every small column [time, ...]. An observation may have one more row, for the episode's final one."""
+    def read(self, episode: int, column: str) -> np.ndarray:
+        """A small column [time, ...]. An observation may have one more row, for the episode's final one."""
 
     @abstractmethod
     def frames(self, episode: int, column: str, start: int, stop: int) -> np.ndarray:
-        """Frames [time, ...] as uint8, as many of those from `start` to `stop` as there are."""
+        """Frames [time, ...] as they were recorded, as many of those from `start` to `stop` as there are."""
+
+    def sample(self, column: str) -> np.ndarray | None:
+        """A small column of the first chosen episode. If it cannot be read, that is reported where it is needed."""
+        if column not in self._samples:
+            self._samples[column] = None
+            with suppress(Exception):
+                self._samples[column] = values if len(values := self.read(self.chosen[0], column)) else None
+        return self._samples[column]
+
+    def has_final_frame(self, episode: int, column: str) -> bool:
+        return False
+
+    def is_depth(self, column: str) -> bool:
+        return "depth" in column.lower()
 
     def check(self, episode: int, column: str, is_action: bool) -> None:  # noqa: B027
-        """Find a missing file now that reading would find only later, or never."""
+        """Find a fault now that reading would find only later, or never."""
+
+    def fetch(self, episodes: Sequence[int], columns: Collection[str]) -> None:  # noqa: B027
+        """Download these together, if they are not here yet."""
+
+    def place(self, episode: int, column: str) -> str:
+        return f"column {column} in episode {episode} of {self.path}"
+
+    def _add_numbers(self, column: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        """A plane of depths or of grey levels is an image, though its format lists it as any other array."""
+        plane = [length for length in shape if length != 1]
+        least = 8 if self.is_depth(column) else 32 if dtype in (np.uint8, np.uint16) else np.inf
+        if len(plane) == 2 and min(plane) >= least:
+            self.images[column] = shape if len(shape) == 3 else (*plane, 1)
+        else:
+            self.shapes[column] = shape
+
+
+@contextmanager
+def reading(place: str, mend: str = "") -> Iterator[None]:
+    """Report whatever a damaged file makes its library raise, with the place."""
+    try:
+        yield
+    except RLLightningError:
+        raise
+    except Exception as error:
+        is_missing = isinstance(error, FileNotFoundError) and error.filename
+        cause = f"{error.filename} is missing" if is_missing else first_line(error)  # type: ignore[attr-defined]
+        mend = mend or "Restore the file" + (f", or {LEAVE_OUT}" if "episode" in place else "")
+        raise DemonstrationError(f"Cannot read {place}: {cause or type(error).__name__}. {mend}.") from None
 
 
 def require(module: str) -> Any:
     return import_extra(module, "demonstrations", "This")
 
 
+def is_hidden(name: str) -> bool:
+    """Such as what macOS leaves beside each file that it copies or zips."""
+    return any(part.startswith((".", "__MACOSX")) for part in Path(name).parts)
+
+
+def scattered(items: Sequence[int]) -> list[int]:
+    """The first, the last and then the others in a fixed random order, so that any few are a fair sample."""
+    return [*dict.fromkeys([*items[:1], *items[-1:], *np.random.RandomState(0).permutation(items).tolist()])]
+
+
 def decode_image(encoded: bytes, shape: tuple[int, ...]) -> np.ndarray:
-    """A PNG or JPEG file's pixels. A grey one gets a channel axis if `shape` has one."""
-    pixels = np.asarray(Image.open(io.BytesIO(encoded)))
+    """An image file's pixels. Bytes get the colours of `shape`, and a plane gets a channel axis if `shape` has one."""
+    image: Image.Image = Image.open(io.BytesIO(encoded))
+    if image.mode in ("1", "L", "P", "RGBA") and shape[2:] == (3,):
+        image = image.convert("RGB")
+    pixels = np.asarray(image)
     return pixels[..., None] if pixels.ndim < len(shape) else pixels
 
 
@@ -63,9 +139,9 @@ def arrow_to_numpy(values: Any) -> np.ndarray:
     shape = [len(values)]
     values = getattr(values, "storage", values)
     while hasattr(values, "value_lengths"):
-        lengths = set(values.value_lengths().to_pylist())
+        lengths = np.unique(values.value_lengths().fill_null(0))
         if len(lengths) > 1:
             raise ValueError("its rows differ in length")
-        shape.append(lengths.pop() if lengths else 0)
+        shape.append(int(lengths.sum()))
         values = values.flatten()
     return values.to_numpy(zero_copy_only=False).reshape(shape)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +15,8 @@ from rl_lightning.data.demonstrations import splitting
 from rl_lightning.data.demonstrations.cameras import Augmentation
 from rl_lightning.data.demonstrations.episodes import EpisodeReader
 from rl_lightning.data.demonstrations.formats import open_recording
-from rl_lightning.data.demonstrations.loader import DemonstrationLoader
-from rl_lightning.data.demonstrations.matching import spaces_of
+from rl_lightning.data.demonstrations.loader import FORKS, DemonstrationLoader
+from rl_lightning.data.demonstrations.matching import action_columns, spaces_of
 from rl_lightning.data.demonstrations.recording import Recording
 from rl_lightning.data.demonstrations.table import DemonstrationTable
 from rl_lightning.data.layout import Experience, Imitation, Replay, Rollouts
@@ -48,7 +48,7 @@ class Demonstrations:
     ratio: float | None
     prefill: bool
     episodes: str | int | Sequence[int] | None
-    columns: Mapping[str, str]
+    columns: Mapping[str, str | Sequence[str]]
     val_fraction: float
     test_fraction: float | None
     augmentation: Augmentation
@@ -67,6 +67,7 @@ class Demonstrations:
             raise ConfigError("demo_val_fraction and demo_test_fraction leave nothing to train on. Lower them.")
         self._shares = {"val": held, "test": test}
         self._spans = None if self.episodes is None else _read_spans(self.episodes)
+        self._sources = {key: _read_columns(key, columns) for key, columns in self.columns.items()}
         self.recall({}, {})
 
     def check_use(self, algorithm: str, experience: Experience, collects: bool, total_steps: int) -> None:
@@ -100,11 +101,30 @@ class Demonstrations:
 
     @cached_property
     def recording(self) -> Recording:
+        """With its episodes chosen."""
         assert self.path is not None
-        return open_recording(self.path, self._hint)
+        recording = open_recording(self.path, self._hint)
+        known = list(recording.lengths)
+        if not known:
+            raise DemonstrationError(f"{self.path} has no episodes. Record some.")
+        has = f"{self.path} has {len(known)}, numbered from {known[0]} to {known[-1]}"
+        if self._spans is None or isinstance(self.episodes, int | float):
+            if (count := int(self.episodes or len(known))) > len(known):  # type: ignore[arg-type]
+                raise DemonstrationError(f"demo_episodes asks for {count:,} episodes, but {has}.")
+            recording.chosen = known[:count]
+            return recording
+        for span in self._spans:
+            if absent := [number for number in span[: len(known) + 1] if number not in recording.lengths]:
+                raise DemonstrationError(f"demo_episodes names episode {absent[0]}, but {has}.")
+        recording.chosen = _numbers(self._spans)
+        return recording
 
-    def spaces(self, drop: Sequence[str], size: Size | None, observed: Collection[str] = ()) -> Spaces:
-        return spaces_of(self.recording, self.columns, drop, size, observed)
+    def spaces(self, drop: Sequence[str], size: Size | None, trained: Spaces | None = None) -> Spaces:
+        return spaces_of(self.recording, self._sources, drop, size, trained)
+
+    def reader(self, spaces: Spaces, needs_rewards: bool | None) -> EpisodeReader:
+        derive = getattr(task_class(self.task), "derive_columns", None) if self.task else None
+        return EpisodeReader(self.recording, spaces, self._sources, needs_rewards, derive)
 
     @property
     def name(self) -> str:
@@ -114,15 +134,11 @@ class Demonstrations:
     @cached_property
     def _fingerprints(self) -> dict[int, str]:
         """Of the chosen episodes."""
-        known = self.recording.lengths
-        for span in self._spans or ():
-            if absent := [number for number in span[: len(known) + 1] if number not in known]:
-                raise DemonstrationError(
-                    f"demo_episodes names episode {absent[0]}, but {self.path} has {len(known)}, counted from 0."
-                )
-        chosen = sorted(known) if self._spans is None else _numbers(self._spans)
-        actions = [column for key, column in self.columns.items() if key.startswith("action")]
-        return {number: splitting.fingerprint(self.recording, number, actions) for number in chosen}
+        recording = self.recording
+        named = [column for columns in action_columns(recording, self._sources).values() for column in columns]
+        actions = recording.shapes.keys() & named
+        recording.fetch(recording.chosen, actions)
+        return {number: splitting.fingerprint(recording, number, actions) for number in recording.chosen}
 
     @cached_property
     def _copies(self) -> list[int] | None:
@@ -173,16 +189,24 @@ class Demonstrations:
             raise ConfigError(f"There is no env and no held-out episode to evaluate on. Set {setting}.")
         return True
 
-    def table(self, stage: str, policy: Policy, experience: Imitation | Replay, clip: bool) -> DemonstrationTable:
-        """The stages share the cache in proportion to their episodes. `clip` keeps only the sign of rewards."""
-        if stage == "train" and not self.split[stage]:
+    def check_count(self, split: splitting.Split | None = None) -> None:
+        """Refuse too few episodes for a split, which by default is that of a new model."""
+        chosen = self.recording.chosen
+        if not (split or splitting.divide(chosen, self._shares, {}, needs_test=bool(self.test_fraction)))["train"]:
             raise DemonstrationError(
-                f"{self.path} gives {len(self._fingerprints)} episodes, and none is left to train on. "
+                f"{self.path} gives {len(chosen)} episodes, and none is left to train on. "
                 "Record more, or lower demo_val_fraction."
             )
-        derive = getattr(task_class(self.task), "derive_columns", None) if self.task else None
-        reader = EpisodeReader(self.recording, policy.spaces, self.columns, isinstance(experience, Replay), derive)
+
+    def table(self, stage: str, policy: Policy, experience: Imitation | Replay, clip: bool) -> DemonstrationTable:
+        """The stages share the cache in proportion to their episodes. `clip` keeps only the sign of rewards."""
+        if stage == "train":
+            self.check_count(self.split)
+        reader = self.reader(policy.spaces, isinstance(experience, Replay))
         share = len(self.split[stage]) / sum(map(len, self.split.values()))
+        if stage == "train" and not FORKS:
+            # Each worker has a cache of its own, beside the one that a prefill uses.
+            share /= (self.num_workers or 0) + 1
         table = DemonstrationTable(
             reader, self.split[stage], experience, int(self.cache_gb * 1e9 * share), policy.memory_shapes()
         )
@@ -195,7 +219,7 @@ class Demonstrations:
     ) -> DemonstrationLoader:
         table = self.table("train", policy, experience, clip)
         self.holds_out("val", is_needed=False)
-        workers = (2 if table.cameras else 0) if self.num_workers is None else self.num_workers
+        workers = (2 if table.cameras and FORKS else 0) if self.num_workers is None else self.num_workers
         return DemonstrationLoader(table, self.augmentation, workers, derive_seed(seed, "demonstrations"), rank)
 
 
@@ -218,6 +242,13 @@ def _numbers(spans: list[range]) -> list[int]:
 
 def _set(settings: Mapping[str, object]) -> list[str]:
     return [name for name, value in settings.items() if value]
+
+
+def _read_columns(key: str, columns: object) -> tuple[str, ...]:
+    names = tuple(columns) if isinstance(columns, list | tuple) else (columns,)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"demo_columns must give {key} a column's name or a list of them, not {columns!r}.")
+    return names
 
 
 def _read_spans(episodes: str | int | Sequence[int]) -> list[range]:

@@ -2,12 +2,12 @@
 
 import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
-from rl_lightning.data.demonstrations.formats import reading
 from rl_lightning.data.demonstrations.matching import is_bookkeeping
-from rl_lightning.data.demonstrations.recording import Recording
+from rl_lightning.data.demonstrations.recording import Recording, reading
 
 Split = dict[str, list[int]]
 # For each dataset's name, the stage that each episode has served, by its fingerprint or else its number.
@@ -21,12 +21,12 @@ _FEW_VALUES = 8
 def fingerprint(recording: Recording, episode: int, action_columns: Collection[str]) -> str:
     """Known by its actions, an episode stays the same when it is renumbered, converted or given more columns."""
     with reading(f"episode {episode} of {recording.path}"):
-        recorded = recording.read(episode)
-    numbers = {name: values.astype(np.float32) for name, values in recorded.items() if values.dtype.kind in "biuf"}
-    parts = [values for name, values in numbers.items() if name.partition(".")[0] == "action" or name in action_columns]
+        parts = [recording.read(episode, name).astype(np.float32) for name in action_columns]
     if not any(len(np.unique(values)) > _FEW_VALUES for values in parts):
         # Another episode may well have the same actions.
-        parts = [values for name, values in numbers.items() if not is_bookkeeping(recording, name)]
+        for name in recording.shapes.keys() - action_columns:
+            with suppress(Exception):
+                parts += [] if is_bookkeeping(recording, name) else [recording.read(episode, name).astype(np.float32)]
     return hashlib.blake2b(b"".join(sorted(values.tobytes() for values in parts)), digest_size=8).hexdigest()
 
 

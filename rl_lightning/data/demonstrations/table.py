@@ -40,11 +40,8 @@ class DemonstrationTable:
         self._owner = np.repeat(np.arange(len(sizes)), sizes)
         self._first, self._final = self._starts[self._owner], self._starts[self._owner + 1] - 1
         self.shapes = {entry.name: entry.shape for entry in self.spaces.observation.entries}
-        share, size = cache_bytes // max(1, len(reader.cameras)), self.spaces.image_size
-        self.cameras = {
-            name: Camera(reader.recording, column, self.episodes, self._starts, self.shapes[name], size, share)
-            for name, column in reader.cameras.items()
-        }
+        share = cache_bytes // max(1, len(reader.cameras))
+        self.cameras = {name: Camera(each, self.episodes, self._starts, share) for name, each in reader.cameras.items()}
         self.anchors = self._find_anchors()
 
     def __len__(self) -> int:

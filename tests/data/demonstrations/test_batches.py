@@ -74,7 +74,7 @@ def test_workers_and_a_restart_change_no_batch_and_leave_no_process():
 
 def test_images_are_decoded_by_the_workers_and_only_once(monkeypatch, tmp_path):
     table = table_of(RECORDED / "lerobot-v3.0-video", demo_episodes=1)
-    recording = next(iter(table.cameras.values()))._recording
+    recording = next(iter(table.cameras.values()))._frames.recording
     frames = recording.frames
 
     def noted(*arguments):
@@ -98,9 +98,11 @@ def test_a_spawned_worker_gets_a_camera_without_its_cache():
 
 
 def test_a_workers_error_stays_one_line():
-    table = table_of(write_zarr(img=np.full((14, 4, 4, 3), 300.0)))
+    frames = np.full((14, 4, 4, 3), 100.0)
+    frames[[1, 9]] = 300
+    table = table_of(write_zarr(img=frames))
     with pytest.raises(DemonstrationError, match=r"^Cannot read column img in episode \d .*0 to 255[^\n]*$"):
-        draw(DemonstrationLoader(table, Augmentation(), 1, seed=0, rank=0), [2])
+        draw(DemonstrationLoader(table, Augmentation(), 1, seed=0, rank=0), [14])
 
 
 @pytest.mark.parametrize("shape", [(9, 9, 3), (3, 9, 9), (9, 9)])
@@ -158,7 +160,7 @@ def broken(row, value):
         ({}, {"experience": windows()}, "Episode 0 .* no column reward, and this algorithm learns from rewards"),
         ({}, {"demo_columns": {"arm": "stat"}}, "has no column stat. It has: action, state"),
         ({}, {"demo_episodes": "1-3"}, "names episode 3, but demo.zarr has 3"),
-        ({}, {"demo_episodes": 10**15}, "names episode 3"),
+        ({}, {"demo_episodes": 10**15}, "episodes, but demo.zarr has 3"),
         ({}, {"demo_episodes": "3-1"}, "ranges such as"),
         ({}, {"demo_episodes": 1, "demo_val_fraction": 0.1}, "none is left to train on"),
         ({}, {"demo_ratio": 1}, "never use a collected step"),

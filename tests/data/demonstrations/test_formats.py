@@ -2,7 +2,6 @@ import json
 import shutil
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import pytest
 import zarr
@@ -75,26 +74,6 @@ def test_minari_reads_as_minari_does(monkeypatch, data_format, jpeg):
         assert rows["reward"][:-1].tolist() == expected.rewards.tolist()
         assert rows["terminated"][:-1].tolist() == expected.terminations.tolist()
     assert table.episodes == list(range(len(LENGTHS)))
-
-
-def test_a_hub_id_is_fetched_at_the_tag_of_a_known_version(monkeypatch):
-    asked = []
-
-    def download(repository, repo_type, revision):
-        asked.append((repository, repo_type, revision))
-        if revision != "v2.1":
-            raise huggingface_hub.errors.LocalEntryNotFoundError("no such revision")
-        return RECORDED / "lerobot-v2.1-image"
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert len(table_of("robots/push")) == 21
-    assert asked == [("robots/push", "dataset", "v3.0"), ("robots/push", "dataset", "v2.1")]
-    with pytest.raises(DemonstrationError, match=r"robots/push are no folder here.*no such revision"):
-        table_of("robots/push@old")
-    Path("robots").mkdir()
-    with pytest.raises(DemonstrationError, match="robots/push do not exist"):
-        table_of("robots/push")
-    assert len(asked) == 3
 
 
 @pytest.mark.parametrize(
