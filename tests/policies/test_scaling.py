@@ -70,7 +70,7 @@ def test_keys_are_exempted_or_forced():
     each = normalizer(space, {"a": False, "a.y": True, "b": True})
     show(each, observation__a__x=1e4 * NOISE, observation__a__y=NOISE, observation__b=NOISE, observation__c=1e4 * NOISE)
     assert list(each.chosen) == ["observation.a.y", "observation.b", "observation.c"]
-    with pytest.raises(ConfigError, match="Did you mean 'a.x'"):
+    with pytest.raises(ConfigError, match=r"Did you mean 'a\.x'"):
         replace(Spaces.of(space, spaces.Discrete(2)), normalize_observations={"a.xx": False}).check_normalization()
 
 
