@@ -21,6 +21,7 @@ from rl_lightning.objectives.losses import explained_variance, masked_mean
 from rl_lightning.objectives.returns import gae
 from rl_lightning.policies.base import acting
 from rl_lightning.policies.model_free import ActorCriticPolicy
+from rl_lightning.policies.moments import ValueScale
 from rl_lightning.room import Need
 from rl_lightning.tracing import Traced
 
@@ -48,9 +49,12 @@ class OnPolicyAlgorithm(Algorithm):
         initial_std: Where that deviation starts. Bounded actions span -1 to 1.
         bound_mean: Pass continuous actions' mean through tanh.
         central_critic: With several agents, the critic sees the global state (MAPPO) and not an agent's view (IPPO).
+            It then learns standardised targets.
     """
 
     policy: ActorCriticPolicy
+    # Puts `value` and `target` into the units of the critic's output.
+    value_scale: ValueScale | None
     # A rollout's length is a multiple of this.
     sequence_length = 1
     bound_arguments = ("activation", "bound_mean")
@@ -111,6 +115,7 @@ class OnPolicyAlgorithm(Algorithm):
             **self._network_arguments,
         )
         self.policy = ActorCriticPolicy(spaces, network)
+        self.value_scale = ValueScale() if self.central_critic else None
 
     def experience(self) -> Rollouts:
         return Rollouts(self.rollout_steps, ("state",) if self.recurrent else (), self.sequence_length)
@@ -143,7 +148,11 @@ class OnPolicyAlgorithm(Algorithm):
 
     def with_advantages(self, rollout: Tensors) -> Tensors:
         """The rollout's decisions [env, rollout_steps], with `value`, `log_probs`, `advantage` and `target`."""
-        return (self._estimate or self._estimate_advantages)(rollout)
+        decisions = (self._estimate or self._estimate_advantages)(rollout)
+        if (scale := self.value_scale) is not None:
+            scale.update(decisions["target"][decisions["valid"]])
+            decisions |= {name: scale(decisions[name]) for name in ("value", "target")}
+        return decisions
 
     @torch.no_grad()
     def _estimate_advantages(self, rollout: Tensors) -> Tensors:
@@ -151,7 +160,7 @@ class OnPolicyAlgorithm(Algorithm):
             rollout = self._by_agent(rollout)
         with acting(self.policy.modules()):
             distribution, value, _ = self.policy.network(rollout, rollout.get("state"))
-        valid = rollout["valid"]
+        valid, value = rollout["valid"], value if self.value_scale is None else self.value_scale.restore(value)
         advantage = gae(rollout["reward"], value, rollout["terminated"], valid, self.gamma, self.gae_lambda)
         log_probs = distribution.log_probs(rollout["action"])
         columns = rollout | {

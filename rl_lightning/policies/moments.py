@@ -2,15 +2,16 @@
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_lightning import ranks
+from rl_lightning.tracing import traceable
 
 # Standardised values are cut here.
 CLIP = 10.0
 # The steps that `auto` looks at before it decides.
 FIRST_LOOK = 256
-_EPSILON = 1e-8
+_EPSILON, _SMALLEST_VALUE_STD = 1e-8, 0.1
 
 
 class RunningMoments:
@@ -43,3 +44,44 @@ class RunningMoments:
     def load_state_dict(self, state: Tensor) -> None:
         counts, self.mean, self.variance = state.cpu().numpy().copy()
         self.count = float(counts.flat[0])
+
+
+@traceable
+class RunningScale(nn.Module):
+    """Running moments that are saved with the weights, and their `mean` and `std` on the module's device."""
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.moments = RunningMoments(shape)
+        self.mean = nn.Buffer(torch.zeros(shape), persistent=False)
+        self.std = nn.Buffer(torch.ones(shape), persistent=False)
+
+    def refresh(self) -> None:
+        self.mean.copy_(torch.from_numpy(np.array(self.moments.mean)))
+        self.std.copy_(torch.from_numpy(np.array(self.moments.std)))
+
+    def get_extra_state(self) -> Tensor:
+        return self.moments.state_dict()
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.moments.load_state_dict(state)
+        self.refresh()
+
+
+@traceable
+class ValueScale(RunningScale):
+    """Lets a critic learn standardised targets (Yu et al., 2022, arXiv:2103.01955)."""
+
+    def refresh(self) -> None:
+        super().refresh()
+        self.std.clamp_(min=_SMALLEST_VALUE_STD)
+
+    def update(self, targets: Tensor) -> None:
+        self.moments.update(targets.cpu().double().numpy())
+        self.refresh()
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.mean) / self.std
+
+    def restore(self, outputs: Tensor) -> Tensor:
+        return self.mean + self.std * outputs

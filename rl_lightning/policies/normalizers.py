@@ -8,7 +8,7 @@ from rl_lightning import ranks
 from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Columns, Entry, has_channels_last
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.policies.moments import CLIP, FIRST_LOOK, RunningMoments
+from rl_lightning.policies.moments import CLIP, FIRST_LOOK, RunningMoments, RunningScale
 from rl_lightning.tracing import traceable
 
 # A value is far from unit scale if it is larger than this, or varies by less than that.
@@ -22,21 +22,19 @@ _ROUNDING = 1e-6
 
 
 @traceable
-class _Standardizer(nn.Module):
+class _Standardizer(RunningScale):
     """Has statistics for each value of a vector, or each channel of a grid."""
 
     is_active = True
 
     def __init__(self, name: str, entry: Entry) -> None:
-        super().__init__()
-        self.name, shape = name, entry.shape
+        shape = entry.shape
         if entry.kind == "grid":
             channel = None if len(shape) == 2 else len(shape) - (1 if has_channels_last(shape) else 3)
             shape = tuple(size if axis == channel else 1 for axis, size in enumerate(shape))
+        super().__init__(shape)
+        self.name, self._chosen = name, np.ones(shape, bool)
         self._pooled = [axis + 1 for axis, size in enumerate(shape) if size != entry.shape[axis]]
-        self.moments, self._chosen = RunningMoments(shape), np.ones(shape, bool)
-        self.mean = nn.Buffer(torch.zeros(shape), persistent=False)
-        self.std = nn.Buffer(torch.ones(shape), persistent=False)
 
     @property
     def chosen(self) -> np.ndarray:
@@ -60,17 +58,6 @@ class _Standardizer(nn.Module):
         if not self._pooled:
             return values
         return np.moveaxis(values, self._pooled, range(len(self._pooled))).reshape(-1, *self._chosen.shape)
-
-    def refresh(self) -> None:
-        self.mean.copy_(torch.from_numpy(np.array(self.moments.mean)))
-        self.std.copy_(torch.from_numpy(np.array(self.moments.std)))
-
-    def get_extra_state(self) -> Tensor:
-        return self.moments.state_dict()
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.moments.load_state_dict(state)
-        self.refresh()
 
 
 @traceable

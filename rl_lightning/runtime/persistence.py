@@ -17,6 +17,7 @@ from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import CheckpointError, ConfigError, NonFiniteError
 from rl_lightning.naming import import_named
 from rl_lightning.plain import pack, unpack
+from rl_lightning.policies.moments import ValueScale
 from rl_lightning.policies.reward_scaling import RewardUnit
 from rl_lightning.runtime import identity
 from rl_lightning.runtime.artifacts import trackers
@@ -199,6 +200,12 @@ def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     for key in model.bound_arguments:
         if key in before and key in now and before[key] != _listed(now[key]):
             raise CheckpointError(f"The checkpoint's weights were learned with {key} {before[key]}. Keep it.")
+    if (
+        isinstance(getattr(model, "value_scale", None), ValueScale)
+        and "value_scale._extra_state" not in checkpoint["state_dict"]
+    ):
+        # A central critic that began in 0.1.0 learns raw targets.
+        model.value_scale = None
     saved, ours = checkpoint["state_dict"], model.state_dict()
     for name in sorted(saved.keys() | ours.keys()):
         shapes = [list(getattr(state[name], "shape", ())) if name in state else "absent" for state in (saved, ours)]

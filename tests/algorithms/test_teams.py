@@ -100,6 +100,21 @@ def test_team_values_bootstrap_through_truncation(model):
     assert trainer.callback_metrics["train/q"] == pytest.approx(10, abs=1.5)
 
 
+def test_a_central_critic_learns_standardised_targets_that_stand_for_the_true_values():
+    model = PPO(central_critic=True, gamma=0.9, lr=1e-2, rollout_steps=8, batch_size=128, epochs=4, hidden_sizes=[8])
+    learn, values = model.with_advantages, []
+
+    def with_advantages(rollout):
+        decisions = learn(rollout)
+        values.append([decisions["target"].mean(), model.value_scale.restore(decisions["target"]).mean()])
+        return decisions
+
+    model.with_advantages = with_advantages
+    fit(model, partial(Relay, endless=True), 3200, num_envs=8)
+    standardised, true = values[-1]
+    assert (abs(standardised) < 1.5, true) == (True, pytest.approx(10, abs=0.5))
+
+
 def test_acting_and_learning_compute_the_same_utilities():
     """With no exploration, the replayed greedy actions are those that were taken."""
     model, agreements = small("qmix", epsilon_start=0, epsilon_end=0, warmup_steps=0, hidden_sizes=[32]), []
