@@ -14,6 +14,7 @@ from tests.support import SMALL
 COMMANDS = ("fit", "validate", "test", "sweep", "report", "export", "collect", "sync")
 # Defaults that now depend on the run. CHANGELOG.md has their upgrade steps.
 NOW_NONE = r"(Buffer\(\d: (?:capacity|storage_unit)|demo_test_fraction)=.*\)"
+NOW_AUTO = r"(normalize_(?:observations|rewards))=False"
 
 
 def arguments(name, function):
@@ -49,7 +50,7 @@ def flags(cli):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("tests/frozen/*/api.txt")), ids=lambda path: path.parent.name)
 def test_released_names_arguments_and_flags_stay(path, cli):
-    released = re.sub(NOW_NONE, r"\1=None)", path.read_text())
+    released = re.sub(NOW_NONE, r"\1=None)", re.sub(NOW_AUTO, r"\1='auto'", path.read_text()))
     assert set(released.splitlines()) - {*python_api(), *flags(cli)} == set()
 
 

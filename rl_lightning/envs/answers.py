@@ -78,7 +78,7 @@ def read_step(answer: Any) -> tuple[Any, Any, Any, Any, Any]:
         raise EnvError(f"{STEP}, but gave {_summary(answer)}{old}")
     if not _is_info(answer[4]):
         raise EnvError(f"step()'s info must be a dict, but is {answer[4]!r:.60}")
-    return *answer[:4], answer[4] or {}
+    return answer[0], answer[1], answer[2], answer[3], answer[4] or {}
 
 
 def _is_info(value: Any) -> bool:

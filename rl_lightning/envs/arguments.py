@@ -41,7 +41,7 @@ def overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, An
     """Nested settings are merged too. An empty dict, or one of another `class_path` or `type`, replaces the old."""
     merged = dict(below)
     for key, value in above.items():
-        old = below.get(key)
+        old: Any = below.get(key)
         is_nested = value and isinstance(value, Mapping) and isinstance(old, Mapping)
         is_same_kind = is_nested and all(
             value.get(name, old[name]) == old[name] for name in ("class_path", "type") if name in old

@@ -165,7 +165,7 @@ def _register_suite(name: str) -> None:
 
 def making_seed() -> int:
     """Follows `seed_everything`. Drawing one would move the generator on."""
-    return crc32(np.random.get_state()[1], np.random.get_state()[2])  # type: ignore[index, arg-type]
+    return crc32(np.random.get_state()[1], np.random.get_state()[2])  # type: ignore[index]
 
 
 def start_envs(recipe: EnvRecipe, num_envs: int, drop: Sequence[str] = ()) -> Envs:

@@ -47,7 +47,7 @@ class TeamEnv(gym.Env):
         stack = layers(self.env)
         declared = (getattr(layer, "state_space", None) for layer in stack)
         space = self._state_space = next((space for space in declared if isinstance(space, gym.Space)), None)
-        self._state_is_numbers = space is None or isinstance(space, spaces.Box | spaces.MultiBinary)
+        self._state_is_numbers = isinstance(space, spaces.Box | spaces.MultiBinary)
         self._state_is_image = isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.high.flat[0] == 255
         for name in ("state", "get_state"):
             methods = [method for layer in stack if has(layer, name) and callable(method := getattr(layer, name))]
@@ -73,7 +73,7 @@ class TeamEnv(gym.Env):
 
     def _read_state(self) -> np.ndarray:
         state, space = self._state(), self._state_space
-        if not self._state_is_numbers:
+        if space is not None and not self._state_is_numbers:
             state = spaces.flatten(space, state)
         if len(flat := _flat(state)) != self.team.state_size:
             source = "it had at first" if space is None else "its state_space has"

@@ -4,7 +4,7 @@ import copy
 import signal
 import threading
 from functools import partial
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, cast
 
 import gymnasium as gym
 
@@ -47,7 +47,7 @@ class FireStart(gym.Wrapper):
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self._game: Any = env.unwrapped
+        self._game = cast(Any, env.unwrapped)
         is_discrete = isinstance(env.action_space, gym.spaces.Discrete)
         meanings = self._game.get_action_meanings() if is_discrete else []
         self._opening, self._lives = (1, 2) if meanings[1:2] == ["FIRE"] and len(meanings) > 2 else (), 0
