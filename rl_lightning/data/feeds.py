@@ -90,11 +90,11 @@ class CollectingFeed(Feed):
         self.collector = collector
         actions = collector.envs.spaces.action
         self._bounded = len(actions.sizes) + np.flatnonzero(actions.is_bounded)
-        self._saturation = [0, 0]
+        self._saturation = np.zeros(2)
 
-    def pop_saturation(self) -> list[int]:
+    def pop_saturation(self) -> np.ndarray:
         """How many of the policy's bounded values were at a bound since the last call, and how many there were."""
-        counts, self._saturation = self._saturation, [0, 0]
+        counts, self._saturation = self._saturation, np.zeros(2)
         return counts
 
     def round_steps(self, steps: int) -> int:
