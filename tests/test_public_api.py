@@ -59,7 +59,7 @@ def test_the_python_example():
     (example,) = re.findall("```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     exec(example, names := {"observation": observation})
     assert names["action"] in gym.spaces.Discrete(2)
-    assert list(names["trainer"].callback_metrics) == ["test/return", "test/length"]
+    assert list(names["trainer"].callback_metrics) == ["test/return", "test/return_std", "test/length"]
     assert names["trainer"].callback_metrics["test/return"] > 300
 
 

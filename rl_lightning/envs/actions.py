@@ -150,7 +150,8 @@ class ActionCodec:
         """Positive values are legal and negative ones are not. So is zero, unless the mask is for adding to logits."""
         positive = values > 0
         allowed, nonzero = np.count_nonzero(positive), np.count_nonzero(values)
-        if allowed < nonzero and (np.isnan(values).any() or 0 < allowed < nonzero < len(values)):
+        are_indices = values[-1] == allowed > 1 and np.array_equal(values, np.arange(len(values)))
+        if are_indices or (allowed < nonzero and (np.isnan(values).any() or 0 < allowed < nonzero < len(values))):
             raise EnvError(
                 f"the action mask {values.tolist()!r:.60} is ambiguous. Give 1 for a legal action and 0 for the "
                 "others, or 0 and -inf"

@@ -36,7 +36,7 @@ class Camera:
         rate: Decisions per second of the env's own time.
     """
 
-    def __init__(self, recipe: EnvRecipe, spaces: Spaces) -> None:
+    def __init__(self, recipe: EnvRecipe, spaces: Spaces | None = None) -> None:
         kwargs = {**recipe.kwargs, "render_mode": "rgb_array"} if _takes_render_mode(recipe.env) else recipe.kwargs
         try:
             self.envs = start_envs(replace(recipe, kwargs=kwargs, native_vector=False), 1, recipe.drop)
@@ -44,7 +44,7 @@ class Camera:
             if not recipe.native_vector:
                 raise
             raise ConfigError(f"{error} {_SINGLE}") from None
-        if recipe.native_vector and (difference := spaces.difference(self.envs.spaces)):
+        if spaces and recipe.native_vector and (difference := spaces.difference(self.envs.spaces)):
             self.close()
             raise ConfigError(f"The vector env and the single one differ in their {difference}. {_SINGLE}")
         seconds, metadata = self._read("dt"), self._read("unwrapped")

@@ -68,7 +68,13 @@ def test_a_mask_of_zeros_means_what_the_envs_other_masks_do():
 
 
 @pytest.mark.parametrize(
-    ("mask", "message"), [([1, 0, -1], "ambiguous"), ([0, np.nan, 0], "ambiguous"), ([0, 2], "not a list of the legal")]
+    ("mask", "message"),
+    [
+        ([1, 0, -1], "ambiguous"),
+        ([0, 1, 2], "ambiguous"),
+        ([0, np.nan, 0], "ambiguous"),
+        ([0, 2], "not a list of the legal"),
+    ],
 )
 def test_a_mask_that_could_mean_two_things_is_refused(mask, message):
     with pytest.raises(EnvError, match=message):

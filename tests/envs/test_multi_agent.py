@@ -143,7 +143,8 @@ def test_an_agent_acts_on_its_own_observation_alone(name, own):
 @pytest.mark.parametrize("name", ["qmix", "ppo"])
 def test_other_peoples_envs_score_the_same_in_test_and_deployed(env, name):
     model = small(name, **{"max_episode_steps": None} if name == "qmix" else {})
-    trainer = fit(model, env, 112, test_episodes=1)
+    short = {"max_steps": 50} if str(env).startswith("rware") else None
+    trainer = fit(model, env, 112, test_episodes=1, env_kwargs=short)
     tested = score(trainer)
     assert rollout_return(model.policy, trainer.datamodule, model.episodes[0]["seed"]) == pytest.approx(tested)
 
@@ -204,7 +205,7 @@ def test_tuple_spaces_are_agents_only_if_the_env_or_the_user_says_so():
         ),
         (partial(QMIX, compile=True), {"env": Shifts}, ConfigError, "Set max_episode_steps"),
         (QMIX, {"env": partial(Shifts, masks={"a": [0, 0]})}, EnvError, "allows no action"),
-        (QMIX, {"env": type("Few", (Shifts,), {"possible_agents": ("a", "b")})}, EnvError, "'c' is none of"),
+        (PPO, {"env": type("Few", (Shifts,), {"possible_agents": ("a", "b")})}, EnvError, "'c' is none of"),
         (QMIX, {"env": "predator-pray"}, ConfigError, "Did you mean 'predator-prey'"),
     ],
 )

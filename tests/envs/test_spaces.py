@@ -65,7 +65,7 @@ class ScalarsAsArrays(gym.ActionWrapper):
 def test_an_offset_holds_in_warm_up_and_in_observations():
     space = spaces.Discrete(3, start=-1)
     env = Strict(space, space)
-    trainer = fit(DQN(warmup_steps=100), lambda: env, 60)
+    trainer = fit(DQN(warmup_steps=56), lambda: env, 60)
     assert set(env.actions) == {-1, 0, 1}
     assert set(trainer.datamodule.buffer.sample(100)["observation"].flat) == {0, 1, 2}
 

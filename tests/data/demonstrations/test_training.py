@@ -207,7 +207,7 @@ def test_held_out_loss_is_reported_beside_the_return_and_changes_no_weight():
         weights.append(model.state_dict())
     assert same_weights(*weights)
     (again,) = trainer.validate(model, trainer.datamodule, verbose=False)
-    assert again.keys() == {"val/return", "val/length", "val/loss"}
+    assert again.keys() == {"val/return", "val/return_std", "val/length", "val/loss"}
     assert [again] == trainer.validate(model, trainer.datamodule, verbose=False)
 
 
