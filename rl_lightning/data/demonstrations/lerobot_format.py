@@ -27,6 +27,7 @@ from rl_lightning.errors import DemonstrationError
 
 VERSIONS = ("v3.0", "v2.1", "v2.0")
 _NUMBERS = re.compile(r"bool|u?int(8|16|32|64)?|float(16|32|64)?|double")
+_CLIP_KEYS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -81,7 +82,7 @@ class LeRobotRecording(Recording):
         rows, shape = slice(start, min(stop, self.lengths[episode])), self.images[column]
         if self._features[column]["dtype"] == "video":
             path, is_plane = self._present(self._path(episode, column)), shape[-1] == 1 or self.is_depth(column)
-            frames = read_video(path, self._frame_times(episode, column)[rows], is_plane)
+            frames = read_video(path, self._frame_times(episode, column, path)[rows], is_plane)
             return (
                 frames[..., : shape[-1]] if frames.dtype == np.uint8 else restore_depth(frames, self._details(column))
             )
@@ -116,16 +117,16 @@ class LeRobotRecording(Recording):
         if column not in self._clips:
             clips = self._clips[column] = {}
             for number, row in self._episodes.items():
-                start, stop = (row.get(f"videos/{column}/{end}_timestamp") for end in ("from", "to"))
-                clips[number] = Clip(self._path(number, column), self.lengths[number], self._info["fps"], start, stop)
+                chunk, file, start, stop = (row.get(f"videos/{column}/{key}") for key in _CLIP_KEYS)
+                clips[number] = Clip((chunk, file), self.lengths[number], self._info["fps"], start, stop)
             find_overlaps(clips)
         return self._clips[column][episode]
 
-    def _frame_times(self, episode: int, column: str) -> np.ndarray:
+    def _frame_times(self, episode: int, column: str, path: Path) -> np.ndarray:
         if (episode, column) not in self._times:
             has_clock = "timestamp" in self._home(episode)[0].columns
             timestamps = self.read(episode, "timestamp").ravel() if has_clock else None
-            self._times[episode, column] = self._clip(episode, column).times_of_rows(timestamps)
+            self._times[episode, column] = self._clip(episode, column).times_of_rows(path, timestamps)
         return self._times[episode, column]
 
     def _cells(self, episode: int, column: str, wanted: slice) -> Iterator[Any]:
@@ -152,22 +153,22 @@ class LeRobotRecording(Recording):
         if episode not in self._homes:
             listed = self._file(self._path(episode))
             files = [listed] if len(self._rows(listed, episode)) else []
-            for path in self._neighbours(listed.path):
-                if sum(len(self._rows(file, episode)) for file in files) >= self.lengths[episode]:
-                    break
-                with suppress(FileNotFoundError):
-                    files += [self._file(path)] if episode in self._file(path).episodes else []
+            if sum(len(self._rows(file, episode)) for file in files) < self.lengths[episode] and self._shares_files:
+                files += self._search(episode, listed.path, is_begun=bool(files))
             if not files:
                 raise ValueError(f"no data file has its rows, though it is listed under {listed.path.name}")
             self._homes[episode] = sorted(files, key=lambda file: file.path)
         return self._homes[episode]
 
-    def _neighbours(self, listed: Path) -> Iterator[Path]:
-        """The other data files that episodes share, the nearest first."""
-        if self._shares_files:
-            paths = sorted({*map(self._path, self._episodes), *_own_files(self.path / "data")})
-            home = paths.index(listed)
-            yield from (paths[place] for place in sorted(range(len(paths)), key=lambda at: abs(at - home))[1:])
+    def _search(self, episode: int, listed: Path, is_begun: bool) -> list[EpisodeFile]:
+        """The nearest other file with rows of it. The rest of an episode that was cut can only be next door."""
+        paths = sorted({*map(self._path, self._episodes), *_own_files(self.path / "data")})
+        home = paths.index(listed)
+        for place in sorted(range(len(paths)), key=lambda at: abs(at - home))[1 : 3 if is_begun else None]:
+            with suppress(FileNotFoundError):
+                if episode in self._file(paths[place]).episodes:
+                    return [self._file(paths[place])]
+        return []
 
     def _file(self, path: Path) -> EpisodeFile:
         if path not in self._files:

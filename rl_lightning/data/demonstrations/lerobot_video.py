@@ -20,12 +20,13 @@ class Clip:
     """An episode's part of a video file: from `start` to `stop` seconds, or with neither all of it.
 
     Attributes:
+        file: The numbers of the video's chunk and file, where episodes share them.
         fps: Of the rows. The video may have another.
         next_start: Of the episode that follows in the file.
         shared_with: The episodes that claim some of the same frames.
     """
 
-    path: Path
+    file: tuple[int | None, ...]
     rows: int
     fps: float
     start: float | None
@@ -33,18 +34,18 @@ class Clip:
     next_start: float = np.inf
     shared_with: list[int] = field(default_factory=list)
 
-    def times_of_rows(self, timestamps: np.ndarray | None) -> np.ndarray:
+    def times_of_rows(self, path: Path, timestamps: np.ndarray | None) -> np.ndarray:
         """The time of each row's frame. With just one frame for each row they pair off, however the clock drifted."""
         start, stop = self.start or 0.0, self.stop or self.next_start
         # Some converters end a clip at its last frame, and not after it.
         limit = min(self.next_start, stop + 1.5 / self.fps)
-        times = frame_times(self.path, start, limit)
+        times = frame_times(path, start, limit)
         period = float(np.median(np.diff(times))) if len(times) > 1 else 1 / self.fps
         times = times[(times > start - period / 2) & (times < limit - period / 2)]
         if len(own := times[times < stop - period / 2]) == self.rows:
             return own
         if not len(times):
-            raise ValueError(f"{self.path.name} has no frame from its from_timestamp of {start:.3f} s on")
+            raise ValueError(f"{path.name} has no frame from its from_timestamp of {start:.3f} s on")
         if timestamps is None or not (timestamps[-1] > timestamps[0] or len(timestamps) == 1):
             timestamps = np.arange(self.rows) / self.fps
         wanted = times[0] + (timestamps - timestamps[0] * (timestamps[0] > _DAY)).astype(np.float64)
@@ -52,7 +53,7 @@ class Clip:
         # A neighbour stands in for a single frame that the camera dropped.
         if (is_far := ~(np.abs(nearest - wanted) < 1.25 * period)).any():
             raise ValueError(
-                f"{self.path.name} has {len(own)} frames for {self.rows} rows, and none at the timestamp of step "
+                f"{path.name} has {len(own)} frames for {self.rows} rows, and none at the timestamp of step "
                 f"{is_far.argmax()}, {timestamps[is_far.argmax()]:.3f} s"
             )
         return nearest
@@ -60,9 +61,9 @@ class Clip:
 
 def find_overlaps(clips: Mapping[int, Clip]) -> None:
     """Tell each episode's clip about its neighbours in the file."""
-    shared = [(clip.path, clip.start, number) for number, clip in clips.items() if clip.start is not None]
-    for (path, start, number), (next_path, next_start, next_number) in pairwise(sorted(shared)):
-        if path == next_path:
+    shared = [(clip.file, clip.start, number) for number, clip in clips.items() if clip.start is not None]
+    for (file, start, number), (next_file, next_start, next_number) in pairwise(sorted(shared)):
+        if file == next_file:
             clip = clips[number]
             if next_start < (clip.stop or start + clip.rows / clip.fps) - min(1.5, clip.rows / 2) / clip.fps:
                 clip.shared_with.append(next_number)

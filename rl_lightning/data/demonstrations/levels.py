@@ -22,17 +22,19 @@ class Levels:
 
     Attributes:
         shape: Of a frame.
-        white: The level that becomes 255. None for depths and other measurements, which keep their values.
+        white: The level that becomes 255. None if the values cannot be pixels.
         typical: The median size of the values that are not zero.
+        is_depth: Whether its name, metadata or type says so.
     """
 
     shape: tuple[int, ...]
     white: int | None
     typical: float
+    is_depth: bool = False
 
-    def space(self, size: Size | None) -> gym.Space:
+    def space(self, size: Size | None, prefers_pixels: bool) -> gym.Space:
         shape = resized_shape(self.shape, size)
-        if self.white:
+        if self.white and (prefers_pixels or not self.is_depth):
             return gym.spaces.Box(0, 255, shape, np.uint8)
         if 1 not in self.shape and math.prod(self.shape) < 32 * 32:
             # A few matrices, say.
@@ -63,9 +65,9 @@ def _measure(recording: Recording, column: str) -> Levels:
             break
         values = np.append(values[:1], _telling(frames))
     peak, is_whole = values.max(initial=0), not (values % 1).any()
-    is_picture = not is_depth and values.min(initial=0) >= 0 and peak <= 255
+    is_picture = values.min(initial=0) >= 0 and peak <= 255
     white = None if not is_picture else 1 if peak <= 1 else 255 if is_whole or peak > _FAR else None
-    return Levels(shape, white, _typical(values))
+    return Levels(shape, white, _typical(values), is_depth)
 
 
 def _typical(values: np.ndarray) -> float:

@@ -39,7 +39,7 @@ _UNIX_TIME = 1e9
 
 def is_bookkeeping(recording: Recording, column: str) -> bool:
     """Whether it tells of the recording or of what came next, which a deployed policy cannot know."""
-    if _BOOKKEEPING.fullmatch(key_of(column)):
+    if _BOOKKEEPING.fullmatch(column):
         return True
     values = recording.sample(column) if column in recording.shapes else None
     if values is None or values.dtype.kind not in "iuf" or len(values) < 2:
@@ -195,10 +195,11 @@ def spaces_of(
             return gym.spaces.Discrete(1)
         shapes = [shape_of(recording, column) for column in columns]
         shape = shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
-        if key in before and before[key].kind == "vector" and squeezed(before[key].shape) == squeezed(shape):
+        kind = before[key].kind if key in before else None
+        if kind == "vector" and squeezed(before[key].shape) == squeezed(shape):
             shape = before[key].shape
         elif len(columns) == 1 and columns[0] in recording.images:
-            return levels_of(recording, columns[0]).space(size)
+            return levels_of(recording, columns[0]).space(size, prefers_pixels=kind == "pixels")
         return gym.spaces.Box(-np.inf, np.inf, shape, np.float32)
 
     observed = {key: columns for key, columns in chosen.items() if not key.startswith(_NOT_OBSERVED)}

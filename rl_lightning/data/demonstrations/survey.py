@@ -130,4 +130,5 @@ def _noting(faults: list[str]) -> Iterator[None]:
     try:
         yield
     except DemonstrationError as error:
-        faults.append(str(error))
+        if str(error) not in faults:
+            faults.append(str(error))
