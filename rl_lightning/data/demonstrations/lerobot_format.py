@@ -130,15 +130,18 @@ class LeRobotRecording(Recording):
         return self._times[episode, column]
 
     def _cells(self, episode: int, column: str, wanted: slice) -> Iterator[Any]:
-        """Arrow arrays that together hold the wanted rows. Reads come in order, so a column keeps its latest one."""
+        """Arrow arrays that together hold the wanted rows.
+
+        A small column is read by the file, and images by the row group. Reads come in order, so the latest is kept.
+        """
         files = self._home(episode)
         rows = [self._rows(file, episode) for file in files]
         owners = np.repeat(np.arange(len(files)), [len(each) for each in rows])[wanted]
         for owner in np.unique(owners):
-            groups, places = files[owner].locate(np.concatenate(rows)[wanted][owners == owner])
-            key = files[owner].path, groups
-            if self._latest.get(column, [None])[0] != key:
-                self._latest[column] = key, files[owner].read(column, groups)
+            file, places = files[owner], np.concatenate(rows)[wanted][owners == owner]
+            groups, places = file.locate(places) if column in self.images else (file.groups, places)
+            if self._latest.get(column, [None])[0] != (file.path, groups):
+                self._latest[column] = (file.path, groups), file.read(column, groups)
             span = self._latest[column][1][places.min() : places.max() + 1]
             yield span.combine_chunks().take(places - places.min())
 

@@ -18,14 +18,13 @@ class EpisodeFile:
             self._metadata = require("pyarrow.parquet").read_metadata(file)
         self.columns = self._metadata.schema.to_arrow_schema().names
         sizes = [self._metadata.row_group(number).num_rows for number in range(self._metadata.num_row_groups)]
-        self._starts = np.cumsum([0, *sizes])
+        self.groups, self._starts = range(len(sizes)), np.cumsum([0, *sizes])
 
     @cached_property
     def episodes(self) -> dict[int, np.ndarray]:
         """The rows of each, in the order of their frames."""
-        groups = range(len(self._starts) - 1)
         keys = [name for name in ("frame_index", "episode_index") if name in self.columns]
-        *frames, owners = (arrow_to_numpy(self.read(name, groups).combine_chunks()).ravel() for name in keys)
+        *frames, owners = (arrow_to_numpy(self.read(name, self.groups).combine_chunks()).ravel() for name in keys)
         order = np.lexsort([*frames, owners])
         numbers, starts = np.unique(owners[order], return_index=True)
         return dict(zip(numbers.tolist(), np.split(order, starts[1:]), strict=False))

@@ -17,7 +17,7 @@ from rl_lightning.errors import DemonstrationError
 
 _MARK = "meta/episode_ends/"
 _NUMBERS = re.compile(r"[<>|][biuf]\d|bool|u?int\d+|float\d+")
-# A read costs a millisecond however small it is, so small columns are read in blocks of up to this size.
+# A read costs a millisecond however small it is, so episodes that are read in order are read ahead.
 _BLOCK_BYTES, _BLOCK_CHUNKS = 2**22, 64
 
 
@@ -130,10 +130,10 @@ class ZarrRecording(Recording):
         first, block = self._blocks.get(column, (0, np.arange(0)))
         if not first <= start < stop <= first + len(block):
             chunk_bytes = array.dtype.itemsize * array.chunks[0] * math.prod(array.shape[1:])
-            size = array.chunks[0] * int(np.clip(_BLOCK_BYTES // max(1, chunk_bytes), 1, _BLOCK_CHUNKS))
-            first = start - start % size
+            size = array.chunks[0] * int(np.clip(_BLOCK_BYTES // max(1, chunk_bytes), 0, _BLOCK_CHUNKS))
+            is_in_order = first <= start <= first + len(block) + 4 * (stop - start)
             try:
-                block = array[first : stop + -stop % size]
+                first, block = start, array[start : stop + size * is_in_order]
             except Exception:
                 # A damaged chunk must fail only its own episodes.
                 return array[start:stop]
