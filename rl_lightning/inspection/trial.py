@@ -1,0 +1,135 @@
+"""A few seconds of random actions in an env, collected as a run would collect them."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_lightning import randomness
+from rl_lightning.data.collector import Collector
+from rl_lightning.envs.base import Envs, Step
+from rl_lightning.envs.layers import Declared, declared
+from rl_lightning.envs.observations import Columns
+from rl_lightning.inspection.tally import Tally
+from rl_lightning.networks.encoders import Tensors
+from rl_lightning.policies.base import Policy
+from rl_lightning.runtime.datamodule import EnvDataModule
+
+# It ends once it has both so many steps and so many episodes, or else at either limit.
+_STEPS, _EPISODES, _MOST_STEPS, _SECONDS = 1_000, 20, 20_000, 4.0
+_LONGEST_ROUND = 64
+
+
+class Finished(NamedTuple):
+    total: float
+    length: int
+    is_terminated: bool
+
+
+class RandomPolicy(Policy):
+    """Keeps the `seconds` that it takes, which are not the env's."""
+
+    seconds = 0.0
+
+    def wander(self, observation: Tensors, memory: Tensors) -> tuple[Tensor, Tensors]:
+        start, action = time.perf_counter(), self.random_action(observation)
+        self.seconds += time.perf_counter() - start
+        return action, memory
+
+
+class _Noting(Collector):
+    """Notes the keys of `info` that hold a number, and each env's finished episodes."""
+
+    def __init__(self, envs: Envs, seed: int) -> None:
+        super().__init__(envs, lambda env, episode: randomness.episode_seed(seed, "train", 0, env, episode))
+        self.info_keys: set[str] = set()
+        self.finished: list[list[Finished]] = [[] for _ in range(envs.num_envs)]
+        self._totals, self._ages = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int)
+
+    def step(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Step]:
+        valid = ~self._restarting
+        actions, step = super().step(*args, **kwargs)
+        self.info_keys.update(_numeric_keys(step.infos[0]))
+        self._totals += self.reported_reward(step) * valid
+        self._ages += valid
+        for env in np.flatnonzero(step.terminated | step.truncated):
+            self.finished[env].append(Finished(self._totals[env], int(self._ages[env]), bool(step.terminated[env])))
+            self._totals[env] = self._ages[env] = 0
+        return actions, step
+
+    def fair_episodes(self) -> list[Finished]:
+        """As many from each env, since short ones end first."""
+        count = min(map(len, self.finished))
+        return [episode for own in self.finished for episode in own[:count]]
+
+
+def _numeric_keys(info: Mapping[Any, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in info.items():
+        if isinstance(value, Mapping):
+            yield from _numeric_keys(value, f"{prefix}{key}.")
+        elif isinstance(value, Real | np.bool_) and not str(key).startswith("_"):
+            yield f"{prefix}{key}"
+
+
+@dataclass
+class Trial:
+    """What the random actions met.
+
+    Attributes:
+        success: The share of episodes that succeeded, if the env has a flag for that.
+        counts: Of `steps`, and of the masks' `legal` and all `choices`.
+        first_rows: What the first rounds collected, to compare with another trial's.
+    """
+
+    tally: Tally
+    declared: Declared
+    identity: dict[str, Any]
+    episodes: list[Finished] = field(default_factory=list)
+    success: float | None = None
+    counts: Counter[str] = field(default_factory=Counter)
+    info_keys: set[str] = field(default_factory=set)
+    seconds: float = 0.0
+    first_rows: list[Columns] = field(default_factory=list)
+
+    def repeats(self, other: "Trial") -> bool:
+        pairs = zip(self.first_rows, other.first_rows, strict=False)
+        return all(np.array_equal(ours[name], theirs[name]) for ours, theirs in pairs for name in ours)
+
+
+def run_trial(data: EnvDataModule, seed: int, is_repeat: bool = False) -> Trial:
+    """The same seed takes the same actions. A repeat ends once it has its `first_rows`."""
+    with closing(data.open_envs()) as envs, randomness.forked(torch.device("cpu")):
+        randomness.seed_globals(seed)
+        collector = _Noting(envs, seed)
+        collector.reset()
+        policy = RandomPolicy(data.prepared(envs.spaces, masked="action_mask" in collector.observation))
+        collector.attach(policy)
+        if data.normalize_rewards != "auto" or collector.scales_rewards:
+            policy.reward_unit.fix()
+        trial = Trial(Tally(policy), envs.ask(declared), envs.identity)
+        counts, steps = trial.counts, 1
+        while trial.seconds < _SECONDS and counts["steps"] < max(_MOST_STEPS, _STEPS * envs.num_envs):
+            start, acting = time.perf_counter(), policy.seconds
+            rows = collector.collect(steps, random=True)
+            trial.seconds += time.perf_counter() - start - (policy.seconds - acting)
+            if is_early := counts["steps"] < _STEPS // 2:
+                trial.first_rows.append(rows)
+            counts["steps"] += int(rows["valid"].sum())
+            if "action_mask" in rows:
+                masks = rows["action_mask"][rows["valid"]]
+                counts.update(legal=int(masks.sum()), choices=masks.size)
+            trial.episodes = collector.fair_episodes()
+            trial.tally.add(rows | {"reward": np.sign(rows["reward"])} if data.clip_rewards else rows)
+            if (is_repeat and not is_early) or (counts["steps"] >= _STEPS and len(trial.episodes) >= _EPISODES):
+                break
+            # Slowly, so that a slow env does not overrun the time by much.
+            steps = min(steps + 1, _LONGEST_ROUND)
+        trial.success, trial.info_keys = collector.episodes.pop_means().get("success"), collector.info_keys
+        return trial
