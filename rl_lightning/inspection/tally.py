@@ -8,6 +8,7 @@ from rl_lightning.runtime.briefing import places
 from rl_lightning.runtime.progress import short
 
 _READINGS = {"vector": "as numbers", "categorical": "one-hot", "pixels": "as an image", "grid": "by convolutions"}
+_READINGS |= {"depth": "as an image, in metres"}
 # More rows than any check sees.
 _WAIT = 10**12
 

@@ -13,6 +13,8 @@ from rl_lightning.data.demonstrations.video import frame_times
 _DEPTH_LEVELS = 2**12
 # No episode is this long, so such timestamps are the time of day.
 _DAY = 86_400
+# In frames. A neighbour stands in for a single frame that the camera dropped.
+_ON_TIME, _NEAR = 0.1, 1.25
 
 
 @dataclass
@@ -35,23 +37,24 @@ class Clip:
     shared_with: list[int] = field(default_factory=list)
 
     def times_of_rows(self, path: Path, timestamps: np.ndarray | None) -> np.ndarray:
-        """The time of each row's frame. With just one frame for each row they pair off, however the clock drifted."""
-        start, stop = self.start or 0.0, self.stop or self.next_start
-        # Some converters end a clip at its last frame, and not after it.
-        limit = min(self.next_start, stop + 1.5 / self.fps)
-        times = frame_times(path, start, limit)
-        period = float(np.median(np.diff(times))) if len(times) > 1 else 1 / self.fps
-        times = times[(times > start - period / 2) & (times < limit - period / 2)]
-        if len(own := times[times < stop - period / 2]) == self.rows:
-            return own
-        if not len(times):
-            raise ValueError(f"{path.name} has no frame from its from_timestamp of {start:.3f} s on")
+        """The time of each row's frame: the one at its timestamp, or the nearest.
+
+        If timestamps miss their frames but there is just one frame for each row, the clock drifted, and they pair off.
+        """
         if timestamps is None or not (timestamps[-1] > timestamps[0] or len(timestamps) == 1):
             timestamps = np.arange(self.rows) / self.fps
-        wanted = times[0] + (timestamps - timestamps[0] * (timestamps[0] > _DAY)).astype(np.float64)
-        nearest = times[np.searchsorted((times[1:] + times[:-1]) / 2, wanted)]
-        # A neighbour stands in for a single frame that the camera dropped.
-        if (is_far := ~(np.abs(nearest - wanted) < 1.25 * period)).any():
+        offsets = (timestamps - timestamps[0] * (timestamps[0] > _DAY)).astype(np.float64)
+        start, stop = self.start or 0.0, self.stop or self.next_start
+        limit = min(self.next_start, max(stop, start + offsets[-1]) + 1 / self.fps)
+        times = frame_times(path, start, limit)
+        period = float(np.median(np.diff(times))) if len(times) > 1 else 1 / self.fps
+        if not len(times := times[(times > start - period / 2) & (times < limit - period / 2)]):
+            raise ValueError(f"{path.name} has no frame from its from_timestamp of {start:.3f} s on")
+        nearest = times[np.searchsorted((times[1:] + times[:-1]) / 2, times[0] + offsets)]
+        misses, own = np.abs(nearest - times[0] - offsets) / period, times[times < stop - period / 2]
+        if len(own) == self.rows and not (misses < _ON_TIME).all():
+            return own
+        if (is_far := ~(misses < _NEAR)).any():
             raise ValueError(
                 f"{path.name} has {len(own)} frames for {self.rows} rows, and none at the timestamp of step "
                 f"{is_far.argmax()}, {timestamps[is_far.argmax()]:.3f} s"

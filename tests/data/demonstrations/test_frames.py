@@ -77,6 +77,12 @@ def test_a_row_gets_the_frame_at_its_timestamp(version, counts, fps, timestamps,
     assert table_of(path, demo_cache_gb=0).cameras[TOP].take(np.array([12, 14]))[:, 0, 0, 0].tolist() == expected[2::2]
 
 
+def test_timestamps_count_for_more_than_a_clip_that_was_shortened_with_its_rows():
+    listed = [{"to_timestamp": end} for end in (0.5, 1.2, 2.2)]
+    path = filmed("v3.0", (9, 7, 10), listed=listed.__getitem__, timestamp=(STEPS + 4) / 10)
+    assert (shown(path, 1), shown(path, 2)) == ([4, 5, 6], [4, 5, 6, 7, 8, 9])
+
+
 def test_a_dropped_frame_shifts_no_other():
     found = shown(filmed("v2.1", LENGTHS, skipped=[2]))
     assert found in ([0, 1, 1, 3, 4, 5], [0, 1, 3, 3, 4, 5])

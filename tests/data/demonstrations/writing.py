@@ -123,5 +123,5 @@ def table_of(path, experience=None, frame_stack=1, **arguments):
     """The training table of a run with no env."""
     data = EnvDataModule(demonstrations=path, frame_stack=frame_stack, **{"demo_val_fraction": 0} | arguments)
     recorded = data.demonstrations.spaces(data.drop_observations, data.image_size)
-    spaces = data._prepared(recorded, recorded.masked)
+    spaces = data.prepared(recorded, recorded.masked)
     return data.demonstrations.table("train", Policy(spaces), experience or Imitation(1), clip=False)
