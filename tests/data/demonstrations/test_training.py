@@ -50,7 +50,8 @@ def demonstrations_in(batches):
 
 @pytest.mark.parametrize(("ratio", "share"), [(None, 4), (0.25, 2), (0.01, 1), (0, 0)])
 def test_offline_steps_come_first_and_then_a_set_share(ratio, share):
-    batches = batches_of(SAC, ENV, 30, REPLAY, demonstrations=shown(), offline_steps=10, demo_ratio=ratio)
+    data = {"demonstrations": shown(), "offline_steps": 10, "demo_ratio": ratio, "normalize_observations": False}
+    batches = batches_of(SAC, ENV, 30, REPLAY, **data)
     # The first collected step has no next observation yet.
     assert demonstrations_in(batches) == [8] * 10 + [share] * 19
 
@@ -245,7 +246,7 @@ def test_two_cameras_with_no_env_on_two_ranks():
     (losses, first), (_, second) = results(run)
     assert same_weights(first, second)
     assert same_weights(first, read_checkpoint("whole/last.ckpt")["state_dict"])
-    assert list(losses) == [10, 20, 30, 40, 50, 60]
+    assert list(losses) == [0, 10, 20, 30, 40, 50, 60]
     assert read_checkpoint("whole/best.ckpt")["global_step"] == min(losses, key=losses.get)
     assert min(losses.values()) < 0.9 * losses[10]
 
