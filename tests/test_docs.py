@@ -87,7 +87,7 @@ def test_the_example_subclass_can_be_swept_and_logs_its_term(guide):
 def run_a():
     """The finished run that the pages call `runs/a`."""
     trainer = make_trainer("runs/a", logger=False, enable_progress_bar=False)
-    trainer.fit(small("sac"), small_data("sac", total_steps=8))
+    trainer.fit(small("sac"), small_data("sac", total_steps=24))
     Path("mine.yaml").write_text("data: {num_envs: 2}")
 
 

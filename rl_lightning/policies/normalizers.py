@@ -12,9 +12,11 @@ from rl_lightning.policies.moments import CLIP, FIRST_LOOK, RunningMoments, Runn
 from rl_lightning.tracing import traceable
 
 # A value is far from unit scale if it is larger than this, or varies by less than that.
-LARGE, SMALL = 10.0, 0.01
-# Beside a value that is far, one that varies by less than this is taken to be in the same units.
-_SMALLISH = 0.1
+_LARGE, _SMALL = 30.0, 0.01
+# These suffice beside a value that is far, which is likely to be in the same units.
+_LARGISH, _SMALLISH = 10.0, 0.1
+# A largish value is far too if it varies by less than this share of its size, as a room's temperature does.
+_OFF_CENTRE = 0.2
 # Far by any standard, so that it needs no second look.
 _HUGE = 100.0
 # Relative to a value's size, anything less is float32 rounding.
@@ -93,8 +95,10 @@ class _FarStandardizer(_Standardizer):
         self._chosen = self._chosen | (size > _HUGE)
         if not self._is_settled and moments.count >= max(1, look) * self._samples_per_row:
             spread = np.where((self._spread() > 0) & self._may_be_small, self._spread(), np.inf)
-            is_far = (size > LARGE) | (spread < SMALL)
-            self._chosen, self._is_settled = self._chosen | is_far | (is_far.any() & (spread < _SMALLISH)), True
+            is_off_centre = (size > _LARGISH) & (np.sqrt(moments.variance) < _OFF_CENTRE * size)
+            if ((size > _LARGE) | (spread < _SMALL) | is_off_centre).any():
+                self._chosen = self._chosen | (size > _LARGISH) | (spread < _SMALLISH)
+            self._is_settled = True
         self.refresh()
 
     def _spread(self) -> np.ndarray:
