@@ -53,10 +53,9 @@ class EnvGroup(Envs):
                 self._write(columns, index, *read_reset(self._isolation.reset(index, self.envs[index], seed)))
             except (Exception, SystemExit) as error:
                 raise blame(f"Env {self._first_index + index}", error, RESET)  # noqa: B904
-        unchanged = np.ones(self.num_envs, bool)
-        unchanged[list(indices)] = False
-        check_arrival(self.spaces, columns, unchanged, self._first_index)
-        return {name: column[list(indices)] for name, column in columns.items()}
+        # The other envs' rows are blank, and their masks allow everything.
+        check_arrival(self.spaces, columns, None, self._first_index)
+        return {name: column.take(indices, 0) for name, column in columns.items()}
 
     def step(self, actions: np.ndarray, active: np.ndarray | None = None) -> Step:
         count = self.num_envs
@@ -97,7 +96,7 @@ class EnvGroup(Envs):
         self.spaces.observation.write(columns, index, observation)
         if not self.spaces.action.sizes:
             return
-        mask = given_mask(observation, info)
+        mask = given_mask(observation, info) if info or type(observation) is not np.ndarray else None
         if mask is None and (method := self._mask_methods[index]):
             mask = self._isolation.run(index, method)
         if self._masked is None:
