@@ -27,6 +27,11 @@ PLANS = (
     f"{REPLAY} --model.horizon 2 --model.iterations 1 --model.num_samples 4 --model.num_policy_samples 2 "
     "--model.num_elites 2 --model.latent_size 8 --model.encoder_size 4 --model.num_critics 2 --data.buffer.capacity 50"
 )
+DREAMS = (
+    f"--model dreamerv3 {REPLAY} --model.replay_ratio 0.5 --model.sequence_length 4 --model.horizon 2 "
+    "--model.recurrent_size 8 --model.num_latents 2 --model.num_classes 2 --model.bins 21 "
+    "--model.lr_warmup_updates 0 --data.buffer.capacity 50"
+)
 RUNS = {
     "a2c": "--model a2c --model.rollout_steps 4 --data.env Pendulum-v1 --data.normalize_rewards true",
     "ppo": "--model ppo --model.rollout_steps 16 --model.recurrent true --model.recurrent_size 4 "
@@ -41,9 +46,9 @@ RUNS = {
     "wqmix": f"--model wqmix --model.star_size 4 {TEAM}",
     "diffusion": f"--model diffusion {SHOWN} --model.batch_size 8 --model.horizon 4 --model.n_action_steps 3 "
     "--model.level_size 4 --model.noise_levels 4 --model.prediction velocity --model.lr_warmup_steps 0",
-    "dreamerv3": f"--model dreamerv3 {REPLAY} --model.replay_ratio 0.5 --model.sequence_length 4 --model.horizon 2 "
-    "--model.recurrent_size 8 --model.num_latents 2 --model.num_classes 2 --model.bins 21 "
-    "--model.lr_warmup_updates 0 --data.env Pendulum-v1 --data.buffer.capacity 50",
+    "dreamerv3": f"{DREAMS} --data.env Pendulum-v1",
+    "dreamerv3-pixels": f"{DREAMS} --model.channel_multiplier 1 --data.env pusht "
+    "--data.env_kwargs '{obs_type: pixels, observation_width: 6, observation_height: 6, max_steps: 10}'",
     "tdmpc": f"--model tdmpc {PLANS} {SHOWN} --data.offline_steps 16",
     "tdmpc2": f"--model tdmpc2 {PLANS} --model.bins 5 --data.env Pendulum-v1",
 }
@@ -60,7 +65,9 @@ def freeze(name: str, arguments: str) -> None:
     def observe() -> Any:
         if team := policy.spaces.team:
             return {agent: {"observation": rng.integers(2, size=3), "action_mask": [1] * 6} for agent in team.agents}
-        return rng.normal(size=policy.spaces.observation.space.shape).round(2)
+        if (space := policy.spaces.observation.space).shape is None:
+            return {key: rng.integers(256, size=entry.shape) for key, entry in space.items()}
+        return rng.normal(size=space.shape).round(2)
 
     steps = [{"observation": (observation := observe()), "action": policy.act(observation)} for _ in range(8)]
     (FOLDER / f"{name}.json").write_text(json.dumps(steps, default=lambda array: array.tolist()) + "\n")

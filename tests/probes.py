@@ -121,6 +121,24 @@ class Mimic(gym.Env):
         return self._observe(), float(reward), True, False, {}
 
 
+class Putt(gym.Env):
+    """A ball starts anywhere. Each of three strokes chooses a direction, whose own argument is the distance."""
+
+    observation_space = spaces.Box(-4, 4, (1,), np.float32)
+    action_space = spaces.Tuple([spaces.Discrete(2), spaces.Tuple([spaces.Box(0, 1, (1,), np.float32)] * 2)])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.ball, self.time = self.np_random.uniform(-1, 1, 1).astype(np.float32), 0
+        return self.ball, {}
+
+    def step(self, action):
+        direction, distances = action
+        self.ball, self.time = self.ball + (1 if direction else -1) * distances[direction], self.time + 1
+        is_holed = abs(self.ball.item()) < 0.1
+        return self.ball, -abs(self.ball.item()), is_holed or self.time == 3, False, {"is_success": is_holed}
+
+
 class Masked(gym.Env):
     """Higher actions pay more, two random ones are legal, and an illegal one is an error."""
 

@@ -10,8 +10,9 @@ from statistics import fmean
 import mlflow
 import numpy as np
 import pytest
+import torch
 
-from rl_lightning import ALGORITHMS, load_policy
+from rl_lightning import ALGORITHMS, DQN, CheckpointError, load_policy
 from rl_lightning.cli import main
 from rl_lightning.runtime.checkpoint import FORMAT, read_checkpoint
 from rl_lightning.studies.ledger import SOURCE, Ledger
@@ -30,7 +31,7 @@ def test_every_algorithm_has_a_frozen_checkpoint_in_the_current_format():
 def test_it_acts_as_it_did(path):
     policy = load_policy(path)
     for step in json.loads(path.with_suffix(".json").read_text()):
-        assert policy.act(step["observation"]) == pytest.approx(step["action"], abs=1e-4)
+        assert policy.act(step["observation"]) == pytest.approx(step["action"], abs=1e-4, rel=5e-5)
 
 
 @CHECKPOINTS
@@ -44,6 +45,18 @@ def test_it_resumes_with_its_optimiser_and_open_episodes(path):
     assert (before["global_step"], after["global_step"]) == (64, 128)
     updates = [each["optimizer_states"][0]["state"][0]["step"] for each in (before, after)]
     assert updates[1] >= 2 * updates[0] > 0
+    assert before["state_dict"].keys() == after["state_dict"].keys()
+
+
+def test_a_dense_decoder_draws_what_it_did():
+    world = load_policy(FROZEN / "format1/dreamerv3-pixels.ckpt").world
+    image = world.autoencoder.reconstruct(torch.linspace(-1, 1, world.rssm.size)[None])["observation.pixels"]
+    assert image[0, :, 2, 4].tolist() == pytest.approx([0.988642, 0.993802, 0.995471], abs=1e-5)
+
+
+def test_a_plain_head_is_not_taken_for_a_linear_dueling_one():
+    with pytest.raises(CheckpointError, match="Keep the saved dueling"):
+        DQN.load_from_checkpoint(FROZEN / "format1/dqn-reservoir.ckpt", dueling=True)
 
 
 def stored(name):

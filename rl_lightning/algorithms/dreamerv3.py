@@ -150,7 +150,7 @@ class DreamerV3(ReplayAlgorithm):
     def experience(self) -> Replay:
         """A window's first row only says which action and reward led to the second."""
         window, buffer = Window(self.sequence_length + 1, "cross"), partial(ReplayBuffer, capacity=500_000)
-        return self.replay(window, default_buffer=buffer, recorded=STATE_COLUMNS, rewrites=True)
+        return self.replay(window, default_buffer=buffer, recorded=STATE_COLUMNS, rewrites=True, online=True)
 
     def idle_arguments(self) -> dict[str, str]:
         is_overridden = all(self.arguments.get(name) is not None for name in Size._fields)

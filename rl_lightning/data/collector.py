@@ -10,6 +10,7 @@ from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.statistics import Statistics, note_raw_rewards, raw_reward, write_statistics
 from rl_lightning.policies.actor import Actor
 from rl_lightning.policies.base import Policy
+from rl_lightning.policies.noise import noise_column
 
 
 def concatenate(tables: Sequence[Columns]) -> Columns:
@@ -43,11 +44,13 @@ class Collector:
         # Envs that spend their next step on restarting, which makes no row.
         self._restarting = np.zeros(envs.num_envs, bool)
         self._recorded: Sequence[str] = ()
+        self._draws_noise = False
         self._scales_rewards = any(envs.ask_all(note_raw_rewards))
 
     def attach(self, policy: Policy, recorded: Sequence[str] = ()) -> None:
         """Act with `policy`, and write the `recorded` parts of its memory into every row."""
         self.policy, self.actor, self._recorded = policy, Actor(policy, self.envs.num_envs), recorded
+        self._draws_noise = policy.draws_noise
         if statistics := policy.env_setup.statistics:
             self._take_statistics(statistics)
 
@@ -69,7 +72,10 @@ class Collector:
         self, deterministic: bool = False, random: bool = False, active: np.ndarray | None = None
     ) -> tuple[np.ndarray, Step]:
         """Decide once in every active env, within `with collector.actor`. Ended episodes stay where they ended."""
-        actions = self.actor.decide({**self.observation, "first": self._first}, deterministic, random)
+        seen = {**self.observation, "first": self._first}
+        if deterministic and self._draws_noise:
+            seen |= noise_column(self._seed_of(index, count - 1) for index, count in enumerate(self._started))
+        actions = self.actor.decide(seen, deterministic, random)
         step = self.envs.step(actions, active)
         self.observation, self._first = step.observation, self._restarting
         return actions, step

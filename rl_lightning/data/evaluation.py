@@ -70,8 +70,6 @@ class Evaluation:
     def _play(self, start: int, look: Callable[[], None]) -> list[Episode]:
         numbers = range(start, start + self.envs.num_envs)
         seeds = [randomness.episode_seed(self.seed, self.stage, number) for number in numbers]
-        if self.envs.takes_one_seed:
-            seeds = seeds[:1] * len(seeds)
         randomness.seed_globals(seeds[0])
         collector = Collector(self.envs, lambda index, _: seeds[index])
         collector.attach(self.policy)
@@ -97,7 +95,8 @@ class Evaluation:
                 )
         self._unreported.difference_update(*(each.reported for each in figures))
         rows = [each.summary() | ({"cut": 1.0} if active[index] else {}) for index, each in enumerate(figures)]
-        return [{"episode": start + index, "seed": seeds[index], **row} for index, row in enumerate(rows)]
+        used = seeds[:1] * len(seeds) if self.envs.takes_one_seed else seeds
+        return [{"episode": start + index, "seed": used[index], **row} for index, row in enumerate(rows)]
 
 
 @dataclass

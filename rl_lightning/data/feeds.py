@@ -203,6 +203,8 @@ class ReplayFeed(CollectingFeed):
         buffer = self.buffer
         if isinstance(buffer, PrioritizedReplayBuffer):
             return buffer.sample(size, beta=buffer.beta + (1 - buffer.beta) * progress)
+        if self._replay.online and buffer.can_rewrite:
+            return buffer.sample_online(size)
         return buffer.sample_indexed(size) if self._replay.rewrites and buffer.can_rewrite else buffer.sample(size)
 
     def write_back(self, batch: Tensors, priority: torch.Tensor, columns: Tensors) -> None:

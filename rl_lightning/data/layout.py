@@ -85,6 +85,7 @@ class Replay:
         whole_episodes: Each window is an episode from its start, and so needs a buffer that stores episodes.
         catch_up: The warm-up's steps earn updates too, which are all made when it ends.
         rewrites: The algorithm writes newer values of its recorded columns back, where the buffer allows it.
+        online: A batch first takes new windows, which must `cross`. Prioritised buffers and reservoirs draw as ever.
     """
 
     window: Window
@@ -97,6 +98,7 @@ class Replay:
     whole_episodes: bool = False
     catch_up: bool = False
     rewrites: bool = False
+    online: bool = False
 
 
 @dataclass(frozen=True)

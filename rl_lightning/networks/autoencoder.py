@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.distributions import full_precision
 from rl_lightning.networks.encoders import EntryInput, Tensors
-from rl_lightning.networks.rssm import Activation, fan_in, linear, normed_mlp
+from rl_lightning.networks.rssm import BLOCKS, Activation, BlockLinear, fan_in, normed_mlp
 from rl_lightning.objectives.two_hot import symexp, symlog
 
 _DEPTHS = (2, 3, 4, 4)
@@ -31,10 +31,29 @@ class _Convolution(nn.Conv2d):
         return self.activation(values.movedim(1, -1)).movedim(-1, 1)
 
 
+class BlockProjection(nn.Module):
+    """Features [..., memory + latents] to an image decoder's first plane [..., outputs].
+
+    It is the sum of a block-diagonal layer on the recurrent memory and an MLP on the latents.
+    """
+
+    def __init__(self, memory: int, latents: int, width: int, outputs: int) -> None:
+        super().__init__()
+        self.in_features, self.out_features, self._sizes = memory + latents, outputs, [memory, latents]
+        self.from_memory = BlockLinear(memory, BLOCKS * math.ceil(outputs / BLOCKS))
+        self.from_latents = normed_mlp(latents, [2 * width], outputs)
+
+    def forward(self, features: Tensor) -> Tensor:
+        memory, latents = features.split(self._sizes, -1)
+        # The blocks take turns along the channels, so each reaches the whole image.
+        blocks = self.from_memory(memory.reshape(-1, memory.shape[-1])).mT.reshape(*features.shape[:-1], -1)
+        return blocks[..., : self.out_features] + self.from_latents(latents)
+
+
 class _Picture(nn.Module):
     """One image entry's encoder and decoder. Each of up to four stages halves the image."""
 
-    def __init__(self, shape: Sequence[int], channels: int, features: int) -> None:
+    def __init__(self, shape: Sequence[int], channels: int, memory: int, latents: int, width: int) -> None:
         super().__init__()
         self.shapes = [tuple(shape)]
         for multiple in _DEPTHS:
@@ -44,7 +63,7 @@ class _Picture(nn.Module):
         self.down = nn.ModuleList(_Convolution(*pair) for pair in pairwise(depths))
         self.up = nn.ModuleList(_Convolution(depths[i], depths[i - 1], i == 1) for i in range(len(depths) - 1, 0, -1))
         self.size = math.prod(self.shapes[-1])
-        self.start, self.activation = linear(features, self.size), Activation(self.shapes[-1][0])
+        self.start, self.activation = BlockProjection(memory, latents, width, self.size), Activation(depths[-1])
 
     def encode(self, images: Tensor) -> Tensor:
         values = images.flatten(0, -4)
@@ -66,18 +85,18 @@ class Autoencoder(nn.Module):
     Pixels are reconstructed in [0, 1], other numbers in symlog space, and choices and flags by cross-entropy.
     """
 
-    def __init__(self, spaces: Spaces, features: int, widths: Sequence[int], channels: int) -> None:
+    def __init__(self, spaces: Spaces, memory: int, latents: int, widths: Sequence[int], channels: int) -> None:
         super().__init__()
         readers = [EntryInput(entry, spaces.frame_stack, not entry.is_picture) for entry in spaces.observation.entries]
         self.readers = nn.ModuleList(readers)
         self._images, self._vectors = ([each for each in readers if each.is_image is kind] for kind in (True, False))
-        self._pictures = [_Picture(reader.shape, channels, features) for reader in self._images]
+        self._pictures = [_Picture(reader.shape, channels, memory, latents, widths[0]) for reader in self._images]
         self.pictures = nn.ModuleList(self._pictures)
         self._sizes = [reader.shape[0] for reader in self._vectors]
         self.size = sum(picture.size for picture in self._pictures)
         if self._vectors:
             self.encoder = normed_mlp(sum(self._sizes), widths)
-            self.decoder = normed_mlp(features, widths, sum(self._sizes))
+            self.decoder = normed_mlp(memory + latents, widths, sum(self._sizes))
             self.size += widths[-1]
 
     def read(self, observation: Tensors) -> Tensors:

@@ -7,8 +7,23 @@ from torch import Tensor, nn
 
 from rl_lightning.networks.distributions import full_precision
 from rl_lightning.networks.encoders import ObservationEncoder, Tensors
-from rl_lightning.networks.layers import EnsembleMLP
+from rl_lightning.networks.layers import MLP, EnsembleMLP
 from rl_lightning.tracing import traceable
+
+
+@traceable
+class DuelingStreams(nn.Module):
+    """Features [..., inputs] to the state's value and then the advantages [..., 1 + actions], each by its own MLP."""
+
+    def __init__(self, inputs: int, actions: int) -> None:
+        super().__init__()
+        self.in_features, self.out_features = inputs, 1 + actions
+        # As wide as the features, up to the paper's width. A few rectifiers could all die.
+        widths = [min(max(inputs, 64), 512)]
+        self.value, self.advantages = MLP(inputs, widths, "relu", 1), MLP(inputs, widths, "relu", actions)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.cat([self.value(features), self.advantages(features)], -1)
 
 
 @traceable
@@ -21,7 +36,7 @@ class QNetwork(nn.Module):
     def __init__(self, encoder: ObservationEncoder, actions: int, dueling: bool) -> None:
         super().__init__()
         self.encoder, self.dueling = encoder, dueling
-        self.head = nn.Linear(encoder.size, actions + dueling)
+        self.head = (DuelingStreams if dueling else nn.Linear)(encoder.size, actions)
 
     def forward(self, observation: Tensors) -> Tensor:
         outputs = full_precision(self.head(self.encoder(observation)))

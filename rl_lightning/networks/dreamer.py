@@ -70,7 +70,7 @@ class WorldModel(nn.Module):
         super().__init__()
         actions, features = spaces.action, memory + latents * classes
         self.sizes, self.bins = actions.sizes, _bins(bins)
-        self.autoencoder = Autoencoder(spaces, features, widths, channels)
+        self.autoencoder = Autoencoder(spaces, memory, latents * classes, widths, channels)
         action_size = actions.mask_size + actions.num_continuous
         self.rssm = RSSM(action_size, self.autoencoder.size, memory, widths[0], latents, classes)
         self.reward, self.continues = (

@@ -17,6 +17,7 @@ from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
 from rl_lightning.networks.distributions import Categoricals, masked
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.agents import AgentView
+from rl_lightning.policies.noise import NoiseSource, noise_column
 from rl_lightning.policies.normalizers import ObservationNormalizer
 
 _FRAMES = "frames."
@@ -41,6 +42,12 @@ class Policy(nn.Module):
         self.like = nn.Buffer(torch.zeros(()), persistent=False)
         self.env_setup = EnvSetup()
         self._own_memory: Tensors | None = None
+        self._own_noise: Columns = {}
+
+    @property
+    def draws_noise(self) -> bool:
+        """Whether even its best actions take noise, which an episode's seed then chooses."""
+        return any(isinstance(module, NoiseSource) for module in self.modules())
 
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
         """What `decide` carries from step to step, per env. It is zero when an episode starts."""
@@ -54,9 +61,10 @@ class Policy(nn.Module):
         """
         raise NotImplementedError
 
-    def reset(self) -> None:
-        """Forget the past. Call it at the start of each episode."""
+    def reset(self, seed: int | None = None) -> None:
+        """Forget the past. Call it at the start of each episode. `seed` chooses the noise of diffusion and planning."""
         self._own_memory = None
+        self._own_noise = noise_column([seed]) if seed is not None and self.draws_noise else {}
 
     def act(self, observation: Any, action_mask: Any = None, deterministic: bool = True) -> Any:
         """The action for one raw observation, ready for `env.step`.
@@ -92,7 +100,7 @@ class Policy(nn.Module):
             check_arrival(spaces, columns, None)
         except (EnvError, NonFiniteError) as error:
             raise ConfigError(f"Cannot act: {str(error).removeprefix('Env 0: ')}.") from None
-        columns["first"] = np.array([self._own_memory is None])
+        columns |= self._own_noise | {"first": np.array([self._own_memory is None])}
         return self.as_tensors(columns), self.initial_memory(1) if self._own_memory is None else self._own_memory
 
     def initial_memory(self, count: int) -> Tensors:

@@ -34,9 +34,10 @@ class DenoisingPolicy(ChunkPolicy):
 
     def predict(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         network, now = self.network, self.spaces.frame_stack - 1
+        noise = self.noise.stream(observation, memory["predictions"], deterministic)
         scaled = self.schedule.sample(
             partial(network.unet, features=network.encode(observation)),
-            partial(self.noise.stream(memory["predictions"], deterministic), self.horizon, self.spaces.action.size),
+            partial(noise, self.horizon, self.spaces.action.size),
             network.action_scaler.clip,
             self.sampler,
             self.sampling_steps,

@@ -1,11 +1,13 @@
 """Noise for policies that cannot act without it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from rl_lightning.randomness import derive_seed
 
 # From a shape to standard normal values [env, *shape].
 Noise = Callable[..., Tensor]
@@ -13,12 +15,19 @@ Noise = Callable[..., Tensor]
 # Primes, so that a stream never falls into step with itself.
 _BANK_SIZE = 131_071
 _STRIDE = 7_919
+_START = "noise_start"
+
+
+def noise_column(seeds: Iterable[int]) -> dict[str, np.ndarray]:
+    """What a `NoiseSource` needs beside the observations of episodes with these seeds."""
+    return {_START: np.array([derive_seed("noise", seed) for seed in seeds], np.int64)}
 
 
 class NoiseSource(nn.Module):
-    """Fresh noise, or for a deterministic policy a fixed stream for each of an episode's predictions.
+    """Fresh noise, or for a deterministic policy a repeatable stream for each of an episode's predictions.
 
-    The same observations then give the same actions, in any process and beside any other envs.
+    The same seed and observations then give the same actions, in any process and beside any other envs. Episodes
+    with no seed, such as an exported policy's, all have one stream.
     """
 
     def __init__(self) -> None:
@@ -27,9 +36,9 @@ class NoiseSource(nn.Module):
         values = np.random.RandomState(0).standard_normal(_BANK_SIZE)
         self.bank = nn.Buffer(torch.tensor(values, dtype=torch.get_default_dtype()), persistent=False)
 
-    def stream(self, predictions: Tensor, deterministic: bool) -> Noise:
-        """`predictions` [env] counts those that each env's episode has had."""
-        position = predictions.long() * _STRIDE
+    def stream(self, observation: dict[str, Tensor], predictions: Tensor, deterministic: bool) -> Noise:
+        """`observation` may hold a `noise_column`. `predictions` [env] counts those that each episode has had."""
+        position = predictions.long() * _STRIDE + observation.get(_START, 0)
 
         def draw(*shape: int) -> Tensor:
             nonlocal position

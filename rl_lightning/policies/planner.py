@@ -116,7 +116,8 @@ class PlanningPolicy(ChunkPolicy):
 
     def predict(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         steps, size = self.n_action_steps, self.spaces.action.size
-        latent, noise = self.model.encoder(observation), self.noise.stream(memory["predictions"], deterministic)
+        latent = self.model.encoder(observation)
+        noise = self.noise.stream(observation, memory["predictions"], deterministic)
         memory = memory | {"predictions": memory["predictions"] + 1}
         if not self.planner.iterations:
             actions = self.planner.follow_policy(self.model, latent, noise(1, steps, size) * (not deterministic))

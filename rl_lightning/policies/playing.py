@@ -50,7 +50,7 @@ def rollout(
         env: A Gymnasium env, a PettingZoo parallel env, or anything that `EnvDataModule` takes as `env`.
         policy: From `load_policy`, `make_policy` or a model.
         max_steps: By default there is no limit but the env's own.
-        seed: For the env's reset.
+        seed: For the env's reset, and for the noise of diffusion and planning.
         deterministic: Take the best actions, rather than explore as in training.
     """
     limit = np.inf if max_steps is None else checks.count("max_steps", max_steps, 0)
@@ -66,7 +66,7 @@ def rollout(
         policy.env_setup.freeze_wrappers(env)
         repeat = 1 if any(isinstance(layer, ActionRepeat) for layer in layers(env)) else repeat
     observation, info = env.reset(seed=seed)
-    policy.reset()
+    policy.reset(seed)
     while len(trajectory) < limit and not (trajectory.terminated or trajectory.truncated):
         # Some envs write every observation into one array.
         trajectory.observations.append(deepcopy(observation))

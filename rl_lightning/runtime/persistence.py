@@ -15,6 +15,8 @@ from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import CheckpointError, ConfigError, NonFiniteError
 from rl_lightning.naming import import_named
+from rl_lightning.networks.autoencoder import BlockProjection
+from rl_lightning.networks.critics import DuelingStreams
 from rl_lightning.plain import pack, unpack
 from rl_lightning.runtime import identity
 from rl_lightning.runtime.artifacts import trackers
@@ -190,6 +192,7 @@ def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     for key in model.bound_arguments:
         if key in before and key in now and before[key] != _listed(now[key]):
             raise CheckpointError(f"The checkpoint's weights were learned with {key} {before[key]}. Keep it.")
+    _keep_linear_layers(model, checkpoint["state_dict"])
     saved, ours = checkpoint["state_dict"], model.state_dict()
     for name in sorted(saved.keys() | ours.keys()):
         shapes = [list(getattr(state[name], "shape", ())) if name in state else "absent" for state in (saved, ours)]
@@ -199,6 +202,16 @@ def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
             raise CheckpointError(
                 f"The checkpoint holds another network: {name} is {shapes[0]} there and {shapes[1]} here. {mend}."
             )
+
+
+def _keep_linear_layers(model: "Algorithm", saved: dict[str, Any]) -> None:
+    """0.1.0 had one linear layer in place of each of these modules. Weights that began there keep that form."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, DuelingStreams | BlockProjection):
+            sizes, like = (module.in_features, module.out_features), next(module.parameters())
+            if getattr(saved.get(f"{name}.weight"), "shape", None) == sizes[::-1]:
+                layer = torch.nn.utils.skip_init(torch.nn.Linear, *sizes, device=like.device, dtype=like.dtype)
+                model.set_submodule(name, layer.requires_grad_(like.requires_grad))
 
 
 def _listed(value: Any) -> Any:

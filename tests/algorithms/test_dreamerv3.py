@@ -9,14 +9,15 @@ from gymnasium import spaces
 from lightning.pytorch.loggers import CSVLogger
 
 from rl_lightning import DreamerActorCritic, DreamerV3, ReplayBuffer, Window, make_trainer
+from rl_lightning.networks.autoencoder import BlockProjection
 from rl_lightning.networks.rssm import RSSM, State, draw
 from rl_lightning.objectives.losses import balanced_kl
 from rl_lightning.objectives.returns import imagined_return, lambda_return
 from rl_lightning.optim.laprop import LaProp
 from rl_lightning.runtime.tracking.store import Store
-from tests.probes import Constant, Recall, Strict
+from tests.probes import Constant, Counter, Recall, Strict
 from tests.runtime.two_ranks import results
-from tests.support import DREAMER, RECORDED, fit, quiet_trainer, score, small, small_data
+from tests.support import DREAMER, RECORDED, batches_of, fit, quiet_trainer, score, small, small_data
 
 LEARNS = {"lr": 4e-3, "hidden_sizes": [32], "batch_size": 8, "replay_ratio": 0.5, "recurrent_size": 32, "tau": 0.3}
 
@@ -70,6 +71,28 @@ def test_the_actor_critic_stands_alone():
     distribution = network.compute_actor(torch.zeros(8))
     assert distribution.discrete.logits[0].exp().tolist() == pytest.approx([0.995, 0.005])
     assert (distribution.continuous.mean.item(), distribution.continuous.std.item()) == pytest.approx((1, 0.1))
+
+
+def test_the_image_decoder_starts_with_as_many_weights_as_its_authors():
+    """For 64×64 images at the size 12M."""
+    weights = [each.numel() for each in BlockProjection(2048, 512, 256, 4 * 4 * 64).parameters() if each.ndim > 1]
+    assert sorted(weights) == [1024, 2048 * 1024 // 8, 512 * 512, 512 * 1024]
+
+
+@pytest.mark.parametrize("outputs", [32, 27])
+def test_each_of_its_first_values_sees_one_block_of_the_memory_and_every_latent(outputs):
+    sees = torch.autograd.functional.jacobian(BlockProjection(16, 3, 4, outputs), torch.randn(19)) != 0
+    assert torch.equal(sees[:, :16], torch.arange(outputs)[:, None] % 8 == torch.arange(16) // 2)
+    assert sees[:, 16:].all()
+
+
+def test_a_batch_starts_with_the_newest_sequence():
+    arguments = DREAMER | {"hidden_sizes": [8], "sequence_length": 4, "warmup_steps": 4, "batch_size": 2}
+    batches = batches_of(DreamerV3, partial(Counter, 99), 28, arguments, normalize_observations=False)
+    # A round of 4 steps completes the sequence that ends on its first.
+    assert [batch["observation"][0, :, 0].tolist() for batch in batches] == [
+        list(range(start, start + 5)) for start in range(0, 24, 4)
+    ]
 
 
 def test_laprop_clips_normalises_and_then_adds_momentum():

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from rl_lightning import A2C, DQN, PPO, SAC, PrioritizedReplayBuffer, ReplayBuffer, ReservoirReplayBuffer
 from rl_lightning.envs.actions import ActionCodec
-from tests.probes import Constant, Masked, Mimic, Recall, Strict
+from tests.probes import Constant, Masked, Mimic, Putt, Recall, Strict
 from tests.support import fit, score
 
 ONE = {"observation": torch.ones(1, 1)}
@@ -53,6 +53,13 @@ def test_on_policy_algorithms_learn_every_kind_of_action(name, actions):
         lr_schedule="linear", initial_std=0.4 if ActionCodec(Mimic(actions).action_space).num_continuous else None
     )
     assert score(fit(model, partial(Mimic, actions), 3200, num_envs=8)) > 0.85
+
+
+def test_hybrid_actions_solve_a_task_that_no_fixed_sequence_does():
+    """Three strokes that ignore the ball can hole it from at most 30% of its starts."""
+    model = QUICK["ppo"](lr_schedule="linear", initial_std=0.5, gamma=0.5)
+    score(fit(model, Putt, 6400, num_envs=8, test_episodes=100, num_eval_envs=10))
+    assert np.mean([episode["success"] for episode in model.episodes]) > 0.9
 
 
 @pytest.mark.parametrize(

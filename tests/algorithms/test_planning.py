@@ -50,7 +50,7 @@ def planner(**changes):
 
 
 def noise(count, deterministic=False):
-    return NoiseSource().stream(torch.zeros(count), deterministic)
+    return NoiseSource().stream({}, torch.zeros(count), deterministic)
 
 
 def test_a_score_is_the_discounted_rewards_and_value_up_to_a_termination():

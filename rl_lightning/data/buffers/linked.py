@@ -196,6 +196,42 @@ class WindowRing(LinkedRing):
                 yield waiting.popleft(), size
 
 
+class CrossingRing(WindowRing):
+    """Windows that run on through episodes. It queues each env's new ones end to end, so that they share one row."""
+
+    def __init__(self, table: Table, window: Window) -> None:
+        super().__init__(table, window)
+        # Serials: where the queued windows start, and the rows within them whose own windows are still to come.
+        self.queue: deque[int] = deque(maxlen=self.capacity)
+        self.covered: set[int] = set()
+
+    def dequeue(self, n: int) -> np.ndarray:
+        """The slots of the n oldest queued windows that are still held, or of as many as there are."""
+        slots: list[int] = []
+        while self.queue and len(slots) < n:
+            if (slot := self._slot(self.queue.popleft())) != MISSING and self.sizes[slot]:
+                slots.append(slot)
+        return np.array(slots, np.int64)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"queue": list(self.queue), "covered": sorted(self.covered)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.queue.extend(state.get("queue", ()))
+        self.covered.update(state.get("covered", ()))
+
+    def _cut(self, waiting: deque[int], serial: int, first: bool, valid: bool, last: bool) -> Iterator[tuple[int, int]]:
+        for start, size in super()._cut(waiting, serial, first, valid, last):
+            if start in self.covered:
+                self.covered.remove(start)
+            elif start != MISSING:
+                self.queue.append(start)
+                # The next one begins on the last row here that can begin any.
+                self.covered.update([row for row in waiting if row != MISSING][:-1])
+            yield start, size
+
+
 class EpisodeRing(LinkedRing):
     """An item is an episode that was seen from its first row to its last. Its size counts them all."""
 
@@ -239,4 +275,6 @@ def check_episodes(batch: Batch, lengths: dict[int, int], limit: int, limit_name
 def make_ring(table: Table, storage_unit: str, window: Window | None) -> Ring:
     if storage_unit == "episodes":
         return EpisodeRing(table, window)
-    return WindowRing(table, window) if window else Ring(table)
+    if window is None:
+        return Ring(table)
+    return (CrossingRing if window.edge == "cross" else WindowRing)(table, window)

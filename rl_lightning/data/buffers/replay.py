@@ -12,7 +12,7 @@ import torch
 
 from rl_lightning import checks
 from rl_lightning.data.buffers.batch import Arrays, Batch, conform, read_batch, schema_of, to_array
-from rl_lightning.data.buffers.linked import make_ring
+from rl_lightning.data.buffers.linked import CrossingRing, make_ring
 from rl_lightning.data.buffers.table import DeviceTable, MappedTable, Table
 from rl_lightning.data.layout import Window
 from rl_lightning.errors import CheckpointError, ConfigError
@@ -155,8 +155,15 @@ class ReplayBuffer:
     def sample_indexed(self, n: int) -> dict[str, Any]:
         """As `sample`, with a column `index` [n] that names the items for `rewrite`."""
         n = self._check_sample(n)
-        slots = self._store.draw(self._rng, n)
-        return self._gather(slots) | {"index": self._store.table.place(self._store.serials(slots))}
+        return self._gather_indexed(self._store.draw(self._rng, n))
+
+    def sample_online(self, n: int) -> dict[str, Any]:
+        """As `sample_indexed`, but new windows come first, once each and end to end (Hafner et al., 2023)."""
+        n = self._check_sample(n)
+        if not isinstance(self._store, CrossingRing):
+            raise ConfigError("Only windows whose edge is 'cross' are queued, and not in a reservoir. Use sample.")
+        new = self._store.dequeue(n)
+        return self._gather_indexed(np.concatenate([new, self._store.draw(self._rng, n - len(new))]))
 
     def rewrite(self, index: Any, columns: Mapping[str, Any]) -> None:
         """Overwrite the last rows of sampled windows with columns [n, rows, ...], if they are still held."""
@@ -242,6 +249,9 @@ class ReplayBuffer:
         if self.storage_unit == "sequences":
             sample["seq_lens"] = self._store.table.place(self._store.sizes[items].astype(np.int64))
         return sample
+
+    def _gather_indexed(self, slots: np.ndarray) -> dict[str, Any]:
+        return self._gather(slots) | {"index": self._store.table.place(self._store.serials(slots))}
 
     def _settings(self) -> dict[str, Any]:
         """What a saved state must agree on."""
