@@ -13,6 +13,7 @@ from rl_lightning.envs.statistics import Statistics, note_raw_rewards, raw_rewar
 from rl_lightning.envs.wrappers import set_fire_start
 from rl_lightning.policies.actor import Actor
 from rl_lightning.policies.base import Policy
+from rl_lightning.policies.noise import noise_column
 
 
 def concatenate(tables: Sequence[Columns]) -> Columns:
@@ -47,11 +48,13 @@ class Collector:
         # Envs that spend their next step on restarting, which makes no row.
         self._restarting = np.zeros(envs.num_envs, bool)
         self._recorded: Sequence[str] = ()
+        self._draws_noise = False
         self.scales_rewards = any(envs.ask_all(note_raw_rewards))
 
     def attach(self, policy: Policy, recorded: Sequence[str] = ()) -> None:
         """Act with `policy`, and write the `recorded` parts of its memory into every row."""
         self.policy, self.actor, self._recorded = policy, Actor(policy, self.envs.num_envs, self._dtype), recorded
+        self._draws_noise = policy.draws_noise
         self._take_fire_start(policy.env_setup.fire_start)
         if statistics := policy.env_setup.statistics:
             self._take_statistics(statistics)
@@ -79,7 +82,10 @@ class Collector:
         self, deterministic: bool = False, random: bool = False, active: np.ndarray | None = None
     ) -> tuple[np.ndarray, Step]:
         """Decide once in every active env, within `with collector.actor`. Ended episodes stay where they ended."""
-        actions = self.actor.decide({**self.observation, "first": self._first}, deterministic, random)
+        seen = {**self.observation, "first": self._first}
+        if deterministic and self._draws_noise:
+            seen |= noise_column(self._seed_of(index, count - 1) for index, count in enumerate(self._started))
+        actions = self.actor.decide(seen, deterministic, random)
         step = self.envs.step(actions, active)
         self.observation, self._first = step.observation, self._restarting
         return actions, step
