@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from rl_lightning import checks, randomness, room
 from rl_lightning.algorithms import arguments
+from rl_lightning.algorithms.overrides import refuse_unheld_weights, refuse_unused_overrides
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape, remaining
 from rl_lightning.data.demonstrations.held_out import HeldOutEpisode
 from rl_lightning.data.demonstrations.splitting import Uses
@@ -167,6 +168,10 @@ class Algorithm(LightningModule, ABC):
     def configure_optimizers(self) -> Any:
         return self.adam(self)
 
+    def transform_batch(self, batch: Tensors) -> Tensors:
+        """Change each batch or rollout before `learn` reads it, as for a reward bonus or an augmentation."""
+        return batch
+
     def learn(self, round: Round) -> None:
         for batch in round:
             for update in self.updates.values():
@@ -231,6 +236,10 @@ class Algorithm(LightningModule, ABC):
     def refuse_idle_arguments(self, buffer: Any = None) -> None:
         arguments.refuse_idle_arguments(self, buffer)
 
+    def refuse_dead_code(self, optimizers: list[Optimizer]) -> None:
+        refuse_unused_overrides(self)
+        refuse_unheld_weights(self, optimizers)
+
     def prepare_to_train(self) -> None:
         self._schedules = [module for module in self.modules() if isinstance(module, Schedule)]
 
@@ -243,6 +252,8 @@ class Algorithm(LightningModule, ABC):
     def training_step(self, round: Round) -> None:
         is_overridden = type(self).training_step is not Algorithm.training_step
         for each in RunCoordinator.of(self.trainer).rounds(self, round, alone=is_overridden):
+            if getattr(self.transform_batch, "__func__", None) is not Algorithm.transform_batch:
+                each.transform(self.transform_batch)
             self.learn(each)
 
     def validation_step(self, episodes: list[Episode] | HeldOutEpisode) -> None:

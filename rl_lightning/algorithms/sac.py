@@ -101,12 +101,16 @@ class SAC(NStepAlgorithm):
         learned = self.log_temperature.detach().exp()
         return learned if self.entropy_coef is None else torch.full_like(learned, self.entropy_coef)
 
+    @torch.no_grad()
+    def critic_target(self, batch: Tensors) -> Tensor:
+        """y [batch]: the n-step return that bootstraps from min Q̄(s′, a′) − α·log π(a′|s′)."""
+        later = at(batch, -1)
+        action, log_prob = self.policy.actor(later).sample_squashed()
+        return self.td_target(batch, self.target(later, action).amin(0) - self.temperature() * log_prob)
+
     def critic_loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
-        """½·Σ_i (Q_i(s, a) − y)², where y bootstraps from min Q̄(s′, a′) − α·log π(a′|s′)."""
-        now, later = at(batch, 0), at(batch, -1)
-        with torch.no_grad():
-            action, log_prob = self.policy.actor(later).sample_squashed()
-            target = self.td_target(batch, self.target(later, action).amin(0) - self.temperature() * log_prob)
+        """½·Σ_i (Q_i(s, a) − y)²."""
+        now, target = at(batch, 0), self.critic_target(batch)
         values = self.critic(now, now["action"])
         errors = values - target
         loss = weighted_mean(0.5 * errors.square().sum(0), batch)

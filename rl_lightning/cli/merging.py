@@ -162,6 +162,12 @@ class Merger:
         schema = {each: parameter.annotation for each, parameter in known.items()}
         arguments = self.section(schema, {each: given[each] for each in given if each not in dropped}, key)
         self._valid_keys += [f"{key}.class_path", f"{key}.init_args"]
+        lacks_folder = (
+            "save_dir" in known.keys() - arguments.keys() and known["save_dir"].default is inspect.Parameter.empty
+        )
+        if chosen.__module__.startswith("lightning.") and lacks_folder:
+            # Where a Trainer puts the logger that it makes itself.
+            arguments["save_dir"] = "."
         for each, parameter in known.items():
             if parameter.default is inspect.Parameter.empty and arguments.get(each) is None:
                 self.missing.append(f"{key}.{each}")

@@ -11,7 +11,7 @@ from jsonargparse import Namespace, set_parsing_settings
 from lightning import Trainer, seed_everything
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
-from rl_lightning import checks
+from rl_lightning import ALGORITHMS, checks
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.cli import COMMANDS, parsing, running_command
 from rl_lightning.cli.arguments import Arguments, read_arguments
@@ -30,6 +30,25 @@ _DEFAULTS = {
     "auto_configure_optimizers": False,
     "load_from_checkpoint_support": False,
 }
+_FIRST_FLAGS = f"""\
+The arguments that most runs need:
+
+  --model NAME            {", ".join(ALGORITHMS)}
+  --data.env NAME         A Gymnasium id, or module:name for your own
+  --data.env_kwargs DICT  Its arguments, such as '{{gravity: 9.8}}'
+  --data.total_steps N    The run's length (default: 100000)
+  --data.num_envs N       Copies of the env to step together
+  --model.lr X            The learning rate
+  --model.gamma X         The discount
+  --model.hidden_sizes L  The network's widths, such as '[256, 256]'
+  --config NAME           A preset, such as ppo/cartpole, or a YAML file
+  --seed_everything N     The seed (default: 0)
+  --run_dir FOLDER        Where checkpoints go (default: a new folder in runs/)
+  --ckpt_path FILE        Resume from this last.ckpt
+
+With --model NAME, the help ends with that algorithm's arguments. All the others follow.
+
+"""
 
 
 class TrainingCLI(LightningCLI):
@@ -120,7 +139,7 @@ class TrainingCLI(LightningCLI):
         """The whole command with the chosen algorithm, or the one class that `--KEY.help` asks for."""
         chosen = {place.rstrip(".0123456789"): cls for place, cls in self.plan.merger.classes.items()}
         if key not in chosen:
-            parsing.print_text(self._own_parser.format_help())
+            parsing.print_text(_FIRST_FLAGS * (self.command == "fit") + self._own_parser.format_help())
         key = key if key in chosen else "model"
         if key in chosen:
             parsing.show_help(self.command, {chosen[key]: key})

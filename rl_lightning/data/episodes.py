@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rl_lightning import ranks
+from rl_lightning.data.episode_log import EpisodeLog
 from rl_lightning.envs.answers import as_numbers
 from rl_lightning.envs.base import Step
 from rl_lightning.envs.infos import BatchedInfos
@@ -109,6 +110,9 @@ class EpisodeFigures:
 class TrainingEpisodes:
     """Follows the training envs' episodes, in raw rewards. Their figures mean what those of an evaluation do."""
 
+    # Set for as long as anyone listens for whole episodes.
+    log: EpisodeLog | None = None
+
     def __init__(self, num_envs: int, info_metrics: Mapping[str, str] | None = None) -> None:
         self._figures = InfoFigures(info_metrics or {})
         # By env, for the open episodes that have reported anything.
@@ -129,6 +133,8 @@ class TrainingEpisodes:
     def add(self, step: Step, reward: np.ndarray, valid: np.ndarray, over: np.ndarray) -> None:
         self._returns += reward * valid
         self._lengths += valid
+        if self.log:
+            self.log.add(step, valid)
         figures = self._figures
         infos = step.infos.only(figures.keys) if type(step.infos) is BatchedInfos else step.infos
         if any(infos):
@@ -144,6 +150,9 @@ class TrainingEpisodes:
                 self._unlogged[name][0] += value
                 self._unlogged[name][1] += 1
             self._recent.append(episode["return"])
+            if self.log:
+                known = {name: value for name, value in episode.items() if name != "success" or name in self._reported}
+                self.log.finish(index, known, bool(step.terminated[index]))
             self._returns[index] = self._lengths[index] = 0
 
     def abandon(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -36,8 +36,8 @@ class Feed(ABC):
         """How far the round that starts at `steps` moves the run's clock."""
 
     @abstractmethod
-    def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
-        """Collect the round that starts at `steps`, and return its batches."""
+    def advance(self, steps: int, progress: float) -> Iterable[Tensors]:
+        """Collect the round that starts at `steps`, and return its batches: a list, unless they are sampled lazily."""
 
     @abstractmethod
     def count_batches(self, steps: int) -> int:
@@ -137,7 +137,7 @@ class RolloutFeed(CollectingFeed):
     def count_batches(self, steps: int) -> int:
         return math.ceil(steps / self.round_steps(steps))
 
-    def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
+    def advance(self, steps: int, progress: float) -> Iterable[Tensors]:
         rows, normalizer = self._collect(), self.policy.normalizer
         # The batch is scaled as the policy saw it when it acted, unless that scaling was provisional.
         if is_new := normalizer.is_new:
@@ -145,7 +145,7 @@ class RolloutFeed(CollectingFeed):
         batch = self.prepare(self._arrange(rows))
         if not is_new:
             normalizer.update(rows)
-        return iter([batch])
+        return [batch]
 
     def _arrange(self, rows: Columns) -> Columns:
         num_envs, frame_stack = self.collector.envs.num_envs, self.policy.spaces.frame_stack
@@ -217,7 +217,7 @@ class ReplayFeed(CollectingFeed):
         # The margin keeps a ratio such as 0.1 from losing an update to rounding.
         return math.floor(max(0, steps - start) / ranks.world_size() * replay.replay_ratio + 1e-6)
 
-    def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
+    def advance(self, steps: int, progress: float) -> Iterable[Tensors]:
         rows = self._collect(random=steps < self._replay.warmup_steps)
         self.buffer.add(rows)
         if not self.buffer.can_sample and self.buffer.num_timesteps == self.buffer.capacity:

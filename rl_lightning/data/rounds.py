@@ -1,15 +1,16 @@
 """A round: some steps, then the updates that they earn."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from torch import Tensor
 
 from rl_lightning.data.feeds import Feed
+from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 
 
 class Round:
-    """Iterates over the round's batches, each sampled only when it is asked for.
+    """Iterates over the round's batches. A rollout can be read again, but replay is sampled only as it is read.
 
     Attributes:
         start: The run's step count before this round's steps.
@@ -17,12 +18,32 @@ class Round:
     """
 
     def __init__(self, feed: Feed, start: int, progress: float) -> None:
-        self._feed = feed
+        self._feed, self._is_spent = feed, False
         self._batches = feed.advance(start, progress)
         self.start, self.end = start, start + feed.round_steps(start)
 
     def __iter__(self) -> Iterator[Tensors]:
-        return self._batches
+        if self._is_spent:
+            raise ConfigError(
+                "The round was read twice, and the first reading used its batches up. "
+                "Change them in `transform_batch`, or make every update in one loop."
+            )
+        has_any = False
+        for batch in self._batches:
+            has_any = True
+            yield batch
+        self._is_spent = has_any and not isinstance(self._batches, list)
+
+    def transform(self, function: Callable[[Tensors], Tensors]) -> None:
+        """Pass each batch through `function`, once."""
+
+        def checked(batch: Tensors) -> Tensors:
+            if not isinstance(changed := function(batch), Mapping):
+                raise ConfigError(f"transform_batch must return the batch, not {changed!r:.40}.")
+            return changed
+
+        batches = map(checked, self._batches)
+        self._batches = list(batches) if isinstance(self._batches, list) else batches
 
     def crosses(self, interval: int) -> bool:
         """Whether the step count passed a multiple of `interval` in this round."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_lightning import randomness, ranks
 from rl_lightning.data.collector import Collector, select
+from rl_lightning.data.episode_log import EpisodeLog
 from rl_lightning.data.episodes import TrainingEpisodes
 from rl_lightning.envs.base import Envs, Step
 from rl_lightning.envs.journal import Journal
@@ -48,6 +49,10 @@ class TrainingCollector(Collector):
         self._has_statistics = bool(envs.ask(read_statistics)[0])
         self._failed_at: list[int] = []
         self._goes_on, self._failures_in_a_row = False, 0
+
+    def log_episodes(self) -> None:
+        self.episodes.log = EpisodeLog(self.envs.num_envs)
+        self.journal.on_replayed = self.episodes.log.add
 
     def _take_fire_start(self, fires: bool) -> None:
         """The run decides that, whichever policy it starts from."""

@@ -6,14 +6,14 @@ answers agree. It is kept beside the learner, so it outlives a worker.
 """
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from rl_lightning.envs.base import Envs
+from rl_lightning.envs.base import Envs, Step
 from rl_lightning.envs.layers import assign, declared, has, layers
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.statistics import normalizers
@@ -81,6 +81,7 @@ class Journal:
         self._unsaved: set[str] = set()
         self._tape, self._episodes = Tape(len(self._units), self._width), [_Episode(0, 0) for _ in self._units]
         self.is_rewound = False
+        self.on_replayed: Callable[[Step, np.ndarray], None] = lambda step, active: None
         self.mark()
 
     def begin(self, indices: Sequence[int], seeds: Sequence[int]) -> None:
@@ -226,6 +227,7 @@ class Journal:
         """Move `seen` on, and say whether the step earned what it did before, in episodes that go on."""
         envs, (actions, rewards) = self._envs, self._tape.step_at(place)
         step = envs.step(actions.reshape(envs.num_envs, -1), None if envs.takes_one_seed else active)
+        self.on_replayed(step, active)
         if envs.takes_one_seed:
             seen.update(envs.restart(range(envs.num_envs), []))
         elif (step.terminated | step.truncated)[active].any():

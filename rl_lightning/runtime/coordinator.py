@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from itertools import product
 from typing import Any, Self
 
 import torch
@@ -21,7 +22,7 @@ from rl_lightning.runtime.changes import ChangeGuard, change_again, changed_argu
 from rl_lightning.runtime.checkpoint import KEY, AtomicCheckpointIO
 from rl_lightning.runtime.clock import StepClock, lift_epoch_limits, show_steps
 from rl_lightning.runtime.diagnosis import Diagnosis
-from rl_lightning.runtime.hooks import find_callback, step_hooks, watches_rounds
+from rl_lightning.runtime.hooks import episode_hooks, find_callback, step_hooks, watches_rounds
 from rl_lightning.runtime.lifeline import Lifeline
 from rl_lightning.runtime.lockstep import keep_in_step
 from rl_lightning.runtime.metrics import Curves, report_episodes
@@ -113,6 +114,8 @@ class RunCoordinator(Callback):
             raise ConfigError("A scheduler from configure_optimizers would never be stepped. Use lr_schedule.")
         if model.is_blank:
             model.refuse_idle_arguments(data.buffer)
+        if not self._resumed:
+            model.refuse_dead_code(trainer.optimizers)
         self._refuse_idling(trainer)
         learns_more = data.demonstrations.path and data.demonstrations.note_use(model.trained_on, model.episode_uses)
         if learns_more or not self._resumed:
@@ -148,6 +151,7 @@ class RunCoordinator(Callback):
         self._optimization.configure()
         self._follow_schedules(model)
         self._curves, self._is_watched = Curves(model), watches_rounds(trainer)
+        self._episode_log = (episodes := trainer.datamodule.training_episodes) and episodes.log
         self._briefing = Briefing(model, self._count_updates(trainer))
         if trainer.world_size > 1:
             seed = randomness.derive_seed(trainer.datamodule.run_seed, "rank", trainer.global_rank, model.steps)
@@ -172,6 +176,9 @@ class RunCoordinator(Callback):
             for update in model.updates.values():
                 update.check_finite(model.steps)
             self._learned = model.steps
+            if self._episode_log:
+                for episode, hook in product(self._episode_log.pop_finished(), episode_hooks(model.trainer)):
+                    hook(episode)
             if self.clock.log_due:
                 self.diagnosis.see_training(self._curves.log())
                 if not self.clock.validation_due:

@@ -35,6 +35,7 @@ from rl_lightning.errors import ConfigError
 from rl_lightning.masking import refuse_masked
 from rl_lightning.policies.base import Policy
 from rl_lightning.runtime.coordinator import RunCoordinator
+from rl_lightning.runtime.hooks import episode_hooks
 from rl_lightning.runtime.rounds import Rounds
 from rl_lightning.runtime.signals import heed_signals
 
@@ -335,6 +336,8 @@ class EnvDataModule(LightningDataModule):
         if self.num_envs not in (None, envs.num_envs):
             raise ConfigError(f"num_envs is {self.num_envs}, but the vector env has {envs.num_envs}. Leave it out.")
         self._collector = TrainingCollector(envs, self._training_seed, self.replay_on_resume, self.info_metrics)
+        if episode_hooks(self.trainer):
+            self._collector.log_episodes()
         self._collector.reset()
         self.spaces = self.prepared(envs.spaces, masked="action_mask" in self._collector.observation)
 

@@ -8,6 +8,8 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 
+from rl_lightning.data.episode_log import TrainingEpisode
+
 C = TypeVar("C", bound=Callback)
 
 
@@ -21,6 +23,13 @@ def listeners(trainer: Trainer, hook: str) -> list[Callback | LightningModule]:
     return [each for each in everyone if is_overridden(hook, each, Callback if isinstance(each, Callback) else None)]
 
 
+def episode_hooks(trainer: Any) -> list[Callable[[TrainingEpisode], None]]:
+    """`on_episode_end` is ours, so it is looked for by name."""
+    model, name = trainer.lightning_module, "on_episode_end"
+    hooks = [partial(getattr(each, name), trainer, model) for each in trainer.callbacks if hasattr(each, name)]
+    return [*hooks, *([getattr(model, name)] if hasattr(model, name) else [])]
+
+
 def watches_rounds(trainer: Any) -> bool:
     """Whether anything could tell that one batch of the Trainer's held several rounds.
 
@@ -29,6 +38,7 @@ def watches_rounds(trainer: Any) -> bool:
     hooks = "on_train_batch_start", "on_train_batch_end"
     heard = [each for hook in hooks for each in listeners(trainer, hook)]
     is_heard = any(getattr(each, "needs_every_round", each in heard) for each in (*trainer.callbacks, *heard))
+    is_heard |= bool(episode_hooks(trainer))
     counts = isinstance(trainer.limit_train_batches, int) or trainer.limit_train_batches != 1
     return is_heard or counts or trainer.world_size > 1 or trainer.precision != "32-true"
 

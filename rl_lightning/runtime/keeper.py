@@ -55,6 +55,16 @@ class RunKeeper(Checkpoint):
         self._resumed: dict[str, Any] = {}
         self._folder: RunFolder | None = None
         self._job_mark: str | None = None
+        self._lodgers: list[ModelCheckpoint] = []
+
+    def take_in(self, callbacks: list[Any]) -> None:
+        """A ModelCheckpoint with no `dirpath` is to write into the run's folder, which is known only later."""
+        self._lodgers = [each for each in callbacks if isinstance(each, ModelCheckpoint) and each.dirpath is None]
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # It forgets its best files unless it finds itself in the folder that it had.
+        for each in self._lodgers:
+            each.dirpath = checkpoint["callbacks"].get(each.state_key, {}).get("dirpath", each.dirpath)
 
     @property
     def best_model_path(self) -> str:
@@ -91,6 +101,8 @@ class RunKeeper(Checkpoint):
             self._folder.refuse_going_back(trainer.global_step)
         self.run_dir, self._run_id = trainer.strategy.broadcast((self._folder and self._folder.path, self._run_id))
         assert self.run_dir is not None
+        for each in self._lodgers:
+            each.dirpath = str(self.run_dir.resolve() / "checkpoints")
         self.best.take_over(self.run_dir / BEST, self._resumed, describe_data(trainer.datamodule))
         for tracker in trackers(trainer):
             if trainer.ckpt_path and not (self.run_dir / LAST).exists():

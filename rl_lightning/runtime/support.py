@@ -1,5 +1,6 @@
 """The Trainer options and callbacks that cannot work here, each refused by name."""
 
+import warnings
 from typing import Any
 
 from lightning.pytorch import callbacks, strategies
@@ -65,6 +66,8 @@ def refuse_unsupported_callbacks(trainer: Any, round_steps: int) -> None:
             if isinstance(callback, kind):
                 raise ConfigError(f"The callback {name} cannot work: {reason}.")
         if isinstance(callback, callbacks.ModelCheckpoint):
+            # It saves after a round's updates, which is what a resume needs.
+            warnings.filterwarnings("ignore", "Using ModelCheckpoint with manual optimization")
             if callback._train_time_interval is not None:
                 raise ConfigError(
                     f"{name}(train_time_interval=...) never saves under manual optimisation. Use "

@@ -109,6 +109,7 @@ def make_trainer(
             checkpoint_minutes,
             as_config(settings) | (config or {}),
         )
+        keeper.take_in(callbacks)
         callbacks += [RunSummary(keeper), keeper]
     # Lightning's own use of a torch API, which no user can mend.
     warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")

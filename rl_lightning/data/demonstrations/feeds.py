@@ -1,6 +1,6 @@
 """Demonstrations as an algorithm's batches: alone, before collected steps, and among them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -65,8 +65,8 @@ class OfflineFeed(_WithDemonstrations):
     def count_batches(self, steps: int) -> int:
         return steps
 
-    def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
-        return iter([self.prepare(self._loader.sample(self._batch_size))])
+    def advance(self, steps: int, progress: float) -> Iterable[Tensors]:
+        return [self.prepare(self._loader.sample(self._batch_size))]
 
 
 class MixedFeed(_WithDemonstrations, ReplayFeed):
@@ -94,12 +94,12 @@ class MixedFeed(_WithDemonstrations, ReplayFeed):
     def why_no_update(self, steps: int) -> str:
         return "" if self._offline_steps else super().why_no_update(steps)
 
-    def advance(self, steps: int, progress: float) -> Iterator[Tensors]:
+    def advance(self, steps: int, progress: float) -> Iterable[Tensors]:
         if steps == 0 and self._prefills and not self.buffer.num_timesteps:
             for episode in self._loader.own_episodes():
                 self.buffer.add(self._loader.table.rows_of(episode))
         if steps < self._offline_steps:
-            return iter([self.prepare(self._loader.sample(self._replay.batch_size))])
+            return [self.prepare(self._loader.sample(self._replay.batch_size))]
         return super().advance(steps, progress)
 
     def _sample(self, size: int, progress: float) -> dict[str, Any]:
