@@ -56,7 +56,7 @@ def rollout(
         env: A Gymnasium env, a PettingZoo parallel env, or anything that `EnvDataModule` takes as `env`.
         policy: From `load_policy`, `make_policy` or a model.
         max_steps: By default there is no limit but the env's own.
-        seed: For the env's reset, and for what it draws from global generators.
+        seed: For the env's reset and its use of global generators, and for the noise of diffusion and planning.
         deterministic: Take the best actions, rather than explore as in training.
     """
     limit = np.inf if max_steps is None else checks.count("max_steps", max_steps, 0)
@@ -92,7 +92,7 @@ class _Player:
     def play(self, isolation: Isolation | None, seed: int | None, limit: float, deterministic: bool) -> Trajectory:
         turn = isolation.reset(0, self, seed) if isolation and seed is not None else self.reset(seed)
         trajectory = Trajectory()
-        self._policy.reset()
+        self._policy.reset(seed)
         while len(trajectory) < limit and not (turn.terminated or turn.truncated):
             # Some envs write every observation into one array.
             trajectory.observations.append(_copied(turn.observation))
