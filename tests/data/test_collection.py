@@ -35,7 +35,7 @@ def vector(mode, makers):
 @pytest.mark.parametrize("rollout_steps", [1, 4])
 def test_every_autoreset_mode_gives_the_same_transitions(mode, rollout_steps):
     env = vector(mode, [partial(Counter, 2), partial(Counter, 3)]) if mode else in_turn(Counter(2), Counter(3))
-    rollouts = batches_of(A2C, env, 32, {"rollout_steps": rollout_steps}, num_envs=2)
+    rollouts = batches_of(A2C, env, 32, {"rollout_steps": rollout_steps}, num_envs=2, normalize_observations=False)
     for index, length in enumerate([2, 3]):
         found = transitions(rollouts, index)
         expected = [
@@ -50,7 +50,7 @@ def test_every_autoreset_mode_gives_the_same_transitions(mode, rollout_steps):
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_replay_never_joins_a_final_observation_to_the_next_episode(mode):
     env = vector(mode, [partial(Counter, 2), partial(Counter, 3)])
-    batches = batches_of(DQN, env, 60, {"warmup_steps": 10})
+    batches = batches_of(DQN, env, 60, {"warmup_steps": 10}, normalize_observations=False)
     observations = torch.cat([batch["observation"] for batch in batches]).squeeze(-1)
     assert (observations[:, 1] - observations[:, 0]).unique().tolist() == [1]
     assert (observations[:, 0] % 100).unique().tolist() == [0, 1, 2]
@@ -79,7 +79,9 @@ def test_native_vector_envs_train_and_test(arguments):
 
 
 def test_stacked_frames_reach_into_the_previous_rollout_but_not_the_previous_episode():
-    rollouts = batches_of(A2C, partial(Counter, 4), 6, {"rollout_steps": 3}, frame_stack=3)
+    rollouts = batches_of(
+        A2C, partial(Counter, 4), 6, {"rollout_steps": 3}, frame_stack=3, normalize_observations=False
+    )
     assert [rollout["observation"][0, :, :, 0].tolist() for rollout in rollouts] == [
         [[0, 0, 0], [0, 0, 1], [0, 1, 2], [1, 2, 3]],
         [[1, 2, 3], [2, 3, 4], [100, 100, 100], [100, 100, 101], [100, 101, 102]],
