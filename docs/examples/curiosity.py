@@ -13,7 +13,7 @@ from rl_lightning import PPO, EnvDataModule, ObservationEncoder, make_trainer
 
 
 class CuriousPPO(PPO):
-    def __init__(self, curiosity: float = 0.05, **kwargs):
+    def __init__(self, curiosity: float = 10.0, **kwargs):
         super().__init__(**kwargs)
         self.curiosity = curiosity
 
@@ -32,9 +32,8 @@ class CuriousPPO(PPO):
 
     @torch.no_grad()
     def transform_batch(self, rollout):
-        novelty = self.novelty(rollout)
         # An action earns the novelty of the state that it led to, which is in the next row.
-        bonus = (novelty / novelty.mean()).roll(-1, 1) - 1
+        bonus = self.novelty(rollout).roll(-1, 1)
         return rollout | {"reward": rollout["reward"] + self.curiosity * bonus * rollout["valid"]}
 
     def loss(self, batch):
@@ -49,7 +48,7 @@ def far_goal(size: int = 16):
     return gym.make("FrozenLake-v1", desc=rows, is_slippery=False, max_episode_steps=3 * size)
 
 
-def main(algorithm=CuriousPPO, seed=0, total_steps=60_000):
+def main(algorithm=CuriousPPO, seed=0, total_steps=100_000):
     L.seed_everything(seed)
     model = algorithm(lr=2e-3, rollout_steps=64, batch_size=256, epochs=4, entropy_coef=0.01)
     data = EnvDataModule(far_goal, num_envs=16, total_steps=total_steps, val_episodes=1, test_episodes=1)
