@@ -5,7 +5,7 @@ model:
     lr: 1e-3
     lr_schedule: linear
     batch_size: 128
-    hidden_sizes: [128]
+    hidden_sizes: [128, 128]
     warmup_steps: 1000
     round_steps: 16
     replay_ratio: 0.5
