@@ -74,6 +74,7 @@ class Algorithm(LightningModule, ABC):
         lr: Learning rate.
         lr_schedule: How the learning rate falls to zero over `total_steps`.
         lr_warmup_steps: Steps over which it first rises from zero.
+        weight_decay: Each update shrinks the weights by this times the learning rate. RMSprop adds it to the gradient.
         gamma: Discount per step.
         max_grad_norm: Scale gradients down to this norm.
         compile: Compile the update. `auto` replays a small one in NumPy, and compiles others for long runs.
@@ -105,13 +106,14 @@ class Algorithm(LightningModule, ABC):
         lr: float = 3e-4,
         lr_schedule: Shape = "constant",
         lr_warmup_steps: int = 0,
+        weight_decay: float = 0.0,
         gamma: float = DEFAULT_GAMMA,
         max_grad_norm: float | None = None,
         compile: bool | Literal["auto"] = "auto",
     ) -> None:
         super().__init__()
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Attribute 'encoder' is an instance of `nn.Module`")
+            warnings.filterwarnings("ignore", "Attribute '(encoder|activation)' is an instance of `nn.Module`")
             self.save_hyperparameters(logger=False)
         # Lightning drops from `hparams` what it cannot pickle, and its CLI adds names of its own.
         self.arguments = {name: value for name, value in self.hparams.items() if not name.startswith("_")}
@@ -120,6 +122,7 @@ class Algorithm(LightningModule, ABC):
         self.lr = checks.positive("lr", lr)
         self.lr_schedule = check_shape("lr_schedule", lr_schedule)
         self.lr_warmup_steps = checks.count("lr_warmup_steps", lr_warmup_steps, 0)
+        self.weight_decay = checks.number("weight_decay", weight_decay, 0)
         self.gamma = checks.fraction("gamma", gamma)
         self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
         self.compile_update = checks.one_of("compile", compile, ("auto", True, False))
@@ -198,10 +201,14 @@ class Algorithm(LightningModule, ABC):
 
     def adam(self, *owners: Owner, **settings: Any) -> Optimizer:
         """Fused Adam at `self.lr`, over the trainable parameters of the given modules."""
+        if self.weight_decay and "weight_decay" not in settings:
+            settings |= {"weight_decay": self.weight_decay, "decoupled_weight_decay": True}
         return torch.optim.Adam(_trainable(owners), **{"lr": self.lr, "fused": True, **settings})
 
     def rmsprop(self, *owners: Owner) -> Optimizer:
-        return torch.optim.RMSprop(_trainable(owners), self.lr, alpha=0.99, eps=1e-5, foreach=True)
+        return torch.optim.RMSprop(
+            _trainable(owners), self.lr, alpha=0.99, eps=1e-5, weight_decay=self.weight_decay, foreach=True
+        )
 
     # What the Trainer and the coordinator call.
 

@@ -17,6 +17,7 @@ from rl_lightning.data.layout import Imitation
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
+from rl_lightning.networks.custom import ModuleSpec
 from rl_lightning.networks.denoiser import Denoiser
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.resnet import RESNET18, KeypointEncoder
@@ -51,7 +52,7 @@ class DiffusionPolicy(Algorithm):
         hidden_sizes: Widths of the U-Net's levels.
         level_size: Size of the noise level's embedding.
         kernel_size: Of the U-Net's convolutions.
-        activation: Of the U-Net: mish, silu, relu, elu, gelu or tanh.
+        activation: Of the U-Net: a name such as mish or silu, or a module's class.
         noise_levels: Steps of the diffusion process.
         prediction: Whether the U-Net predicts the `noise`, the `velocity` or the clean `sample`.
         sampler: `ddpm` adds noise at each step, and `ddim` only at the start.
@@ -89,7 +90,7 @@ class DiffusionPolicy(Algorithm):
         hidden_sizes: Sequence[int] = (256, 512, 1024),
         level_size: int = 256,
         kernel_size: int = 5,
-        activation: str = "mish",
+        activation: ModuleSpec = "mish",
         noise_levels: int = 100,
         prediction: Prediction = "noise",
         sampler: Sampler = "ddpm",
@@ -106,11 +107,12 @@ class DiffusionPolicy(Algorithm):
         pretrained: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(lr=lr, lr_schedule=lr_schedule, lr_warmup_steps=lr_warmup_steps, **kwargs)
+        super().__init__(
+            lr=lr, lr_schedule=lr_schedule, lr_warmup_steps=lr_warmup_steps, weight_decay=weight_decay, **kwargs
+        )
         if self.gamma != DEFAULT_GAMMA:
             raise ConfigError("DiffusionPolicy learns from no rewards, so gamma would do nothing. Leave it out.")
         self.batch_size = checks.count("batch_size", batch_size, maximum=checks.MAX_ROWS)
-        self.weight_decay = checks.number("weight_decay", weight_decay, 0)
         self.horizon = checks.count("horizon", horizon, maximum=MAX_STEPS)
         self.n_obs_steps = checks.count("n_obs_steps", n_obs_steps, maximum=self.horizon)
         self.n_action_steps = checks.count("n_action_steps", n_action_steps)
@@ -191,7 +193,7 @@ class DiffusionPolicy(Algorithm):
         )
 
     def configure_optimizers(self) -> Any:
-        return self.adam(self.network, betas=(0.95, 0.999), weight_decay=self.weight_decay, decoupled_weight_decay=True)
+        return self.adam(self.network, betas=(0.95, 0.999))
 
     def learn(self, round: Round) -> None:
         for batch in round:

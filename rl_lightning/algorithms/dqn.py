@@ -22,6 +22,8 @@ from rl_lightning.networks.targets import follow, target_copy
 from rl_lightning.policies.model_free import EpsilonGreedyPolicy
 from rl_lightning.tracing import traceable
 
+_STEPS_BETWEEN_COPIES = 10_000
+
 
 @traceable
 class DQN(NStepAlgorithm):
@@ -32,8 +34,10 @@ class DQN(NStepAlgorithm):
         batch_size: Transitions in an update.
         replay_ratio: Updates per step, for any number of envs.
         round_steps: Steps to collect before making their updates, rounded up to one step of every env.
-        hidden_sizes: Widths of the MLP that encodes vectors.
-        target_update_every: Steps between copies to the target network.
+        hidden_sizes: Widths of the MLP after the encoder. By default 64, 64, or none after images alone or your own.
+        target_update_every: Steps between the target network's moves. By default 10,000, or with a `tau` below 1,
+            it moves after every update.
+        tau: How far it moves towards the online network. 1 copies that.
         epsilon_start: The chance of a random action at first.
         epsilon_end: That chance in the end.
         epsilon_fraction: The share of `total_steps` over which it falls.
@@ -43,7 +47,7 @@ class DQN(NStepAlgorithm):
     """
 
     policy: EpsilonGreedyPolicy
-    live_arguments = NStepAlgorithm.live_arguments | {"target_update_every"}
+    live_arguments = NStepAlgorithm.live_arguments | {"target_update_every", "tau"}
 
     def __init__(
         self,
@@ -52,8 +56,9 @@ class DQN(NStepAlgorithm):
         batch_size: int = 32,
         replay_ratio: float = 0.25,
         round_steps: int = 4,
-        hidden_sizes: Sequence[int] = (64, 64),
-        target_update_every: int = 10_000,
+        hidden_sizes: Sequence[int] | None = None,
+        target_update_every: int | None = None,
+        tau: float = 1.0,
         epsilon_start: float = 1.0,
         epsilon_end: float = 0.05,
         epsilon_fraction: float = 0.1,
@@ -71,7 +76,10 @@ class DQN(NStepAlgorithm):
             max_grad_norm=max_grad_norm,
             **kwargs,
         )
-        self.target_update_every = checks.count("target_update_every", target_update_every)
+        self.target_update_every = (
+            None if target_update_every is None else checks.count("target_update_every", target_update_every)
+        )
+        self.tau = checks.positive_fraction("tau", tau)
         self.epsilon = epsilon_schedule(epsilon_start, epsilon_end, epsilon_fraction)
         # `double` is taken: it is the method by which torch converts a module.
         self.double_q, self.dueling = double, dueling
@@ -84,6 +92,7 @@ class DQN(NStepAlgorithm):
                 "Use PPO or A2C, which take any space, or SAC for a Box."
             )
         network = QNetwork(self.make_encoder(spaces, self.hidden_sizes), spaces.action.mask_size, self.dueling)
+        self.start_weights(network, *network.output_layers)
         self.policy = EpsilonGreedyPolicy(spaces, network, self.epsilon)
         self.target = target_copy(network)
 
@@ -91,10 +100,13 @@ class DQN(NStepAlgorithm):
         return super().idle_arguments() | idle_epsilon(self.epsilon)
 
     def learn(self, round: Round) -> None:
-        if round.crosses(self.target_update_every):
-            follow(self.target, self.policy.network)
+        period = self.target_update_every or (_STEPS_BETWEEN_COPIES if self.tau == 1 else None)
+        if period and (moves := round.end // period - round.start // period):
+            follow(self.target, self.policy.network, 1 - (1 - self.tau) ** moves)
         for batch in round:
             round.write_back(batch, priority=self.updates["total"](batch)["td_error"])
+            if not period:
+                follow(self.target, self.policy.network, self.tau)
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
         """The Huber loss between Q(s, a) and its n-step target, on windows [batch, n_step + 1]."""

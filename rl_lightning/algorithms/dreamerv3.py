@@ -162,9 +162,8 @@ class DreamerV3(ReplayAlgorithm):
         return self.sequence_length * (super().batch_bytes(experience, num_envs) + imagined)
 
     def configure_optimizers(self) -> Any:
-        return LaProp(
-            [weight for weight in self.parameters() if weight.requires_grad], self.lr, warmup=self.lr_warmup_updates
-        )
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+        return LaProp(weights, self.lr, warmup=self.lr_warmup_updates, weight_decay=self.weight_decay)
 
     def learn(self, round: Round) -> None:
         for batch in round:

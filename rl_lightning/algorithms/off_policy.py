@@ -13,7 +13,9 @@ from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.layout import Replay, Window
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.networks.encoders import EncoderSpec, ObservationEncoder, Tensors
+from rl_lightning.networks.custom import ModuleSpec, module_factory
+from rl_lightning.networks.encoders import ObservationEncoder, Tensors
+from rl_lightning.networks.layers import orthogonal
 from rl_lightning.objectives.returns import n_step_return
 
 MAX_N_STEP = 1_000
@@ -58,7 +60,7 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         encoder: `auto`, `mlp`, `conv`, `impala`, or your own: an import path, `{class_path, init_args}` or a module.
         channels: Widths of the convolutions that encode images.
         image_features: Size of an encoded image.
-        activation: Activation of the MLPs: relu, tanh, elu, gelu, silu or mish.
+        activation: Activation of the MLPs: a name such as relu, tanh or leaky_relu, or a module's class.
     """
 
     bound_arguments = ("activation",)
@@ -66,15 +68,17 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
     def __init__(
         self,
         *,
-        hidden_sizes: Sequence[int],
-        encoder: EncoderSpec = "auto",
+        hidden_sizes: Sequence[int] | None,
+        encoder: ModuleSpec = "auto",
         channels: Sequence[int] | None = None,
         image_features: int | None = None,
-        activation: str = "relu",
+        activation: ModuleSpec = "relu",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.hidden_sizes, self.activation = checks.widths("hidden_sizes", hidden_sizes), activation
+        self.hidden_sizes: Any = None if hidden_sizes is None else checks.widths("hidden_sizes", hidden_sizes)
+        # As an attribute, a module would count as a part of the model.
+        self.activation = module_factory(activation, "activation") if isinstance(activation, nn.Module) else activation
         self.encoder_arguments: dict[str, Any] = {
             "encoder": encoder,
             "activation": activation,
@@ -91,17 +95,26 @@ class NStepAlgorithm(OffPolicyAlgorithm):
 
     Args:
         n_step: Rewards in a target before it bootstraps.
+        orthogonal_init: Start layers orthogonal, rather than as torch's do.
     """
 
-    def __init__(self, *, n_step: int = 1, **kwargs: Any) -> None:
+    def __init__(self, *, n_step: int = 1, orthogonal_init: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.n_step = checks.count("n_step", n_step, maximum=MAX_N_STEP)
+        self.orthogonal_init = orthogonal_init
 
     def experience(self) -> Replay:
         return self.replay(Window(self.n_step + 1), default_buffer=partial(ReplayBuffer, capacity=1_000_000))
 
-    def make_encoder(self, spaces: Spaces, hidden_sizes: Sequence[int] = ()) -> ObservationEncoder:
+    def make_encoder(self, spaces: Spaces, hidden_sizes: Sequence[int] | None = ()) -> ObservationEncoder:
         return ObservationEncoder(spaces, hidden_sizes=hidden_sizes, **self.encoder_arguments)
+
+    def start_weights(self, network: nn.Module, *outputs: nn.Module, gain: float = 1.0) -> None:
+        """Apply `orthogonal_init`, with `gain` for the network's output layers."""
+        if self.orthogonal_init:
+            orthogonal(network)
+            for layer in outputs:
+                orthogonal(layer, gain)
 
     def td_target(self, batch: Tensors, last_value: Tensor) -> Tensor:
         """The n-step target [batch], given the value [batch] of each window's last row."""

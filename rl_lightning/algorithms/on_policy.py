@@ -10,11 +10,13 @@ from torch import Tensor
 from rl_lightning import checks
 from rl_lightning.algorithms.arguments import idle_if, idle_image_sizes
 from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape
 from rl_lightning.data.layout import Experience, Rollouts
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.actor_critic import ActorCritic, ActorCriticOutput
-from rl_lightning.networks.encoders import EncoderSpec, Tensors
+from rl_lightning.networks.custom import ModuleSpec
+from rl_lightning.networks.encoders import USUAL_WIDTHS, Tensors, hidden_widths
 from rl_lightning.networks.heads import StdMode
 from rl_lightning.networks.weighing import activation_bytes, layer_bytes
 from rl_lightning.objectives.losses import explained_variance, masked_mean
@@ -35,14 +37,17 @@ class OnPolicyAlgorithm(Algorithm):
         rollout_steps: Steps per env between updates.
         gae_lambda: The λ of generalised advantage estimation.
         entropy_coef: Weight of the entropy bonus.
+        entropy_coef_schedule: How that weight falls to zero over `total_steps`.
         value_coef: Weight of the critic's loss.
         encoder: `auto`, `mlp`, `conv`, `impala`, or your own: an import path, `{class_path, init_args}` or a module.
         share_encoder: Whether actor and critic share their encoder. By default they do if there are images.
-        hidden_sizes: Widths of the MLP that encodes vectors.
+        hidden_sizes: Widths of the MLP after the encoder. By default 64, 64, or none after images alone or your own.
+        critic_hidden_sizes: The critic's, by default the same. If given, only what comes before the MLPs is shared.
         channels: Widths of the convolutions that encode images.
         image_features: Size of an encoded image.
         head_sizes: Hidden widths of the actor's and the critic's head.
-        activation: Activation of the MLPs: tanh, relu, elu, gelu, silu or mish.
+        activation: Activation of the MLPs: a name such as tanh, relu or leaky_relu, or a module's class.
+        orthogonal_init: Start orthogonal, with a near-uniform policy. Otherwise layers start as torch's do.
         recurrent: Add a GRU, for envs that need memory.
         recurrent_size: The GRU's width.
         std_mode: Whether continuous actions' deviation is `independent` of the state, `conditioned` or `fixed`.
@@ -66,14 +71,17 @@ class OnPolicyAlgorithm(Algorithm):
         rollout_steps: int,
         gae_lambda: float,
         entropy_coef: float = 0.0,
+        entropy_coef_schedule: Shape = "constant",
         value_coef: float = 0.5,
-        encoder: EncoderSpec = "auto",
+        encoder: ModuleSpec = "auto",
         share_encoder: bool | None = None,
-        hidden_sizes: Sequence[int] = (64, 64),
+        hidden_sizes: Sequence[int] | None = None,
+        critic_hidden_sizes: Sequence[int] | None = None,
         channels: Sequence[int] | None = None,
         image_features: int | None = None,
         head_sizes: Sequence[int] = (),
-        activation: str = "tanh",
+        activation: ModuleSpec = "tanh",
+        orthogonal_init: bool = True,
         recurrent: bool = False,
         recurrent_size: int = 64,
         std_mode: StdMode = "independent",
@@ -86,6 +94,8 @@ class OnPolicyAlgorithm(Algorithm):
         self.rollout_steps = checks.count("rollout_steps", rollout_steps, maximum=checks.MAX_ROWS)
         self.gae_lambda = checks.fraction("gae_lambda", gae_lambda)
         self.entropy_coef = checks.number("entropy_coef", entropy_coef, 0)
+        shape = check_shape("entropy_coef_schedule", entropy_coef_schedule)
+        self.entropy_share = None if shape == "constant" else Schedule(1.0, shape, is_saved=False)
         self.value_coef = checks.number("value_coef", value_coef, 0)
         self.recurrent, self._share_encoder = recurrent, share_encoder
         self.central_critic = central_critic
@@ -93,10 +103,12 @@ class OnPolicyAlgorithm(Algorithm):
         self._network_arguments: dict[str, Any] = {
             "encoder": encoder,
             "hidden_sizes": hidden_sizes,
+            "critic_hidden_sizes": critic_hidden_sizes,
             "channels": channels,
             "image_features": image_features,
             "head_sizes": head_sizes,
             "activation": activation,
+            "orthogonal_init": orthogonal_init,
             "recurrent": recurrent,
             "recurrent_size": recurrent_size,
             "std_mode": std_mode,
@@ -108,11 +120,16 @@ class OnPolicyAlgorithm(Algorithm):
         if self.central_critic and spaces.team is None:
             raise ConfigError("central_critic needs several agents, and this env has one. Leave it out.")
         has_images = any(entry.is_image for entry in spaces.agent.observation.entries)
+        arguments = dict(self._network_arguments)
+        if arguments["hidden_sizes"] is None:
+            arguments["hidden_sizes"] = hidden_widths(None, spaces.agent, arguments["encoder"])
+            if self.central_critic and arguments["critic_hidden_sizes"] is None:
+                arguments["critic_hidden_sizes"] = USUAL_WIDTHS
         network = ActorCritic(
             spaces.agent,
             share_encoder=has_images if self._share_encoder is None else self._share_encoder,
             critic_input_size=spaces.global_state_size + spaces.agent_axes[0] if self.central_critic else 0,
-            **self._network_arguments,
+            **arguments,
         )
         self.policy = ActorCriticPolicy(spaces, network)
         self.value_scale = ValueScale() if self.central_critic else None
@@ -124,6 +141,7 @@ class OnPolicyAlgorithm(Algorithm):
         is_discrete = not self.policy.spaces.action.num_continuous
         return (
             idle_image_sizes(self)
+            | idle_if(not self.entropy_coef, "with an entropy_coef of 0", "entropy_coef_schedule")
             | idle_if(not self.recurrent, "without recurrent", "recurrent_size", "sequence_length")
             | idle_if(is_discrete, "with no continuous action", "std_mode", "initial_std", "bound_mean")
             | idle_if(self.central_critic and self._share_encoder, "with a central_critic", "share_encoder")
@@ -199,7 +217,8 @@ class OnPolicyAlgorithm(Algorithm):
         valid = batch["valid"]
         value_loss = masked_mean((output.value - batch["target"]).square(), valid)
         entropy = masked_mean(output.distribution.entropy(), acted(batch))
-        return policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy, {
+        bonus = entropy if self.entropy_share is None else self.entropy_share() * entropy
+        return policy_loss + self.value_coef * value_loss - self.entropy_coef * bonus, {
             "loss/actor": policy_loss,
             "loss/critic": value_loss,
             "train/entropy": entropy,

@@ -30,7 +30,8 @@ class SAC(NStepAlgorithm):
         batch_size: Transitions in an update.
         replay_ratio: Updates per step, for any number of envs.
         round_steps: Steps to collect before making their updates, rounded up to one step of every env.
-        hidden_sizes: Widths of the actor's and each critic's MLP.
+        hidden_sizes: Widths of the actor's MLP.
+        critic_hidden_sizes: Those of each critic's, by default the same.
         tau: How far the target critics move towards the online ones at each update.
         num_critics: Critics in the ensemble, whose minimum is used.
         entropy_coef: A fixed temperature. By default it is learned, starting from `initial_entropy_coef`.
@@ -48,6 +49,7 @@ class SAC(NStepAlgorithm):
         replay_ratio: float = 1.0,
         round_steps: int = 1,
         hidden_sizes: Sequence[int] = (256, 256),
+        critic_hidden_sizes: Sequence[int] | None = None,
         tau: float = 0.005,
         num_critics: int = 2,
         entropy_coef: float | None = None,
@@ -62,6 +64,8 @@ class SAC(NStepAlgorithm):
             hidden_sizes=hidden_sizes,
             **kwargs,
         )
+        widths = hidden_sizes if critic_hidden_sizes is None else critic_hidden_sizes
+        self._critic_sizes = checks.widths("critic_hidden_sizes", widths)
         self.tau = checks.positive_fraction("tau", tau)
         self.num_critics = checks.count("num_critics", num_critics, maximum=256)
         self.entropy_coef = None if entropy_coef is None else checks.number("entropy_coef", entropy_coef, 0)
@@ -77,8 +81,10 @@ class SAC(NStepAlgorithm):
         head = GaussianHead(encoder.size, actions.size, self.hidden_sizes, self.activation, "conditioned")
         self.policy = SquashedGaussianPolicy(spaces, nn.Sequential(encoder, head))
         self.critic = QEnsemble(
-            self.make_encoder(spaces), actions.size, self.num_critics, self.hidden_sizes, self.activation
+            self.make_encoder(spaces), actions.size, self.num_critics, self._critic_sizes, self.activation
         )
+        self.start_weights(self.policy.actor, head.mlp[-1], gain=0.01)
+        self.start_weights(self.critic, self.critic.critics.layers[-1])
         self.target = target_copy(self.critic)
 
     def idle_arguments(self) -> dict[str, str]:
@@ -89,7 +95,15 @@ class SAC(NStepAlgorithm):
         return {"critic": self.critic_loss, "actor": self.actor_loss}
 
     def configure_optimizers(self) -> Any:
-        return [self.adam(self.critic), self.adam(self.policy, self.log_temperature)]
+        actor = self.adam(self.policy, self.log_temperature)
+        if self.weight_decay:
+            actor.register_step_pre_hook(self._spare_temperature)
+        return [self.adam(self.critic), actor]
+
+    def _spare_temperature(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """Cancel its decay. With a group of its own, a run could not resume with decay switched on or off."""
+        group = optimizer.param_groups[0]
+        self.log_temperature.data /= 1 - group["lr"] * group["weight_decay"]
 
     def learn(self, round: Round) -> None:
         for batch in round:

@@ -31,10 +31,12 @@ class Schedule(nn.Module):
     compiled loss need not be compiled again when it changes.
     """
 
-    def __init__(self, start: float, shape: Shape = "constant", end: float = 0.0, duration: float = 1.0) -> None:
+    def __init__(
+        self, start: float, shape: Shape = "constant", end: float = 0.0, duration: float = 1.0, is_saved: bool = True
+    ) -> None:
         super().__init__()
         self.start, self.shape, self.end, self.duration = start, shape, end, duration
-        self.value = nn.Buffer(torch.tensor(float(start)))
+        self.value = nn.Buffer(torch.tensor(float(start)), persistent=is_saved)
 
     def move_to(self, progress: float) -> None:
         own_progress = min(1.0, progress / self.duration) if self.duration else 1.0

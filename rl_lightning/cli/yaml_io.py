@@ -15,6 +15,7 @@ from rl_lightning.yaml_text import RUN_MARK, read_scalar
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
+_ALWAYS_WRITTEN = {"lr_warmup_steps", "compile", "encoder", "channels", "image_features", "hidden_sizes"}
 
 _UNQUOTED = "unquoted"
 _STANDARD = "tag:yaml.org,2002:"
@@ -122,6 +123,19 @@ def read_config(path: Path, source: str) -> Value:
         raise ConfigError(f"{source} is empty. `rl-lightning fit --print_config` prints a config to start from.")
     if not isinstance(config.data, dict):
         raise config.error("a config is made of `key: value` lines, such as `model: PPO`.")
+    _unset_default_widths(config)
     if text.startswith(RUN_MARK):
         return replace(config, data={key: Saved(**vars(value)) for key, value in config.data.items()})
     return config
+
+
+def _unset_default_widths(config: Value) -> None:
+    """0.1.0 wrote every argument, and its default `hidden_sizes` meant what null does now."""
+    model = config.data.get("model", Value(None)).plain()
+    if isinstance(model, dict) and model.get("class_path") in [
+        f"rl_lightning.{name}" for name in ("A2C", "PPO", "DQN")
+    ]:
+        given = model.get("init_args")
+        is_released = isinstance(given, dict) and given.keys() >= _ALWAYS_WRITTEN and "weight_decay" not in given
+        if is_released and given["hidden_sizes"] == [64, 64]:  # type: ignore[index]
+            config.data["model"].data["init_args"].data["hidden_sizes"] = Value(None, config.origin)

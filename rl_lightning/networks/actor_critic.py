@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from rl_lightning import checks
 from rl_lightning.envs.spaces import SpaceLike, Spaces, as_spaces
+from rl_lightning.networks.custom import ModuleSpec
 from rl_lightning.networks.distributions import ActionDistribution, full_precision
-from rl_lightning.networks.encoders import EncoderSpec, ObservationEncoder, Tensors
+from rl_lightning.networks.encoders import ObservationEncoder, Tensors, hidden_widths
 from rl_lightning.networks.heads import ActionHead, StdMode
 from rl_lightning.networks.layers import MLP, orthogonal
 from rl_lightning.networks.recurrence import Recurrence
 from rl_lightning.tracing import traceable
+
+_USUAL_WIDTHS = (128, 128, 64)
 
 
 class ActorOutput(NamedTuple):
@@ -69,11 +72,13 @@ class ActorCritic(nn.Module):
         action_space: A count of choices, a list of counts or a Gymnasium space, unless `Spaces` were given.
         encoder: `auto`, `mlp`, `conv`, `impala` or a user's own; see `ObservationEncoder`.
         share_encoder: Whether the actor and the critic share their encoder and GRU.
-        hidden_sizes: Widths of the encoder's MLP.
+        hidden_sizes: Widths of the encoder's MLP. By default 128, 128, 64, or none after images alone or your encoder.
+        critic_hidden_sizes: The critic's, if they differ. A shared encoder then ends before the two MLPs.
         channels: Widths of the encoder's convolutions.
         image_features: Size of an encoded image.
         head_sizes: Hidden widths of each head.
-        activation: Activation of the MLPs.
+        activation: Activation of the MLPs: a name, or a module's class.
+        orthogonal_init: Start orthogonal, with a near-uniform policy. Otherwise layers start as torch's do.
         recurrent: Add a GRU after the encoder.
         recurrent_size: The GRU's width.
         std_mode: Whether continuous actions' deviation is `independent` of the state, `conditioned` or `fixed`.
@@ -88,13 +93,15 @@ class ActorCritic(nn.Module):
         observation_space: SpaceLike | Spaces,
         action_space: SpaceLike | None = None,
         *,
-        encoder: EncoderSpec = "auto",
+        encoder: ModuleSpec = "auto",
         share_encoder: bool = True,
-        hidden_sizes: Sequence[int] = (128, 128, 64),
+        hidden_sizes: Sequence[int] | None = None,
+        critic_hidden_sizes: Sequence[int] | None = None,
         channels: Sequence[int] | None = (128, 128, 64),
         image_features: int | None = 64,
         head_sizes: Sequence[int] = (64,),
-        activation: str = "relu",
+        activation: ModuleSpec = "relu",
+        orthogonal_init: bool = True,
         recurrent: bool = False,
         recurrent_size: int = 64,
         std_mode: StdMode = "independent",
@@ -110,24 +117,34 @@ class ActorCritic(nn.Module):
         self.has_two_memories = recurrent and not self.share_encoder and not critic_input_size
         self.state_size = 2 * memory if self.has_two_memories else memory
 
-        def trunk() -> tuple[ObservationEncoder, Recurrence | None]:
-            module = ObservationEncoder(spaces, encoder, hidden_sizes, activation, channels, image_features)
-            return module.start_orthogonal(), Recurrence(module.size, memory) if recurrent else None
+        actor_sizes = hidden_widths(hidden_sizes, spaces, encoder, _USUAL_WIDTHS)
+        critic_sizes, actor_head, critic_head = actor_sizes, head_sizes, head_sizes
+        if critic_hidden_sizes is not None:
+            critic_sizes = checks.widths("critic_hidden_sizes", critic_hidden_sizes)
+            if self.share_encoder:
+                actor_sizes, actor_head, critic_head = (), actor_sizes + head_sizes, critic_sizes + head_sizes
+        elif critic_input_size:
+            critic_sizes = _USUAL_WIDTHS if hidden_sizes is None else tuple(hidden_sizes)
+        start: Any = orthogonal if orthogonal_init else lambda module, gain=None: module
 
-        actor_trunk = trunk()
+        def trunk(widths: Sequence[int]) -> tuple[ObservationEncoder, Recurrence | None]:
+            module = ObservationEncoder(spaces, encoder, widths, activation, channels, image_features)
+            return start(module), Recurrence(module.size, memory) if recurrent else None
+
+        actor_trunk = trunk(actor_sizes)
         if critic_input_size:
             seen = gym.spaces.Dict(critic=gym.spaces.Box(-math.inf, math.inf, (critic_input_size,)))
-            central = ObservationEncoder(Spaces.of(seen, spaces.action.space), "auto", hidden_sizes, activation)
-            critic_trunk: tuple[ObservationEncoder, Recurrence | None] = central.start_orthogonal(), None
+            central = ObservationEncoder(Spaces.of(seen, spaces.action.space), "auto", critic_sizes, activation)
+            critic_trunk: tuple[ObservationEncoder, Recurrence | None] = start(central), None
         else:
-            critic_trunk = actor_trunk if share_encoder else trunk()
+            critic_trunk = actor_trunk if share_encoder else trunk(critic_sizes)
         width, critic_width = (module.size + (memory if gru else 0) for module, gru in (actor_trunk, critic_trunk))
-        actor = orthogonal(ActionHead(width, spaces.action, head_sizes, activation, std_mode, initial_std, bound_mean))
-        critic = orthogonal(MLP(critic_width, head_sizes, activation, 1))
+        actor = start(ActionHead(width, spaces.action, actor_head, activation, std_mode, initial_std, bound_mean))
+        critic = start(MLP(critic_width, critic_head, activation, 1))
         # A near-uniform first policy matters more than most settings do (Andrychowicz et al., 2021).
         for layer in actor.output_layers:
-            orthogonal(layer, gain=0.01)
-        orthogonal(critic[-1], gain=1)
+            start(layer, gain=0.01)
+        start(critic[-1], gain=1)
         self.actor = Tower(*actor_trunk, actor, slice(0, memory))
         self.critic = Tower(*critic_trunk, critic, slice(self.state_size - memory, self.state_size))
 

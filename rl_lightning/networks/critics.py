@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.networks.custom import ModuleSpec
 from rl_lightning.networks.distributions import full_precision
 from rl_lightning.networks.encoders import ObservationEncoder, Tensors
 from rl_lightning.networks.layers import MLP, EnsembleMLP
@@ -38,6 +39,10 @@ class QNetwork(nn.Module):
         self.encoder, self.dueling = encoder, dueling
         self.head = (DuelingStreams if dueling else nn.Linear)(encoder.size, actions)
 
+    @property
+    def output_layers(self) -> list[nn.Module]:
+        return [stream[-1] for stream in self.head.children()] or [self.head]  # type: ignore[index]
+
     def forward(self, observation: Tensors) -> Tensor:
         outputs = full_precision(self.head(self.encoder(observation)))
         if not self.dueling:
@@ -56,7 +61,7 @@ class QEnsemble(nn.Module):
         action_size: int,
         critics: int,
         hidden_sizes: Sequence[int],
-        activation: str,
+        activation: ModuleSpec,
     ) -> None:
         super().__init__()
         self.encoder = encoder

@@ -1,36 +1,68 @@
 """Observation columns of any space to one feature vector."""
 
-import base64
-import copy
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-import cloudpickle
+import gymnasium as gym
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rl_lightning import checks
+from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Entry, has_channels_last
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
-from rl_lightning.naming import call_checked, describe_factory, resolve_factory
-from rl_lightning.networks.layers import MLP, orthogonal
+from rl_lightning.naming import call_checked
+from rl_lightning.networks.custom import ModuleSpec, is_short_name, module_factory
+from rl_lightning.networks.layers import MLP
 from rl_lightning.networks.vision import ConvEncoder, ImpalaEncoder
 from rl_lightning.tracing import traceable
 
 Tensors = dict[str, Tensor]
-# A built-in name, an import path, `{class_path, init_args}`, a module, or a callable that makes one.
-EncoderSpec = str | dict[str, Any] | Callable[..., Any]
 
 ENCODERS = ("auto", "mlp", "conv", "impala")
 # The most input values that are worth holding as floats at once: about 150 stacks of Atari frames.
 PIECE = 2**22
 # Up to so many pieces, a second forward pass costs more than their memory does.
 WORTH_RECOMPUTING = 4
+USUAL_WIDTHS = (64, 64)
+_IS_FIRST_FORM = ContextVar("is_first_form", default=False)
+
+
+def is_built_in(encoder: ModuleSpec) -> bool:
+    return isinstance(encoder, str) and encoder in ENCODERS
+
+
+def has_raw_vectors(spaces: Spaces, encoder: ModuleSpec) -> bool:
+    """Whether some entry passes through neither convolutions nor a user's encoder."""
+    entries = spaces.observation.entries
+    return is_built_in(encoder) and (encoder == "mlp" or not all(entry.is_image for entry in entries))
+
+
+def hidden_widths(
+    given: Sequence[int] | None, spaces: Spaces, encoder: ModuleSpec, usual: Sequence[int] = USUAL_WIDTHS
+) -> tuple[int, ...]:
+    """The MLP after an encoder. By default, features that are learned already get none."""
+    widths = checks.widths("hidden_sizes", usual if given is None else given)
+    is_chosen = given is not None and not _IS_FIRST_FORM.get()
+    return widths if is_chosen or has_raw_vectors(spaces, encoder) else ()
+
+
+@contextmanager
+def first_form() -> Iterator[None]:
+    """Build for the weights of 0.1.0, which put no MLP after images alone or a user's encoder."""
+    token = _IS_FIRST_FORM.set(True)
+    try:
+        yield
+    finally:
+        _IS_FIRST_FORM.reset(token)
 
 
 @traceable
@@ -41,17 +73,21 @@ class EntryInput(nn.Module):
 
     Args:
         interleaved: Lay an image's channels side by side in memory, which a CPU convolves 1.6 times as fast.
+        keeps_shape: Leave tables and grids as they are, with stacked frames on an axis of their own.
     """
 
     offsets: Tensor
     like: Tensor
 
-    def __init__(self, entry: Entry, frame_stack: int, flat: bool, interleaved: bool = False) -> None:
+    def __init__(
+        self, entry: Entry, frame_stack: int, flat: bool, interleaved: bool = False, keeps_shape: bool = False
+    ) -> None:
         super().__init__()
         self.entry, self._interleaved = entry, interleaved
-        self.is_image = entry.is_image and not flat
+        self.is_image = (entry.is_resized if keeps_shape else entry.is_image) and not flat
         stored = (frame_stack, *entry.shape) if frame_stack > 1 else entry.shape
         self.axes = len(stored)
+        self._flattens = not self.axes if keeps_shape else self.axes != 1
         self.register_buffer("offsets", torch.tensor((0, *entry.sizes[:-1])).cumsum(0), persistent=False)
         self.register_buffer("like", torch.zeros(()), persistent=False)
         self.example = torch.zeros(1, *stored, dtype=torch.int64 if entry.sizes else torch.uint8)
@@ -68,7 +104,7 @@ class EntryInput(nn.Module):
             value = value.reshape(*leading, -1, *value.shape[-2:])
             if self._interleaved and value.is_cpu:
                 value = value.movedim(-3, -1).contiguous().movedim(-1, -3)
-        elif self.axes != 1:
+        elif self._flattens:
             value = value.reshape(*leading, -1)
         if entry.kind == "pixels":
             return value.to(self.like.dtype, copy=True).div_(255)
@@ -76,20 +112,28 @@ class EntryInput(nn.Module):
             return value.to(self.like.dtype) / entry.per_metre
         return value.to(self.like.dtype)
 
+    def space(self, leaf: gym.Space) -> gym.Space:
+        """The env's space for this entry, in the shape that a network gets it."""
+        if self.entry.kind == "pixels":
+            return gym.spaces.Box(0, 255, self.shape, np.uint8)
+        is_one_frame = self.axes == len(self.entry.shape)
+        is_alike = is_one_frame if self.entry.sizes else leaf.shape == self.shape
+        return leaf if is_alike else gym.spaces.Box(-math.inf, math.inf, self.shape)
+
 
 @traceable
 class ObservationEncoder(nn.Module):
     """Observation columns [..., *entry shape] to features [..., size].
 
-    Each image gets a convolutional network. If there are other entries, they and the images' features pass
-    through an MLP together.
+    Each image gets a convolutional network. The images' features and the other entries then pass through an MLP.
 
     Args:
         spaces: What is observed.
         encoder: `auto` or `conv` as above, `impala` for residual image networks, `mlp` to flatten images too,
             or a user's own module. That gets a batch of floats (a dict of them by key, if the space has several
-            entries) and returns [batch, features]. A factory is passed `observation_shape` if it takes it.
-        hidden_sizes: Widths of the MLP.
+            entries) and returns [batch, features]. A factory is passed `observation_shape` if it takes it. One that
+            takes `observation_space` gets that, and each entry in its own shape.
+        hidden_sizes: Widths of the MLP. By default 64, 64, or none after images alone or a user's module.
         activation: The MLP's activation.
         channels: Widths of the convolutions. By default, those of the image network's paper.
         image_features: Size of each image's features. By default, that of the image network's paper.
@@ -104,30 +148,41 @@ class ObservationEncoder(nn.Module):
     def __init__(
         self,
         spaces: Spaces,
-        encoder: EncoderSpec = "auto",
-        hidden_sizes: Sequence[int] = (64, 64),
-        activation: str = "relu",
+        encoder: ModuleSpec = "auto",
+        hidden_sizes: Sequence[int] | None = None,
+        activation: ModuleSpec = "relu",
         channels: Sequence[int] | None = None,
         image_features: int | None = None,
     ) -> None:
         super().__init__()
-        hidden_sizes = checks.widths("hidden_sizes", hidden_sizes)
+        hidden_sizes = hidden_widths(hidden_sizes, spaces, encoder)
         sizes: dict[str, Any] = {}
         if channels is not None:
             sizes["channels"] = checks.widths("channels", channels)
         if image_features is not None:
             sizes["features"] = checks.count("image_features", image_features, maximum=checks.MAX_LAYER_WIDTH)
         entries = spaces.observation.entries
-        self.is_custom = not (isinstance(encoder, str) and encoder in ENCODERS)
+        self.is_custom = not is_built_in(encoder)
+        if self.is_custom and is_short_name(encoder):
+            checks.one_of("encoder", encoder, (*ENCODERS, "an import path"))
+        factory = module_factory(encoder, "encoder") if self.is_custom else None
+        wanted = set(inspect.signature(factory).parameters) if factory else set()
+        keeps_shapes = "observation_space" in wanted - getattr(factory, "keywords", {}).keys()
+        self._is_keyed = len(entries) > 1 or (keeps_shapes and bool(entries[0].path))
         # A user's module may `view` its features, which needs the usual layout.
         self._inputs = [
-            EntryInput(entry, spaces.frame_stack, encoder == "mlp", not self.is_custom) for entry in entries
+            EntryInput(entry, spaces.frame_stack, encoder == "mlp", not self.is_custom, keeps_shapes)
+            for entry in entries
         ]
         self.inputs = nn.ModuleList(self._inputs)
         self.has_images = any(reader.is_image for reader in self._inputs)
-        if self.is_custom:
-            self.custom = _custom_module(encoder, self._by_key([reader.shape for reader in self._inputs]))
-            self.size = self._measure_custom()
+        if factory:
+            offered = {"observation_space": self._space(spaces)} if keeps_shapes else {}
+            if "observation_shape" in wanted:
+                offered["observation_shape"] = self._by_key([reader.shape for reader in self._inputs])
+            self.custom = call_checked(factory, "The encoder", **offered)
+            self.mlp = MLP(self._measure_custom(), hidden_sizes, activation)
+            self.size = self.mlp.size
             return
         if encoder in ("conv", "impala") and not self.has_images:
             raise ConfigError(
@@ -140,17 +195,13 @@ class ObservationEncoder(nn.Module):
         )
         width = sum(image[-2].out_features for image in self.images.values())  # type: ignore[index]
         flat = sum(reader.shape[0] for reader in self._inputs if not reader.is_image)
-        self.mlp = MLP(width + flat, hidden_sizes if flat else (), activation)
+        self.mlp = MLP(width + flat, hidden_sizes, activation)
         self.size = self.mlp.size
 
     @property
     def convolves(self) -> bool:
         """Whether `channels` and `image_features` shape anything."""
         return self.has_images and not self.is_custom
-
-    def start_orthogonal(self) -> "ObservationEncoder":
-        """A user's module keeps its own weights, which may be pretrained."""
-        return self if self.is_custom else orthogonal(self)
 
     def forward(self, observation: Tensors) -> Tensor:
         if torch.compiler.is_compiling() or (torch.is_grad_enabled() and not self.recomputes):
@@ -177,7 +228,7 @@ class ObservationEncoder(nn.Module):
             leading = self.leading_shape(observation)
             values = [value.flatten(0, len(leading) - 1) for value in values]
             if self.is_custom:
-                return self.custom(self._by_key(values)).unflatten(0, leading)
+                return self.mlp(self.custom(self._by_key(values)).unflatten(0, leading))
             for index, network in self.images.items():
                 values[int(index)] = network(values[int(index)])
             values = [value.unflatten(0, leading) for value in values]
@@ -189,43 +240,29 @@ class ObservationEncoder(nn.Module):
 
     def _by_key(self, values: list[Any]) -> Any:
         keys = [reader.entry.name.removeprefix("observation.") for reader in self._inputs]
-        return values[0] if len(values) == 1 else dict(zip(keys, values, strict=True))
+        return dict(zip(keys, values, strict=True)) if self._is_keyed else values[0]
+
+    def _space(self, spaces: Spaces) -> Any:
+        leaves = dict(trees.leaves(spaces.observation.space))
+        space = self._by_key([reader.space(leaves[reader.entry.path]) for reader in self._inputs])
+        return gym.spaces.Dict(list(space.items())) if self._is_keyed else space
 
     def _measure_custom(self) -> int:
+        if not isinstance(self.custom, nn.Module):
+            raise ConfigError(f"The encoder must be a torch.nn.Module, not a {type(self.custom).__name__}.")
         shapes = self._by_key([("batch", *reader.shape) for reader in self._inputs])
         modes = {module: module.training for module in self.custom.modules()}
         self.custom.to(self._inputs[0].like).eval()
         try:
             with torch.no_grad():
                 features = self.custom(self._by_key([reader(reader.example) for reader in self._inputs]))
-        except (RuntimeError, TypeError, KeyError, AttributeError, ValueError) as error:
-            raise ConfigError(f"The encoder fails on observations shaped {shapes}: {error}") from error
+        except (RuntimeError, TypeError, KeyError, AttributeError, ValueError, IndexError) as error:
+            is_flattened = any(not reader.is_image and reader.axes > len(reader.shape) for reader in self._inputs)
+            hint = ". A class that takes observation_space gets each entry in its own shape." * is_flattened
+            raise ConfigError(f"The encoder fails on observations shaped {shapes}: {error}{hint}") from error
         for module, mode in modes.items():
             module.training = mode
         if not isinstance(features, Tensor) or features.ndim != 2:
             found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
             raise ConfigError(f"The encoder must return a tensor [batch, features], not {found}. Flatten it.")
         return features.shape[1]
-
-
-def _custom_module(spec: Any, observation_shape: Any) -> nn.Module:
-    if isinstance(spec, Mapping) and "pickle" in spec:
-        spec = cloudpickle.loads(base64.b64decode(spec["pickle"]))
-    if isinstance(spec, nn.Module):
-        return copy.deepcopy(spec)
-    if isinstance(spec, str) and not {".", ":"} & set(spec):
-        checks.one_of("encoder", spec, (*ENCODERS, "an import path"))
-    factory = resolve_factory(spec, "encoder")
-    wanted = "observation_shape" in inspect.signature(factory).parameters
-    module = call_checked(factory, "The encoder", **({"observation_shape": observation_shape} if wanted else {}))
-    if not isinstance(module, nn.Module):
-        raise ConfigError(f"The encoder must be a torch.nn.Module, not a {type(module).__name__}.")
-    return module
-
-
-def describe_encoder(spec: EncoderSpec) -> Any:
-    """The encoder as a config holds it. An object with no name is pickled, and opens only when trusted."""
-    try:
-        return describe_factory(spec)
-    except TypeError:
-        return {"pickle": base64.b64encode(cloudpickle.dumps(spec)).decode()}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rl_lightning import checks
 from rl_lightning.envs.actions import ActionCodec
+from rl_lightning.networks.custom import ModuleSpec
 from rl_lightning.networks.distributions import ActionDistribution, Categoricals, Gaussian, full_precision
 from rl_lightning.networks.layers import MLP
 from rl_lightning.tracing import traceable
@@ -31,7 +32,7 @@ class GaussianHead(nn.Module):
         inputs: int,
         size: int,
         hidden_sizes: Sequence[int],
-        activation: str,
+        activation: ModuleSpec,
         std_mode: StdMode = "independent",
         initial_std: float | None = None,
         bound_mean: bool = False,
@@ -62,7 +63,7 @@ class ActionHead(nn.Module):
         inputs: int,
         actions: ActionCodec,
         hidden_sizes: Sequence[int],
-        activation: str,
+        activation: ModuleSpec,
         std_mode: StdMode = "independent",
         initial_std: float | None = None,
         bound_mean: bool = False,

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_lightning import checks
+from rl_lightning.errors import ConfigError
+from rl_lightning.networks.custom import ModuleSpec, describe_module, is_short_name, module_factory
 from rl_lightning.tracing import traceable
 
 M = TypeVar("M", bound=nn.Module)
@@ -31,24 +33,57 @@ class Mish(nn.Mish):
 
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "celu": nn.CELU,
     "elu": nn.ELU,
     "gelu": nn.GELU,
+    "hardswish": nn.Hardswish,
+    "hardtanh": nn.Hardtanh,
+    "leaky_relu": nn.LeakyReLU,
     "mish": Mish,
+    "prelu": nn.PReLU,
     "relu": nn.ReLU,
+    "relu6": nn.ReLU6,
+    "selu": nn.SELU,
+    "sigmoid": nn.Sigmoid,
     "silu": nn.SiLU,
+    "softplus": nn.Softplus,
+    "softsign": nn.Softsign,
     "tanh": nn.Tanh,
 }
+# Where torch's own activations are imported from.
+TORCH_PREFIXES = ("torch.nn.", "torch.nn:", "torch.nn.modules.activation.")
+_SHORT_NAMES = {home + kind.__name__: name for name, kind in ACTIVATIONS.items() for home in ("", *TORCH_PREFIXES)}
 
 
-def activation_layer(name: str) -> nn.Module:
-    return ACTIVATIONS[checks.one_of("activation", name, ACTIVATIONS)]()
+def describe_activation(spec: ModuleSpec) -> Any:
+    """As a config holds it, with one name for every spelling of a stock activation."""
+    described = describe_module(spec)
+    return _SHORT_NAMES.get(described, described) if isinstance(described, str) else described
+
+
+def activation_layer(spec: ModuleSpec) -> nn.Module:
+    spec = _SHORT_NAMES.get(spec, spec) if isinstance(spec, str) else spec
+    if is_short_name(spec):
+        return ACTIVATIONS[checks.one_of("activation", str(spec), (*ACTIVATIONS, "an import path"))]()
+    try:
+        layer = module_factory(spec, "activation")()
+    except TypeError as error:
+        layer = error
+    if not isinstance(layer, nn.Module):
+        raise ConfigError(
+            f"activation must be a name such as relu, or a class such as torch.nn.ReLU that makes a module with no "
+            f"arguments. {spec!r:.80} gives {layer!r:.120}."
+        )
+    return layer
 
 
 @traceable
 class MLP(nn.Sequential):
     """[..., inputs] to [..., size]: activated hidden layers, then a linear one if `outputs` is given."""
 
-    def __init__(self, inputs: int, hidden_sizes: Sequence[int], activation: str, outputs: int | None = None) -> None:
+    def __init__(
+        self, inputs: int, hidden_sizes: Sequence[int], activation: ModuleSpec, outputs: int | None = None
+    ) -> None:
         sizes = [inputs, *hidden_sizes]
         layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), activation_layer(activation))]
         if outputs is not None:
@@ -100,7 +135,9 @@ class EnsembleNorm(_Members):
 class EnsembleMLP(nn.Module):
     """Independent MLPs on one input: [batch, inputs] to [members, batch, outputs]."""
 
-    def __init__(self, members: int, inputs: int, hidden_sizes: Sequence[int], activation: str, outputs: int) -> None:
+    def __init__(
+        self, members: int, inputs: int, hidden_sizes: Sequence[int], activation: ModuleSpec, outputs: int
+    ) -> None:
         super().__init__()
         self.members = members
         self.layers = nn.Sequential()
@@ -113,10 +150,13 @@ class EnsembleMLP(nn.Module):
 
 
 def orthogonal(module: M, gain: float = math.sqrt(2)) -> M:
-    """Start every linear and convolutional layer orthogonal, with no bias."""
-    for layer in module.modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d):
-            nn.init.orthogonal_(layer.weight, gain)
-            if layer.bias is not None:
-                nn.init.zeros_(layer.bias)
+    """Start every linear and convolutional layer orthogonal, with no bias. A user's encoder may be pretrained."""
+    if isinstance(module, nn.Linear | nn.Conv2d | EnsembleLinear):
+        for weight in module.weight.data if isinstance(module, EnsembleLinear) else [module.weight]:
+            nn.init.orthogonal_(weight, gain)
+        if module.bias is not None:
+            nn.init.zeros_(module.bias)
+    for name, child in module.named_children():
+        if name != "custom":
+            orthogonal(child, gain)
     return module

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rl_lightning.networks.custom import ModuleSpec
 from rl_lightning.networks.distributions import full_precision
 from rl_lightning.networks.layers import activation_layer, is_eager_on_cpu
 
@@ -30,7 +31,7 @@ class _Convolution(nn.Conv1d):
 
 
 class _Unit(nn.Sequential):
-    def __init__(self, inputs: int, width: int, kernel: int, activation: str) -> None:
+    def __init__(self, inputs: int, width: int, kernel: int, activation: ModuleSpec) -> None:
         norm = nn.GroupNorm(math.gcd(_GROUPS, width), width)
         super().__init__(_Convolution(inputs, width, kernel), norm, activation_layer(activation))
 
@@ -38,7 +39,7 @@ class _Unit(nn.Sequential):
 class _Block(nn.Module):
     """A residual block, whose channels the condition scales and shifts (FiLM)."""
 
-    def __init__(self, inputs: int, width: int, condition_size: int, kernel: int, activation: str) -> None:
+    def __init__(self, inputs: int, width: int, condition_size: int, kernel: int, activation: ModuleSpec) -> None:
         super().__init__()
         self.first, self.second = _Unit(inputs, width, kernel, activation), _Unit(width, width, kernel, activation)
         self.film = nn.Linear(condition_size, 2 * width)
@@ -70,7 +71,7 @@ class ConditionalUNet(nn.Module):
     """
 
     def __init__(
-        self, size: int, features: int, widths: Sequence[int], level_size: int, kernel: int, activation: str
+        self, size: int, features: int, widths: Sequence[int], level_size: int, kernel: int, activation: ModuleSpec
     ) -> None:
         super().__init__()
         half = level_size // 2

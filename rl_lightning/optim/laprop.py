@@ -13,6 +13,7 @@ class LaProp(torch.optim.Optimizer):
     Args:
         clip: Each tensor's gradient is first scaled down to this share of its weights' norm (Brock et al., 2021).
         warmup: Updates over which the learning rate rises from zero.
+        weight_decay: Decoupled from the gradient, as AdamW's is.
     """
 
     def __init__(
@@ -23,8 +24,10 @@ class LaProp(torch.optim.Optimizer):
         eps: float = 1e-20,
         clip: float = 0.3,
         warmup: int = 0,
+        weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(parameters, {"lr": lr, "betas": betas, "eps": eps, "clip": clip, "warmup": warmup})
+        settings = {"lr": lr, "betas": betas, "eps": eps, "clip": clip, "warmup": warmup, "weight_decay": weight_decay}
+        super().__init__(parameters, settings)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -44,5 +47,7 @@ class LaProp(torch.optim.Optimizer):
             roots = torch._foreach_sqrt(torch._foreach_div(squares, 1 - slower**count))
             torch._foreach_add_(roots, group["eps"])
             torch._foreach_lerp_(momenta, torch._foreach_div(gradients, roots), 1 - slow)
-            rate = group["lr"] * min(1, count / max(1, group["warmup"])) / (1 - slow**count)
-            torch._foreach_add_(weights, momenta, alpha=-rate)
+            rate = group["lr"] * min(1, count / max(1, group["warmup"]))
+            if decay := group.get("weight_decay"):
+                torch._foreach_mul_(weights, 1 - rate * decay)
+            torch._foreach_add_(weights, momenta, alpha=-rate / (1 - slow**count))

@@ -9,7 +9,8 @@ from lightning import LightningModule
 import rl_lightning
 from rl_lightning import ALGORITHMS
 from rl_lightning.naming import as_config, describe_factory, name_of
-from rl_lightning.networks.encoders import describe_encoder
+from rl_lightning.networks.custom import describe_module
+from rl_lightning.networks.layers import describe_activation
 
 if TYPE_CHECKING:
     from rl_lightning.runtime.datamodule import EnvDataModule
@@ -35,7 +36,7 @@ def outermost_argument_names(model: LightningModule) -> set[str]:
 
 def describe_arguments(model: Any) -> dict[str, Any]:
     """An argument that a config cannot hold is left out, and must be given again when the model is loaded."""
-    return describe(model.arguments, encoder=describe_encoder)[0]
+    return describe(model.arguments, encoder=describe_module, activation=describe_activation)[0]
 
 
 def describe_model(model: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 
-from rl_lightning import __version__
+from rl_lightning import __version__, randomness
 from rl_lightning.data.demonstrations.source import saved_uses
 from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.spaces import Spaces
@@ -18,13 +18,15 @@ from rl_lightning.errors import CheckpointError, ConfigError, NonFiniteError
 from rl_lightning.naming import import_named
 from rl_lightning.networks.autoencoder import BlockProjection
 from rl_lightning.networks.critics import DuelingStreams
+from rl_lightning.networks.custom import is_pickled
+from rl_lightning.networks.encoders import ObservationEncoder, first_form
 from rl_lightning.plain import pack, unpack
 from rl_lightning.policies.moments import ValueScale
 from rl_lightning.policies.reward_scaling import RewardUnit
 from rl_lightning.runtime import identity
 from rl_lightning.runtime.artifacts import trackers
 from rl_lightning.runtime.checkpoint import FORMAT, KEY, check_format, check_integrity, is_remote, saved_config
-from rl_lightning.runtime.config import class_path, run_config
+from rl_lightning.runtime.config import class_path, describe_arguments, run_config
 from rl_lightning.runtime.hooks import find_callback
 from rl_lightning.runtime.keeper import RunKeeper
 from rl_lightning.runtime.trust import check_trust
@@ -201,16 +203,23 @@ def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:
 
 
 def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
-    before, now = checkpoint["hyper_parameters"], model.arguments
+    before, now = checkpoint["hyper_parameters"], describe_arguments(model)
     for key in model.bound_arguments:
-        if key in before and key in now and before[key] != _listed(now[key]):
+        if (
+            key in before
+            and key in now
+            and before[key] != now[key]
+            and not (is_pickled(before[key]) and is_pickled(now[key]))
+        ):
             raise CheckpointError(f"The checkpoint's weights were learned with {key} {before[key]}. Keep it.")
+    if "hidden_sizes" not in before or before["hidden_sizes"] == now.get("hidden_sizes"):
+        _drop_idle_layers(model, checkpoint["state_dict"])
     _keep_first_form(model, checkpoint["state_dict"])
     saved, ours = checkpoint["state_dict"], model.state_dict()
     for name in sorted(saved.keys() | ours.keys()):
         shapes = [list(getattr(state[name], "shape", ())) if name in state else "absent" for state in (saved, ours)]
         if shapes[0] != shapes[1]:
-            changed = [key for key, value in before.items() if key in now and _listed(now[key]) != value]
+            changed = [key for key, value in before.items() if key in now and now[key] != value]
             mend = f"Keep the saved {', '.join(changed)}" if changed else "Use the model that saved it"
             raise CheckpointError(
                 f"The checkpoint holds another network: {name} is {shapes[0]} there and {shapes[1]} here. {mend}."
@@ -229,8 +238,13 @@ def _keep_first_form(model: "Algorithm", saved: dict[str, Any]) -> None:
                 model.set_submodule(name, layer.requires_grad_(like.requires_grad))
 
 
-def _listed(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value
+def _drop_idle_layers(model: "Algorithm", saved: dict[str, Any]) -> None:
+    """Weights that began in 0.1.0 have no MLP after images alone or a user's encoder, whatever `hidden_sizes` says."""
+    encoders = [(name, each) for name, each in model.named_modules() if isinstance(each, ObservationEncoder)]
+    if any(len(each.mlp) and f"{name}.mlp.0.weight" not in saved for name, each in encoders):
+        with first_form(), randomness.forked(torch.device("cpu")):
+            model.build_for(model.policy.spaces)
+            model.call_own_hook("configure_model")
 
 
 def instantiate(cls: type["Algorithm"], checkpoint: dict[str, Any], trust: bool, overrides: dict[str, Any]) -> Any:

@@ -33,6 +33,14 @@ _RELEASED_DEFAULTS = {
     "data.buffer.capacity": "10000",
     "data.buffer.storage_unit": "timesteps",
 }
+# Likewise by algorithm, with how it behaved for the arguments that it lacked.
+_ON_POLICY = {"hidden_sizes": "[64, 64]", "orthogonal_init": "True", "entropy_coef_schedule": "constant"}
+_RELEASED_MODELS = {
+    "A2C": _ON_POLICY,
+    "PPO": _ON_POLICY,
+    "DQN": {"hidden_sizes": "[64, 64]", "orthogonal_init": "False", "tau": "1.0", "target_update_every": "10000"},
+    "SAC": {"orthogonal_init": "False"},
+}
 
 
 def essentials(parameters: Mapping[str, str]) -> Settings:
@@ -58,6 +66,9 @@ def as_released(settings: Settings) -> Settings:
     defaults = {
         key: value for key, value in _RELEASED_DEFAULTS.items() if "buffer" not in key or "data.buffer" in settings
     }
+    if "model" in settings:
+        arguments = {"weight_decay": "0.0"} | _RELEASED_MODELS.get(settings["model"], {})
+        defaults |= {f"model.{name}": value for name, value in arguments.items()}
     is_known = {
         key: key != CALLBACK_OBJECTS and key.removesuffix("_content") not in set(PATHS) - {key} for key in settings
     }

@@ -4,22 +4,28 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from lightning.pytorch import callbacks
+from torch.nn.modules import activation
 
 from rl_lightning import ALGORITHMS
 from rl_lightning.errors import CheckpointError
+from rl_lightning.networks.custom import is_short_name
 from rl_lightning.networks.encoders import ENCODERS
+from rl_lightning.networks.layers import TORCH_PREFIXES
 
 _BUFFERS = ("ReplayBuffer", "ReservoirReplayBuffer", "PrioritizedReplayBuffer")
 # Their arguments name no code, and no place to write but those in `_PLACES`.
 _STOCK = ["EarlyStopping", "ModelCheckpoint", "Timer", "LearningRateMonitor", "DeviceStatsMonitor"]
 _STOCK += ["ModelSummary", "RichModelSummary", "TQDMProgressBar", "RichProgressBar"]
 _PLACES = {"dirpath", "filename", "tracking_uri"}
+_ACTIVATION = "model.init_args.activation"
 _TRUSTED = {
     "trainer.callbacks": {"rl_lightning.StepProgressBar"}
     | {f"{module}.{name}" for name in _STOCK for module in (callbacks.__name__, getattr(callbacks, name).__module__)},
     "trainer.logger": {"rl_lightning.MLflowLogger"},
     "model": set(ALGORITHMS.values()),
     "model.init_args.encoder": set(ENCODERS),
+    _ACTIVATION: {home + name for home in TORCH_PREFIXES for name in activation.__all__}
+    | {"torch.nn.Identity", "torch.nn.modules.linear.Identity"},
     "data.buffer": {f"rl_lightning.{name}" for name in _BUFFERS},
 }
 # Where plain text can be an import path.
@@ -54,7 +60,7 @@ def _named_code(value: Any, key: str) -> Iterator[tuple[str, str]]:
         for item in value:
             yield from _named_code(item, key)
     elif isinstance(value, str) and (
-        key in _TRUSTED
+        (key in _TRUSTED and not (key == _ACTIVATION and is_short_name(value)))
         or key in _CODE
         or (key in _CODE_IF_DOTTED and "." in value)
         or (key in _ENVS and ":" in value)
