@@ -19,6 +19,8 @@ _HOMES = {
     "WQMIX": "algorithms.wqmix",
     "ActorCritic": "networks.actor_critic",
     "Algorithm": "algorithms.base",
+    "Appraisal": "policies.base",
+    "Baseline": "algorithms.baseline",
     "CheckReport": "inspection.report",
     "CheckpointError": "errors",
     "ChunkPolicy": "policies.chunks",

@@ -31,7 +31,7 @@ HYBRID = partial(
 )
 # The algorithm, its arguments, the data's, and how many kinds of function must be replayed.
 CASES = {
-    "ppo": ("ppo", {"entropy_coef": 0.1}, {}, 3),
+    "ppo": ("ppo", {"entropy_coef": 0.1, "entropy_coef_schedule": "linear", "weight_decay": 0.1}, {}, 3),
     "wide": ("ppo", {"hidden_sizes": [256, 256]}, {}, 1),
     "a2c": ("a2c", {"normalize_advantages": True}, {"env": Masked}, 3),
     "continuous": ("ppo", {}, {"env": "Pendulum-v1", "normalize_observations": True, "frame_stack": 2}, 3),

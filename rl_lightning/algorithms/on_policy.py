@@ -131,8 +131,8 @@ class OnPolicyAlgorithm(Algorithm):
             critic_input_size=spaces.global_state_size + spaces.agent_axes[0] if self.central_critic else 0,
             **arguments,
         )
-        self.policy = ActorCriticPolicy(spaces, network)
-        self.value_scale = ValueScale() if self.central_critic else None
+        scale = ValueScale() if self.central_critic else None
+        self.policy, self.value_scale = ActorCriticPolicy(spaces, network, scale), scale
 
     def experience(self) -> Rollouts:
         return Rollouts(self.rollout_steps, ("state",) if self.recurrent else (), self.sequence_length)

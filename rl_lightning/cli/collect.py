@@ -13,7 +13,7 @@ from rl_lightning.errors import ConfigError
 
 @dataclass
 class Recording:
-    """What to record. The policy is that of --ckpt_path, and the env comes from it, from --config or from --data.
+    """What to record. The policy is --ckpt_path's or --policy, and the env the checkpoint's, --config's or --data's.
 
     Args:
         output: A new folder for the Minari dataset.
@@ -33,12 +33,12 @@ class Recording:
 def run(argv: Sequence[str]) -> None:
     command = Command("collect", Recording, argv)
     options, plan = command.options, command.plan
-    if options.scripted == bool(plan.start.ckpt_path):
-        raise ConfigError("collect records one policy. Give either --ckpt_path RUN/best.ckpt or --scripted.")
+    if sum(map(bool, (options.scripted, plan.start.ckpt_path, plan.start.policy))) != 1:
+        raise ConfigError("collect records one policy. Give either --ckpt_path RUN/best.ckpt, --policy or --scripted.")
     if not options.output:
         raise ConfigError("Add --output, a new folder for the dataset.")
-    data, policy = command.build("data"), "scripted"
-    if not options.scripted:
+    data, policy = command.build("data"), plan.start.policy or "scripted"
+    if plan.start.ckpt_path:
         model = command.build("model")
         model.load_weights(plan.start.ckpt_path)
         policy = model.policy

@@ -44,10 +44,17 @@ class Plan:
                 "--init_from starts a new run: use it with fit or sweep, and without --ckpt_path, which continues one."
             )
         has_checkpoint = start.ckpt_path or start.init_from
+        if start.policy and (has_checkpoint or command not in ("test", "collect")):
+            raise ConfigError(
+                "--policy stands in for a checkpoint, with test or collect. "
+                "To take a run's env and seed, add --config RUN/config.yaml."
+            )
         self.saved = saved = SavedRun(start, command, layers, subclass_keys) if has_checkpoint else None
         self.merger = merger = Merger(saved.check_import) if saved else Merger()
         layers = [layers[0], Saved.of(saved.config, saved.path), *layers[1:]] if saved else layers
         given = entries(layers)
+        if start.policy and command == "test":
+            given["model"] = [Value.of({"class_path": "rl_lightning.Baseline", "init_args": {"policy": start.policy}})]
         seed = _seed(given.pop("seed_everything")[-1])
         self.config: dict[str, Any] = {"seed_everything": seed, **merger.section(schema, given)}
         merger.check_unknown(command)
@@ -62,8 +69,9 @@ class Plan:
         return without_text({key: self.config[key] for key in keys if key != "run_dir"})
 
     def check_complete(self) -> None:
-        if self._command in ("validate", "test", "export") and not self.start.ckpt_path:
-            raise ConfigError(f"{self._command} needs a trained policy. Add --ckpt_path RUN/best.ckpt.")
+        if self._command in ("validate", "test", "export") and not (self.start.ckpt_path or self.start.policy):
+            baseline = ", or --policy random for a baseline" * (self._command == "test")
+            raise ConfigError(f"{self._command} needs a trained policy. Add --ckpt_path RUN/best.ckpt{baseline}.")
         if self._command != "export":
             refuse_masked({key: value for key, value in self.config.items() if key != "tags"})
         data, was_lost = self.config["data"], self.saved and "env" not in self.saved.config["data"]

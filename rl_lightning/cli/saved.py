@@ -20,11 +20,14 @@ class Start:
         ckpt_path: The checkpoint to resume or evaluate. Its config applies, except where you set a value.
         init_from: A checkpoint whose weights start a new run (fit and sweep).
         trust_checkpoint: Let the checkpoint import and call the code that it names.
+        policy: A baseline in place of a checkpoint (test and collect): random, or the import path of a callable
+            from observation to action.
     """
 
     ckpt_path: str | None = None
     init_from: str | None = None
     trust_checkpoint: bool = False
+    policy: str | None = None
 
 
 class SavedRun:

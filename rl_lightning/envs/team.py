@@ -37,6 +37,7 @@ class Team:
         own: Reads one slot's observation.
         sizes: The choices of each of an agent's categorical variables.
         legal: [agents, sum(sizes)]: the choices that each agent has at all.
+        offered: By slot, the places of an agent's own mask among those.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class Team:
         choice = np.arange(len(variable)) - np.searchsorted(variable, variable)
         offered = choice < counts[:, variable]
         self.legal = offered | (choice == 0)
-        self._offered = [slice(None) if row.all() else row for row in offered]
+        self.offered = [slice(None) if row.all() else row for row in offered]
         self._acts_alike = all(codec.space == self.actions[0].space for codec in self.actions)
 
     def __len__(self) -> int:
@@ -110,7 +111,7 @@ class Team:
                 columns["observation"][slot, : len(flat)] = flat
             if (mask := masks.get(agent)) is not None and self.actions[slot].sizes:
                 joint_mask = self.legal.copy() if joint_mask is None else joint_mask
-                joint_mask[slot][self._offered[slot]] = self.actions[slot].flatten_mask(mask)
+                joint_mask[slot][self.offered[slot]] = self.actions[slot].flatten_mask(mask)
         joint = {self.key(entry): columns[entry.name] for entry in self.own.entries} | {"alive": alive}
         if self.state_size:
             joint["global_state"] = np.zeros(self.state_size) if state is None else np.ravel(state)

@@ -19,7 +19,7 @@ from rl_lightning.envs.layers import Declared, declared
 from rl_lightning.envs.observations import Columns
 from rl_lightning.inspection.tally import Tally
 from rl_lightning.networks.encoders import Tensors
-from rl_lightning.policies.base import Policy
+from rl_lightning.policies.baselines import RandomPolicy
 from rl_lightning.runtime.datamodule import EnvDataModule
 
 # It ends once it has both so many steps and so many episodes, or else at either limit.
@@ -33,7 +33,7 @@ class Finished(NamedTuple):
     is_terminated: bool
 
 
-class RandomPolicy(Policy):
+class _Timed(RandomPolicy):
     """Keeps the `seconds` that it takes, which are not the env's."""
 
     seconds = 0.0
@@ -109,7 +109,7 @@ def run_trial(data: EnvDataModule, seed: int, is_repeat: bool = False) -> Trial:
         randomness.seed_globals(seed)
         collector = _Noting(envs, seed)
         collector.reset()
-        policy = RandomPolicy(data.prepared(envs.spaces, masked="action_mask" in collector.observation))
+        policy = _Timed(data.prepared(envs.spaces, masked="action_mask" in collector.observation))
         collector.attach(policy)
         if data.normalize_rewards != "auto" or collector.scales_rewards:
             policy.reward_unit.fix()

@@ -10,7 +10,7 @@ from torch import Tensor
 from rl_lightning.tracing import traceable
 
 # An illegal choice's log-probability. It is finite, so that 0 times it, and its difference from itself, are not NaN.
-_IMPOSSIBLE = -1e9
+IMPOSSIBLE = -1e9
 # Padding that costs less than a second table would.
 _FREE_PADDING = 64
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -67,7 +67,7 @@ class Categoricals:
         # Kept for the entropy, unless they were made with no gradient.
         if not self._log_tables or self._log_tables[0].requires_grad != self._flat.requires_grad:
             tables = [table.log_softmax(-1) for table in self._tables]
-            self._log_tables = [table.clamp_min(_IMPOSSIBLE) for table in tables] if self._has_illegal else tables
+            self._log_tables = [table.clamp_min(IMPOSSIBLE) for table in tables] if self._has_illegal else tables
         return self._log_tables
 
 
@@ -116,9 +116,8 @@ class Gaussian:
     def sample_squashed(self) -> tuple[Tensor, Tensor]:
         """A differentiable sample passed through tanh, and its log-density [...] there."""
         value = self.sample()
-        # log(1 - tanh²x), in a form that does not round to log 0.
-        log_slope = 2 * (math.log(2) - value - F.softplus(-2 * value))
-        return value.tanh(), self.log_prob(value) - log_slope.sum(-1)
+        log_slope = _log_tanh_slope(value)
+        return value.tanh(), self.log_prob(value) - log_slope
 
 
 @traceable
@@ -146,6 +145,29 @@ class ActionDistribution:
 
     def entropy(self) -> Tensor:
         return _total([part.entropy() for part in self._parts])
+
+
+class SquashedGaussian:
+    """A Gaussian's values passed through tanh, as an `ActionDistribution` with only a continuous part."""
+
+    discrete = None
+
+    def __init__(self, gaussian: Gaussian) -> None:
+        self._gaussian = gaussian
+
+    def mode(self) -> Tensor:
+        return self._gaussian.mean.tanh()
+
+    def log_probs(self, action: Tensor) -> Tensor:
+        """[..., 1]. An action on a bound counts as just inside it."""
+        inside = 1 - torch.finfo(action.dtype).eps
+        value = action.clamp(-inside, inside).atanh()
+        return (self._gaussian.log_prob(value) - _log_tanh_slope(value)).unsqueeze(-1)
+
+
+def _log_tanh_slope(value: Tensor) -> Tensor:
+    """Σ log(1 - tanh²x), in a form that does not round to log 0."""
+    return (2 * (math.log(2) - value - F.softplus(-2 * value))).sum(-1)
 
 
 def _total(parts: list[Tensor]) -> Tensor:

@@ -1,28 +1,36 @@
 """The one object that acts: while collecting, evaluating and deployed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.envs.base import check_arrival
-from rl_lightning.envs.images import with_resized
-from rl_lightning.envs.masks import given_mask
+from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
-from rl_lightning.networks.distributions import Categoricals, masked
+from rl_lightning.errors import ConfigError
+from rl_lightning.networks.distributions import IMPOSSIBLE, Categoricals, full_precision, masked
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.agents import AgentView
 from rl_lightning.policies.noise import NoiseSource, noise_column
 from rl_lightning.policies.normalizers import ObservationNormalizer
+from rl_lightning.policies.reading import is_batch, read_actions, read_batch, read_one, row_of
 from rl_lightning.policies.reward_scaling import RewardUnit
 
 _FRAMES = "frames."
+_QUESTIONS = {"distribution": "log_prob_of", "value": "value_of", "action_values": "action_values_of"}
+
+
+class Appraisal(NamedTuple):
+    """What a policy makes of observations [env], as far as it can say. Values are in the units that it learned in."""
+
+    distribution: Any = None
+    value: Tensor | None = None
+    action_values: Tensor | None = None
 
 
 class Policy(nn.Module):
@@ -64,10 +72,17 @@ class Policy(nn.Module):
         """
         raise NotImplementedError
 
-    def reset(self, seed: int | None = None) -> None:
-        """Forget the past. Call it at the start of each episode. `seed` chooses the noise of diffusion and planning."""
+    def appraise(self, observation: Tensors, memory: Tensors) -> Appraisal:
+        """What lies behind `decide`, from the same arguments. A team's `observation` may hold `global_state`."""
+        return Appraisal()
+
+    def reset(self, seed: int | Sequence[int] | None = None) -> None:
+        """Forget the past. Call it at the start of each episode.
+
+        `seed` chooses the noise of diffusion and planning. For `act_batch` it may be a list, with one for each env.
+        """
         self._own_memory = None
-        self._own_noise = noise_column([seed]) if seed is not None and self.draws_noise else {}
+        self._own_noise = noise_column(np.ravel(seed).tolist()) if seed is not None and self.draws_noise else {}
 
     def act(self, observation: Any, action_mask: Any = None, deterministic: bool = True) -> Any:
         """The action for one raw observation, ready for `env.step`.
@@ -84,31 +99,105 @@ class Policy(nn.Module):
         decoded = self.spaces.action.decode(action.float().cpu().numpy())[0]
         return team.split(decoded, team.by_agent(observation)) if team else decoded
 
+    def act_batch(
+        self, observations: Any, action_mask: Any = None, deterministic: bool = True, *, first: Any = None
+    ) -> Any:
+        """An action for each of several envs, batched as a vector env takes them, or for a team as a list.
+
+        Args:
+            observations: As a vector env returns them, or a list of single ones.
+            action_mask: A row for each env, if the masks are not in the observations.
+            deterministic: Take the best actions, rather than explore as in training.
+            first: Booleans [env]: whose observation starts an episode, and so clears that env's memory.
+        """
+        columns, team = read_batch(self.spaces, observations, action_mask), self.spaces.team
+        with torch.inference_mode(), acting(self.modules()):
+            action, self._own_memory = self(*self._with_memory(columns, first), deterministic)
+        vectors = action.float().cpu().numpy()
+        if not team:
+            return self.spaces.action.decode_batch(vectors)
+        pairs = zip(self.spaces.action.decode(vectors), observations, strict=True)
+        return [team.split(decoded, team.by_agent(seen)) for decoded, seen in pairs]
+
+    def probabilities_of(self, observation: Any, action_mask: Any = None, *, first: Any = None) -> np.ndarray:
+        """The chance of each discrete choice, laid out like a mask: [choices].
+
+        This and the next three take one observation or a batch, and then have a leading [env] axis. A team's have
+        [agents] after that. They leave the memory as it is, so ask before `act` or `act_batch` moves it on.
+        """
+        distribution, is_many = self._ask("distribution", "probabilities", observation, action_mask, first)
+        if distribution.discrete is None:
+            raise ConfigError("Continuous actions have no probabilities. log_prob_of gives an action's density.")
+        chances = torch.cat([logits.softmax(-1) for logits in distribution.discrete.logits], -1)
+        return _answer(chances, is_many)
+
+    def log_prob_of(self, observation: Any, action: Any, action_mask: Any = None, *, first: Any = None) -> Any:
+        """The log-probability of an action as the env takes it. A continuous one's density is in the env's units."""
+        distribution, is_many = self._ask("distribution", "probabilities", observation, action_mask, first)
+        spaces, actions = self.spaces, action if is_many else [action]
+        if not isinstance(actions, list):
+            count = len(trees.at(actions, next(trees.leaves(spaces.action.space))[0]))
+            actions = [row_of(spaces.action.space, actions, row) for row in range(count)]
+        vectors = self.as_tensors({"action": read_actions(spaces, actions)})["action"]
+        if len(vectors) != (count := len(distribution.mode())):
+            raise ConfigError(f"There are {len(vectors)} actions for {count} observations. Give one for each.")
+        codecs = spaces.team.actions if spaces.team else [spaces.action]
+        stretch = self.like.new_tensor([np.log(each.radius[each.radius > 0]).sum() for each in codecs]).squeeze()
+        log_prob = distribution.log_probs(vectors).sum(-1)
+        return _answer(log_prob.masked_fill(log_prob <= IMPOSSIBLE, -np.inf) - stretch, is_many)
+
+    def value_of(
+        self, observation: Any, action_mask: Any = None, *, first: Any = None, global_state: Any = None
+    ) -> Any:
+        """The expected discounted return from here, in the env's units. A central critic needs `global_state`."""
+        value, is_many = self._ask("value", "value of a state", observation, action_mask, first, global_state)
+        return _answer(value * self.reward_unit.of_values(), is_many)
+
+    def action_values_of(self, observation: Any, action_mask: Any = None, *, first: Any = None) -> np.ndarray:
+        """The same after each discrete action, and −∞ for an illegal one: [choices]."""
+        values, is_many = self._ask("action_values", "value for each action", observation, action_mask, first)
+        return _answer(values * self.reward_unit.of_values(), is_many)
+
+    def _ask(
+        self, part: str, what: str, observation: Any, mask: Any, first: Any, state: Any = None
+    ) -> tuple[Any, bool]:
+        """A part of the `Appraisal`, and whether it is of a batch."""
+        spaces, is_many = self.spaces, is_batch(self.spaces, observation)
+        columns = (read_batch if is_many else read_one)(spaces, observation, mask)
+        if state is not None and (column := columns.get("observation.global_state")) is not None:
+            if np.size(state) != column.size:
+                raise ConfigError(f"global_state has {np.size(state)} values, and should have {column.size}.")
+            column[:] = np.reshape(state, column.shape)
+        with torch.inference_mode(), acting(self.modules()):
+            seen, memory = self._with_memory(columns, first)
+            self._require_mask(seen)
+            seen, memory, _ = self._recall(seen, memory)
+            # A team's `global_state` is a column of training, as `action` is.
+            knows_state = spaces.team is not None and (state is not None or not spaces.team.state_size)
+            seen["action"] = self.like.new_zeros(len(seen["first"]), spaces.action.size)
+            appraisal = self.appraise(self.prepare(seen, for_training=knows_state), memory)
+        if (answer := getattr(appraisal, part)) is None:
+            offered = [name for field, name in _QUESTIONS.items() if getattr(appraisal, field) is not None]
+            mend = f"It answers {', '.join(offered)}." if offered else "It only acts."
+            mend += " A central critic needs global_state." * (part == "value" and bool(offered and spaces.team))
+            raise ConfigError(f"{type(self).__name__} has no {what}. {mend}")
+        return answer, is_many
+
     def _read(self, observation: Any, action_mask: Any = None) -> tuple[Tensors, Tensors]:
         """One raw observation as a batch of one, and the memory that goes with it."""
-        spaces, team = self.spaces, self.spaces.team
-        is_answer = isinstance(observation, tuple) and len(observation) in (2, 5) and isinstance(observation[-1], dict)
-        columns = spaces.observation.allocate(1)
-        try:
-            if team:
-                playing = team.by_agent(observation)
-                given = {} if action_mask is None else team.by_agent(action_mask)
-                masks = {agent: given.get(agent, given_mask(seen, {})) for agent, seen in playing.items()}
-                observation, action_mask = team.join(playing, masks), None
-            if spaces.image_size:
-                observation = with_resized(observation, spaces.observation.entries, spaces.image_size)
-            mask = given_mask(observation, {}) if action_mask is None else action_mask
-            spaces.observation.write(columns, 0, observation)
-            if mask is not None and spaces.action.sizes:
-                columns["action_mask"] = spaces.action.flatten_mask(mask)[None]
-            check_arrival(spaces, columns, None)
-        except (EnvError, NonFiniteError) as error:
-            hint = (
-                " If this is all that reset() or step() returned, info and all, pass just the observation." * is_answer
-            )
-            raise ConfigError(f"Cannot act: {str(error).removeprefix('Env 0: ')}.{hint}") from None
-        columns |= self._own_noise | {"first": np.array([self._own_memory is None])}
-        return self.as_tensors(columns), self.initial_memory(1) if self._own_memory is None else self._own_memory
+        return self._with_memory(read_one(self.spaces, observation, action_mask))
+
+    def _with_memory(self, columns: Columns, first: Any = None) -> tuple[Tensors, Tensors]:
+        count, memory = len(next(iter(columns.values()))), self._own_memory
+        if memory and (kept := len(next(iter(memory.values())))) != count:
+            raise ConfigError(f"The policy remembers {kept} envs, and was given {count}. Call reset() in between.")
+        starts = np.full(count, memory is None)
+        if first is not None:
+            if np.size(first) != count:
+                raise ConfigError(f"first has {np.size(first)} flags for {count} observations. Give one for each env.")
+            starts |= np.ravel(first).astype(bool)
+        columns |= self._own_noise | {"first": starts}
+        return self.as_tensors(columns), self.initial_memory(count) if memory is None else memory
 
     def initial_memory(self, count: int) -> Tensors:
         memory = {name: self.like.new_zeros(count, *shape) for name, shape in self.memory_shapes().items()}
@@ -119,14 +208,17 @@ class Policy(nn.Module):
 
     def forward(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         """One step for a batch of envs, from raw columns [env, ...] that include `first`."""
+        self._require_mask(observation)
+        observation, own, frames = self._recall(observation, memory)
+        action, own = self.decide(self.prepare(observation), own, deterministic)
+        return action if self.agents is None else self.agents.join_actions(action), own | frames
+
+    def _require_mask(self, observation: Tensors) -> None:
         if self.spaces.masked and "action_mask" not in observation:
             raise ConfigError(
                 "This policy was trained with action masks, and would choose illegal actions without one. "
                 "Pass action_mask to act(), or evaluate on an env that gives masks."
             )
-        observation, own, frames = self._recall(observation, memory)
-        action, own = self.decide(self.prepare(observation), own, deterministic)
-        return action if self.agents is None else self.agents.join_actions(action), own | frames
 
     def _recall(self, observation: Tensors, memory: Tensors) -> tuple[Tensors, Tensors, Tensors]:
         """The stacked observation, the memory that is `decide`'s own, and the frames to keep."""
@@ -181,6 +273,11 @@ class Policy(nn.Module):
             is_ready = tensor.dtype is dtype and tensor.is_cpu and like.is_cpu
             tensors[name] = tensor if is_ready else tensor.to(like.device, dtype)
         return tensors
+
+
+def _answer(values: Tensor, is_many: bool) -> Any:
+    array = full_precision(values).detach().cpu().numpy()
+    return array if is_many else array[0]
 
 
 @contextmanager

@@ -1,15 +1,18 @@
 """The policies of the model-free algorithms."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.actor_critic import ActorCritic
 from rl_lightning.networks.critics import QNetwork
-from rl_lightning.networks.distributions import masked
+from rl_lightning.networks.distributions import SquashedGaussian, masked
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.factored import AgentNetwork
-from rl_lightning.policies.base import Policy
+from rl_lightning.policies.base import Appraisal, Policy
+from rl_lightning.policies.moments import ValueScale
 from rl_lightning.tracing import traceable
 
 
@@ -17,9 +20,10 @@ from rl_lightning.tracing import traceable
 class ActorCriticPolicy(Policy):
     """Samples from the actor. Values and log-probabilities wait for the rollout's end, where one pass does all."""
 
-    def __init__(self, spaces: Spaces, network: ActorCritic) -> None:
+    def __init__(self, spaces: Spaces, network: ActorCritic, central_scale: ValueScale | None = None) -> None:
         super().__init__(spaces)
-        self.network = network
+        # A central critic's scale is saved with the algorithm, so it is no submodule here.
+        self.network, self._central_scales = network, [central_scale] if central_scale else []
 
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"state": (*self.spaces.agent_axes, self.network.state_size)} if self.network.state_size else {}
@@ -30,6 +34,18 @@ class ActorCriticPolicy(Policy):
         distribution, *_, state = compute(observation, memory.get("state"))
         memory = {} if state is None else {"state": state}
         return distribution.mode() if deterministic else distribution.sample(), memory
+
+    def appraise(self, observation: Tensors, memory: Tensors) -> Appraisal:
+        if not self._central_scales:
+            return Appraisal(*self.network(observation, memory.get("state"))[:2])
+        distribution = self.network.compute_actor(observation, memory.get("state")).distribution
+        if "global_state" not in observation:
+            return Appraisal(distribution)
+        state, (agents,), (scale,) = observation["global_state"], self.spaces.agent_axes, self._central_scales
+        slots = torch.eye(agents).to(state).expand(len(state), -1, -1)
+        seen = {"observation.critic": torch.cat([state.unsqueeze(1).expand(-1, agents, -1), slots], -1)}
+        value = self.network.compute_critic(observation | seen).value
+        return Appraisal(distribution, scale.restore(value.to(scale.mean.device)))
 
 
 @traceable
@@ -43,6 +59,12 @@ class EpsilonGreedyPolicy(Policy):
     def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         epsilon = None if deterministic else self.epsilon()
         return epsilon_greedy(self.network(observation), observation.get("action_mask"), epsilon), memory
+
+    def appraise(self, observation: Tensors, memory: Tensors) -> Appraisal:
+        values = self.network(observation)
+        if (mask := observation.get("action_mask")) is not None:
+            values = values.masked_fill(~mask, -math.inf)
+        return Appraisal(value=values.amax(-1), action_values=values)
 
 
 @traceable
@@ -84,3 +106,6 @@ class SquashedGaussianPolicy(Policy):
     def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         gaussian = self.actor(observation)
         return (gaussian.mode() if deterministic else gaussian.sample()).tanh(), memory
+
+    def appraise(self, observation: Tensors, memory: Tensors) -> Appraisal:
+        return Appraisal(SquashedGaussian(self.actor(observation)))

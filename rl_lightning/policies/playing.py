@@ -1,5 +1,6 @@
 """One episode with a policy, as a deployed one would play it."""
 
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -7,19 +8,23 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
-from rl_lightning import checks
-from rl_lightning.envs.agents import Agents, Turn, is_pettingzoo
+from rl_lightning import checks, randomness
+from rl_lightning.envs.agents import Agents, Turn, has_tuple_of_agents, is_pettingzoo
 from rl_lightning.envs.answers import one_number, read_reset, read_step
 from rl_lightning.envs.isolation import Isolation, outside_lightning
 from rl_lightning.envs.layers import layers
 from rl_lightning.envs.making import EnvRecipe, making_seed
 from rl_lightning.envs.masks import given_mask, keep_wrapped_masks, mask_method
 from rl_lightning.envs.multi_agent import TeamEnv
+from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.smac import adapt_smac
+from rl_lightning.envs.spaces import Spaces
 from rl_lightning.envs.statistics import raw_reward
 from rl_lightning.envs.wrappers import ActionRepeat, FireStart, set_fire_start
 from rl_lightning.policies.base import Policy
+from rl_lightning.policies.baselines import Controller, PolicySpec, RandomPolicy, resolve_policy
 
 
 @dataclass
@@ -45,7 +50,7 @@ class Trajectory:
 
 
 def rollout(
-    env: Any, policy: Policy, max_steps: int | None = None, *, seed: int | None = None, deterministic: bool = True
+    env: Any, policy: PolicySpec, max_steps: int | None = None, *, seed: int | None = None, deterministic: bool = True
 ) -> Trajectory:
     """Reset the env and the policy, and play until the episode ends or `max_steps` actions have been taken.
 
@@ -54,20 +59,26 @@ def rollout(
 
     Args:
         env: A Gymnasium env, a PettingZoo parallel env, or anything that `EnvDataModule` takes as `env`.
-        policy: From `load_policy`, `make_policy` or a model.
+        policy: From `load_policy`, `make_policy` or a model; `random`; or any callable from observation to action.
         max_steps: By default there is no limit but the env's own.
-        seed: For the env's reset and its use of global generators, and for the noise of diffusion and planning.
+        seed: For the env's reset and its use of global generators, the noise of diffusion and planning, and a
+            baseline's random draws.
         deterministic: Take the best actions, rather than explore as in training.
     """
     limit = np.inf if max_steps is None else checks.count("max_steps", max_steps, 0)
     seed = None if seed is None else checks.count("seed", seed, 0)
     is_ours = isinstance(env, str) or (callable(env) and (isinstance(env, type) or not hasattr(env, "step")))
-    recipe = EnvRecipe(env, atari=policy.env_setup.atari) if is_ours else EnvRecipe(partial(adapt_smac, env))
-    with outside_lightning():
+    resolved = resolve_policy(policy)
+    setup = resolved.env_setup if isinstance(resolved, Policy) else EnvSetup()
+    is_seeded = seed is not None and not isinstance(resolved, Policy)
+    recipe = EnvRecipe(env, atari=setup.atari) if is_ours else EnvRecipe(partial(adapt_smac, env))
+    with outside_lightning(), randomness.forked(torch.device("cpu")) if is_seeded else nullcontext():
         isolation = recipe.isolation(making_seed())
         made = isolation.make(recipe.make if is_ours else recipe.env)  # type: ignore[arg-type]
         try:
-            player = _Player(made.env if isinstance(made, TeamEnv) else made, policy)
+            player = _Player(made.env if isinstance(made, TeamEnv) else made, resolved, setup)
+            if is_seeded:
+                randomness.seed_globals(randomness.derive_seed("baseline", str(seed)))
             # With no seed, the env draws from wherever it would in a loop of the user's own.
             return player.play(None if seed is None else isolation, seed, limit, deterministic)
         finally:
@@ -78,10 +89,16 @@ def rollout(
 class _Player:
     """Reads one agent's env, or a team's, as training does."""
 
-    def __init__(self, env: Any, policy: Policy) -> None:
-        setup, self._policy = policy.env_setup, policy
+    def __init__(self, env: Any, policy: Policy | Controller | None, setup: EnvSetup) -> None:
         self._repeat = 1 if any(isinstance(layer, ActionRepeat) for layer in layers(env)) else setup.action_repeat
-        self._agents = Agents(env) if is_pettingzoo(env) or policy.spaces.team else None
+        is_team = is_pettingzoo(env) or (
+            policy.spaces.team if isinstance(policy, Policy) else has_tuple_of_agents(env, None)
+        )
+        self._agents = Agents(env) if is_team else None
+        if policy is None:
+            team = TeamEnv(env, use_state=False).team if is_team else None
+            policy = RandomPolicy(Spaces.of_team(team) if team else Spaces.of(env.observation_space, env.action_space))
+        self._policy = policy
         if isinstance(env, gym.Env):
             keep_wrapped_masks(env)
             setup.freeze_wrappers(env)
@@ -114,6 +131,8 @@ class _Player:
         if not self._agents:
             return self._policy.act(turn.observation, turn.masks.get(0), deterministic)
         playing = {agent: turn.observations[agent] for agent in self._agents.playing if agent in turn.observations}
+        if isinstance(self._policy, Controller):
+            return self._policy.act(turn.observation if self._agents.as_tuples else playing, turn.masks or None)
         return self._policy.act(playing, turn.masks, deterministic)
 
     def reset(self, seed: int | None) -> Turn:

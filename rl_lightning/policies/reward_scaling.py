@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rl_lightning import ranks
 from rl_lightning.envs.observations import Columns
+from rl_lightning.errors import ConfigError
 from rl_lightning.policies.moments import CLIP, FIRST_LOOK, RunningMoments
 
 # The usual benchmarks, which default settings were tuned on, lie between these sizes.
@@ -25,6 +26,7 @@ class RewardUnit:
         is_fixed: The rewards are watched, but not scaled.
         steps, paid: The steps seen, and those with a reward other than 0.
         peak: No reward so far was larger in magnitude.
+        deviation: What `RewardNormalizer` last divided by, or None if a checkpoint does not say.
     """
 
     unit: float = 1.0
@@ -34,11 +36,21 @@ class RewardUnit:
     paid: float = 0.0
     squares: float = 0.0
     peak: float = 0.0
+    deviation: float | None = 1.0
 
     @property
     def size(self) -> float:
         """The root mean square of the rewards that are not 0, so that a rare one counts in full."""
         return math.sqrt(self.squares / self.paid) if self.paid else 0.0
+
+    def of_values(self) -> float:
+        """What a learned value of 1 is in the env's units."""
+        if self.deviation is None:
+            raise ConfigError(
+                "The values were learned under normalize_rewards, at a scale that this older checkpoint does not "
+                "record. Resume its run for one more round."
+            )
+        return self.unit * self.deviation
 
     def fix(self) -> None:
         self.unit, self.is_fixed = 1.0, True

@@ -1,7 +1,7 @@
 """The one owner of a run's lifecycle: attach, build, restore, train and close, in that order."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, Self
 
 import torch
@@ -80,6 +80,10 @@ class RunCoordinator(Callback):
         data.open(stage, evaluates=stage != "fit" or self.clock.validates)
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+
+    def within(self, context: AbstractContextManager[Any]) -> None:
+        """Enter it until this stage closes, however it ends."""
+        self._opened.enter_context(context)
 
     def build(self, model: Any) -> None:
         trainer, data = model.trainer, model.trainer.datamodule

@@ -10,10 +10,13 @@
     ending     `complete` or `cut short` once a fit has ended, with its `time` and the step of its `best` weights
 """
 
+import copy
 import os
 import sys
 import time
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -37,11 +40,14 @@ from rl_lightning.runtime.settings import (
     essentials,
     evaluation_of,
     last_part,
+    names_the_task,
 )
 from rl_lightning.runtime.tracking.records import leaves
 from rl_lightning.runtime.tracking.store import EVALUATION_TAG, IDENTITY_TAG
 
 COMPLETE, CUT_SHORT = "complete", "cut short"
+# Stands for the checkpoint of what has none.
+BASELINE = "a baseline"
 _SAMPLED_FILES, _SAMPLED_BYTES = 16, 2**20
 _ONLOOKERS = (
     *(callbacks.Checkpoint, callbacks.ProgressBar, callbacks.ModelSummary, callbacks.Timer),
@@ -181,6 +187,40 @@ def end(model: Any) -> None:
     names = sorted(changed_arguments(model).keys() & model.live_arguments)
     if names and (live := f"changed {', '.join(names)} while training") not in origin["history"]:
         origin["history"] = [*origin["history"], live]
+    _write(model)
+
+
+@contextmanager
+def run_apart(trainer: Any) -> Iterator[None]:
+    """Log to new MLflow runs, and then go back to those that the Trainer had."""
+    loggers, ours = trainer.loggers, trackers(trainer)
+    trainer.loggers = [copy.copy(each) if each in ours else each for each in loggers]
+    for tracker in (apart := trackers(trainer)):
+        tracker.branch()
+    try:
+        yield
+    finally:
+        for tracker in apart:
+            tracker.finalize("failed" if trainer.interrupted else "success")
+        trainer.loggers = loggers
+
+
+def record_baseline(model: Any, name: str) -> None:
+    """As a finished run of no steps, with only those settings that can move its score."""
+    trainer, parameters = model.trainer, parameters_of(model)
+    settings = _settings(parameters, trainer)
+    evaluated = {*evaluation_of(settings), *(key for key in settings if key.startswith("data.eval_"))}
+    model.origin = {
+        "settings": {key: value for key, value in settings.items() if key in evaluated or names_the_task(key)},
+        "seed": _seed(trainer.datamodule.run_seed, trainer.datamodule.seed),
+        "history": [name],
+        "run": _run_key(trainer),
+        "steps": 0,
+        "file": BASELINE,
+        "ending": COMPLETE,
+    }
+    for tracker in trackers(trainer):
+        tracker.log_hyperparams(parameters | {"policy": name})
     _write(model)
 
 

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -173,8 +173,10 @@ def restore_history(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     model.policy.env_setup = EnvSetup(data.get("action_repeat", 1), data.get("atari", False), statistics, fires)
     model.episode_uses = saved_uses(checkpoint[KEY])
     # Values that were learned from raw rewards stay in those, as in 0.1.0. Those of a running scale have no unit.
-    unit = RewardUnit(**checkpoint[KEY].get("reward_unit", {"is_fixed": True}))
-    model.policy.reward_unit = replace(unit, is_fixed=False) if data.get("normalize_rewards") is True else unit
+    saved = checkpoint[KEY].get("reward_unit", {"is_fixed": True})
+    if data.get("normalize_rewards") is True:
+        saved = {"deviation": None} | saved | {"is_fixed": False}
+    model.policy.reward_unit = RewardUnit(**saved)
 
 
 def _refuse_changes_that_cannot_act(saved: dict[str, Any], now: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from rl_lightning.errors import ConfigError, did_you_mean
 from rl_lightning.runtime.folder import BEST, LAST
+from rl_lightning.runtime.identity import BASELINE
 from rl_lightning.studies.chart import draw_curves
 from rl_lightning.studies.groups import Group
 from rl_lightning.studies.runs import Run, Scoring
@@ -50,7 +51,7 @@ class Report:
     def __init__(self, groups: list[Group], metric: str, stage: str, ranges: Mapping[str, Sequence[float]]) -> None:
         finished = [run for group in groups for run in group.finished]
         self.groups, self.metric = groups, metric
-        is_tested = all(run.tests.keys() & {Scoring(BEST), Scoring(LAST)} for run in finished)
+        is_tested = all(run.is_baseline or run.tests.keys() & {Scoring(BEST), Scoring(LAST)} for run in finished)
         self.uses_test = stage == "test" or (stage == "auto" and is_tested)
         self.tasks = list(dict.fromkeys(group.task for group in groups))
         if finished and not any(map(self._scores, finished)):
@@ -80,9 +81,8 @@ class Report:
 
     def _scores(self, run: Run) -> dict[Scoring, float]:
         validated = {Scoring(LAST): run.curve[max(run.curve)]} if run.curve else {}
-        return {
-            key: score for key, score in (run.tests if self.uses_test else validated).items() if math.isfinite(score)
-        }
+        scores = run.tests if self.uses_test or run.is_baseline else validated
+        return {key: score for key, score in scores.items() if math.isfinite(score)}
 
     def _samples(self, group: Group) -> dict[Scoring, list[float]]:
         """A group with no score on its own task has an empty sample there."""
@@ -97,7 +97,8 @@ class Report:
         seeds, finished = sum(map(len, strata)), sum(len(group.finished) for group in groups)
         failed, total = sum(group.failed for group in groups), sum(len(group.runs) for group in groups)
         iqm, low, high = map(float, estimate(*strata)) if seeds else [math.nan] * 3
-        scored = f"{'test' if self.uses_test else 'validation'} of {scoring.weights}" if seeds else ""
+        is_test = self.uses_test or scoring.weights == BASELINE
+        scored = f"{'test' if is_test else 'validation'} of {scoring.weights}" if seeds else ""
         return Row(
             task, groups[0].method, iqm, low, high, seeds, failed, total - finished - failed, scored, finished - seeds
         )
@@ -126,11 +127,18 @@ class Report:
             notes.append("No method has scores on every task, so there is no row across tasks.")
         return "\n".join([*lines, "", *notes]) + "\n"
 
+    def _level(self, run: Run, task: str) -> dict[int, float]:
+        """A baseline's test score, as a line across the task's curves."""
+        if (score := run.tests.get(Scoring(BASELINE))) is None:
+            return {}
+        steps = [step for group in self.groups if group.task == task for each in group.finished for step in each.curve]
+        return dict.fromkeys([0, max(steps, default=0)], score)
+
     def write(self, folder: Path) -> None:
         """report.md, scores.csv, curves.csv and curves.png."""
         curves: dict[str, dict[str, Any]] = {task: {} for task in self.tasks}
         for group in self.groups:
-            seeds = [run.curve for run in group.finished if run.curve]
+            seeds = [curve for run in group.finished if (curve := run.curve or self._level(run, group.task))]
             if seeds and len((curve := estimate_curve(seeds))[0]):
                 curves[group.task][group.method] = curve
         points = [

@@ -10,7 +10,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from rl_lightning.errors import ConfigError, did_you_mean
 from rl_lightning.runtime.folder import BEST, LAST
-from rl_lightning.runtime.identity import COMPLETE, CUT_SHORT
+from rl_lightning.runtime.identity import BASELINE, COMPLETE, CUT_SHORT
 from rl_lightning.runtime.settings import (
     Settings,
     as_released,
@@ -59,6 +59,10 @@ class Run:
     tests: dict[Scoring, float] = field(default_factory=dict)
     history: tuple[str, ...] = ()
     is_inferred: bool = False
+
+    @property
+    def is_baseline(self) -> bool:
+        return any(scoring.weights == BASELINE for scoring in self.tests)
 
 
 def read_runs(store: Store, experiments: Sequence[str], query: str, sweeps: Sequence[str], metric: str) -> list[Run]:
@@ -148,6 +152,8 @@ def _changes(evaluated: Settings, settings: Settings, is_inferred: bool) -> str:
 def _weights(test: dict[str, Any], identity: dict[str, Any]) -> str | None:
     """By what they are to the run now, whatever their file was called. None if training has replaced them."""
     step, name, best = test["step"], test["checkpoint"], identity.get("best")
+    if name == BASELINE:
+        return name
     if name == BEST:
         return BEST if step == best or (best is None and test["time"] >= identity.get("time", 0)) else None
     if step == identity["steps"]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from rl_lightning.envs.observations import Columns
 from rl_lightning.errors import ConfigError, EnvError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Policy
+from rl_lightning.policies.baselines import PolicySpec, name_of_policy, policy_for, resolve_policy
 
 if TYPE_CHECKING:
     from rl_lightning.runtime.datamodule import EnvDataModule
@@ -50,6 +51,7 @@ class _Shaken(Policy):
     def __init__(self, policy: Policy, noise: float) -> None:
         super().__init__(policy.spaces)
         self.policy, self.noise, self.like = policy, noise, policy.like
+        self.env_setup = policy.env_setup
 
     def initial_memory(self, count: int) -> Tensors:
         return self.policy.initial_memory(count)
@@ -101,7 +103,7 @@ class _Recorder(Collector):
 
 def collect(
     data: "EnvDataModule",
-    policy: Policy | Literal["scripted"],
+    policy: PolicySpec,
     output: str | PathLike[str],
     episodes: int = 100,
     *,
@@ -113,7 +115,8 @@ def collect(
 
     Args:
         data: Its env, wrappers, `num_envs` and workers are used.
-        policy: A policy, or `scripted` for the env's own `scripted_action()`. The dataset says which it was.
+        policy: A policy, `random`, any callable from observation to action, or `scripted` for the env's own
+            `scripted_action()`. The dataset says which it was.
         output: The dataset's folder. If the recording ends early, it holds the episodes that were whole.
         episodes: How many.
         noise: The deviation of noise on continuous actions, as a share of half their range.
@@ -128,20 +131,15 @@ def collect(
         raise ConfigError("Collecting needs an env. Add --data.env.")
     require("minari")
     require("h5py")
-    label = "scripted" if isinstance(policy, str) else type(policy).__name__
+    is_scripted = isinstance(policy, str) and policy == "scripted"
+    resolved, label = None if is_scripted else resolve_policy(policy), name_of_policy(policy)
     with closing(data.open_envs()) as envs, randomness.forked(torch.device("cpu")):
-        if isinstance(policy, str):
-            checks.one_of("policy", policy, ["scripted"])
-            policy = _Script(envs)
-        elif difference := policy.spaces.difference(envs.spaces):
-            raise ConfigError(
-                f"The policy and the env differ in their {difference}. Use the env that it was built for."
-            )
+        player = _Script(envs) if is_scripted else policy_for(envs.spaces, resolved)
         randomness.seed_globals(seed)
         description = f"Episodes of a {label} policy with action noise {noise:g}, recorded by rl-lightning."
         with DatasetWriter(output, envs.spaces, {"algorithm_name": label, "description": description}) as writer:
             recorder = _Recorder(envs, seed, episodes, data.eval_max_steps, writer.add)
-            recorder.attach(_Shaken(policy, noise))
+            recorder.attach(_Shaken(player, noise))
             recorder.reset()
             with suppress(_Finished):
                 while True:
