@@ -228,9 +228,16 @@ def test_robot_learning_page():
 def test_shipping_page():
     save("sac", "runs/a/best.ckpt")
     export_onnx(policy := load_policy("runs/a/best.ckpt"), "policy.onnx")
-    played, served = run_page("shipping")
+    batched, played, served = run_page("shipping")
+    assert batched.rewards.shape == (8,)
     assert played.env.get_wrapper_attr("_elapsed_steps") == 200
     assert served.actions[0] == pytest.approx(policy.act([1, 0, 0]), abs=1e-5)
+
+
+def test_studies_page():
+    (page,) = run_page("studies")
+    assert len(page.trajectory) > 100
+    assert len(Path("test_episodes.csv").read_text().splitlines()) == 11
 
 
 def test_tracking_page():

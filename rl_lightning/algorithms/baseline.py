@@ -32,7 +32,7 @@ class Baseline(Algorithm):
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self.experience()
-        if not self.trainer.datamodule.has_env:
+        if not self.trainer.datamodule.has_env:  # type: ignore[attr-defined]
             raise ConfigError("A baseline is scored in an env. Add --data.env.")
         if hasattr(self, "policy"):
             del self.policy

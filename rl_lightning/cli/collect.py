@@ -44,7 +44,7 @@ def run(argv: Sequence[str]) -> None:
         policy = model.policy
     settings = {"noise": options.noise, "deterministic": options.deterministic, "seed": plan.config["seed_everything"]}
     try:
-        returns = collect(data, policy, options.output, options.episodes, **settings)  # type: ignore[arg-type]
+        returns = collect(data, policy, options.output, options.episodes, **settings)
     except Stopped as stop:
         print(stop, file=sys.stderr)
         raise SystemExit(stop.exit_code) from None

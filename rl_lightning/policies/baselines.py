@@ -39,7 +39,8 @@ class Controller:
     """A user's callable for one env. It gets `action_mask` if it takes that, and any `reset()` as an episode starts."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._owner = function, getattr(function, "__self__", function)
+        self._function = function
+        self._owner: Any = getattr(function, "__self__", function)
         is_env = isinstance(self._owner, gym.Env) or is_pettingzoo(self._owner)
         self.remembers = not is_env and callable(getattr(self._owner, "reset", None))
         try:

@@ -138,7 +138,7 @@ class Report:
         """report.md, scores.csv, curves.csv and curves.png."""
         curves: dict[str, dict[str, Any]] = {task: {} for task in self.tasks}
         for group in self.groups:
-            seeds = [curve for run in group.finished if (curve := run.curve or self._level(run, group.task))]
+            seeds = [line for run in group.finished if (line := run.curve or self._level(run, group.task))]
             if seeds and len((curve := estimate_curve(seeds))[0]):
                 curves[group.task][group.method] = curve
         points = [
