@@ -108,6 +108,7 @@ def test_a_stopped_sweep_goes_on():
     assert (first, second.split(",")[:2]) == (finished, ["1", "finished"])
     validations = json.loads((folder / "trial-1/seed-0/validations.json").read_text())
     assert (validations[0], validations[-1][0]) == (first_validation, 8000)
+    assert "normalize_rewards: false" in (folder / "trial-1/seed-0/config.yaml").read_text()
 
 
 def test_a_stopped_sweep_keeps_the_defaults_that_it_began_with():

@@ -86,7 +86,7 @@ def running_command() -> Iterator[None]:
 def _greet(command: str, argv: Sequence[str]) -> None:
     """The imports take seconds. A config or help that is printed must stand alone."""
     only_prints = any(word == "-h" or word.endswith("help") or word.startswith("--print_config") for word in argv)
-    if _is_first_rank() and not only_prints:
+    if _is_first_rank() and not only_prints and "lightning" not in sys.modules:
         with suppress(OSError):
             print(f"rl-lightning {__version__}: starting {command}", flush=True)
 

@@ -17,6 +17,7 @@ from rl_lightning.runtime.settings import PATHS, Settings, as_released, differen
 from rl_lightning.runtime.tracking.store import sqlite_uri
 
 _NEW_DEFAULTS = ("data.buffer.capacity", "data.demo_test_fraction")
+_NOW_AUTO = ("data.normalize_observations", "data.normalize_rewards")
 # Every definition has this key, but for those of 0.1.0.
 SOURCE = "init_from"
 
@@ -50,7 +51,10 @@ class Ledger:
         if SOURCE not in before:
             before, now = _as_released(before), _as_released(now)
             unset = [key for key in _NEW_DEFAULTS if key not in definition and key not in now.get("space", "")]
-            self.study.set_user_attr("kept", {key: json.loads(now[key]) for key in unset if key in now})
+            kept = {key: json.loads(now[key]) for key in unset if key in now}
+            raw = [key for key in _NOW_AUTO if now.get(key) == "auto" and key not in now.get("space", "")]
+            self.study.set_user_attr("kept", kept | dict.fromkeys(raw, False))
+            now |= dict.fromkeys(raw, "False")
         # Flags that give later trials the defaults that the earlier ones had.
         self.kept: dict[str, float] = self.study.user_attrs.get("kept", {})
         for key, value in differences(before, now).items():
