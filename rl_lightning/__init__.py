@@ -62,6 +62,7 @@ _HOMES = {
     "at": "algorithms.off_policy",
     "check": "inspection.report",
     "collect": "data.demonstrations.collecting",
+    "convert": "sb3.conversion",
     "export_onnx": "shipping.onnx_export",
     "follow": "networks.targets",
     "gae": "objectives.returns",

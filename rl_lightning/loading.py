@@ -12,10 +12,11 @@ from rl_lightning import ALGORITHMS, checks
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.envs.making import EnvRecipe, start_envs
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.errors import ConfigError, did_you_mean
+from rl_lightning.errors import ConfigError
 from rl_lightning.naming import import_named, look_up, parameters
 from rl_lightning.policies.base import Policy
 from rl_lightning.runtime.persistence import check_spaces
+from rl_lightning.sb3_names import refuse_arguments
 
 
 def load_policy(ckpt_path: str | PathLike[str], device: str | torch.device = "cpu", trust: bool = False) -> Policy:
@@ -52,8 +53,7 @@ def make_policy(
         overrides: The algorithm's arguments, such as `n_action_steps`. They replace a checkpoint's.
     """
     algorithm = import_named(look_up(str(name), ALGORITHMS) or checks.one_of("name", name, ALGORITHMS), "algorithm")
-    for key in overrides.keys() - (known := parameters(algorithm)).keys():
-        raise ConfigError(f"{algorithm.__name__} takes no argument {key!r}.{did_you_mean(key, known)}")
+    refuse_arguments(algorithm, overrides.keys() - parameters(algorithm).keys())
     recipe = None if env is None else EnvRecipe(env, env_kwargs or {})
     if ckpt_path is not None:
         model = algorithm.load_from_checkpoint(ckpt_path, trust=trust, **overrides)

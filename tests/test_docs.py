@@ -163,6 +163,12 @@ def test_checkpoints_page():
     assert same_weights(page.policy, page.model.policy)
 
 
+def test_coming_from_page():
+    _, ours = blocks(ROOT / "docs/coming-from.md", "python")
+    exec(ours.replace("50_000", "256"), names := {})
+    assert (names["trainer"].global_step, names["action"] in (0, 1)) == (256, True)
+
+
 def test_configuration_page():
     cli = run_page("configuration")[0].cli
     assert (cli.model.gamma, cli.trainer.global_step) == (0.98, 512)

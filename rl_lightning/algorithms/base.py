@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import partial
 from os import PathLike
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
 import torch
 from lightning import LightningModule
@@ -30,6 +30,7 @@ from rl_lightning.runtime import persistence
 from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from rl_lightning.runtime.config import outermost_argument_names
 from rl_lightning.runtime.coordinator import RunCoordinator
+from rl_lightning.sb3_names import refuse_arguments
 
 DEFAULT_GAMMA = 0.99
 
@@ -111,7 +112,9 @@ class Algorithm(LightningModule, ABC):
         gamma: float = DEFAULT_GAMMA,
         max_grad_norm: float | None = None,
         compile: bool | Literal["auto"] = "auto",
+        **unknown: NoReturn,
     ) -> None:
+        refuse_arguments(type(self), unknown)
         super().__init__()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Attribute '(encoder|activation)' is an instance of `nn.Module`")

@@ -25,6 +25,7 @@ COMMANDS = {
     "report": "Compare MLflow runs: learning curves, and interquartile means with intervals.",
     "export": "Write a checkpoint's policy as ONNX, or log it as an MLflow model.",
     "collect": "Record a policy's episodes as a Minari dataset.",
+    "convert": "Turn a Stable-Baselines3 model into a checkpoint, or its zoo's settings into a config.",
     "sync": "Send to MLflow what runs could not send while it was down.",
     "presets": "List the tuned configs that --config takes by name.",
 }

@@ -18,6 +18,7 @@ from rl_lightning.errors import did_you_mean
 from rl_lightning.naming import parameters
 from rl_lightning.runtime.config import class_path, describe
 from rl_lightning.runtime.datamodule import EnvDataModule
+from rl_lightning.sb3_names import sb3_hint
 
 Layers = list[Value]
 # Each key's type hint, or the schema of its section.
@@ -63,7 +64,7 @@ class Merger:
             # The name cut short, then the name in another section, then a misspelling.
             likely = [leaf for leaf in siblings if leaf.startswith(f"{name}_")]
             likely += ["".join(place) for place in places if place[2] == name]
-            hint = f" Did you mean {likely[0]!r}?" if likely else did_you_mean(name, siblings)
+            hint = sb3_hint(name) or (f" Did you mean {likely[0]!r}?" if likely else did_you_mean(name, siblings))
             command = "fit --model NAME" if section == "model" else "fit" if section else command
             mend = hint or f" `rl-lightning {command} --help` lists them all."
             raise value.error(f"Unknown {f'key {key!r}' if value.origin else f'flag --{key}'}.{mend}")

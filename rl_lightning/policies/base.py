@@ -44,6 +44,8 @@ class Policy(nn.Module):
         self.agents = None if spaces.team is None else AgentView(spaces)
         self.like = nn.Buffer(torch.zeros(()), persistent=False)
         self.env_setup = EnvSetup()
+        # The frames that a stack starts with, by column, if not copies of the first. Only a converted policy has any.
+        self.padding: Tensors = {}
         self._own_memory: Tensors | None = None
         self._own_noise: Columns = {}
 
@@ -136,9 +138,10 @@ class Policy(nn.Module):
             if name.startswith(_FRAMES):
                 column = name.removeprefix(_FRAMES)
                 frame = observation[column].unsqueeze(1)
+                start = self.padding[column].to(frame) if self.padding else frame
                 # ONNX Runtime has no `Where` for booleans.
                 is_bool = frame.dtype == torch.bool
-                past = (first & frame) | (~first & past) if is_bool else torch.where(first, frame, past)
+                past = (first & start) | (~first & past) if is_bool else torch.where(first, start, past)
                 observation[column] = torch.cat([past, frame], 1)
                 frames[name] = observation[column][:, 1:]
             else:

@@ -11,7 +11,7 @@ from rl_lightning.tracing import traceable
 CLIP = 10.0
 # The steps that `auto` looks at before it decides.
 FIRST_LOOK = 256
-_EPSILON, _SMALLEST_VALUE_STD = 1e-8, 0.1
+EPSILON, _SMALLEST_VALUE_STD = 1e-8, 0.1
 
 
 class RunningMoments:
@@ -25,7 +25,7 @@ class RunningMoments:
 
     @property
     def std(self) -> np.ndarray:
-        return np.sqrt(self.variance + _EPSILON)
+        return np.sqrt(self.variance + EPSILON)
 
     def update(self, values: np.ndarray) -> None:
         """Add values [batch, *shape]."""

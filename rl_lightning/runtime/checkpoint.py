@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import pickle
+import shlex
 import warnings
 import zipfile
 from collections.abc import Callable
@@ -20,6 +21,8 @@ from rl_lightning.errors import CheckpointError
 # Our part of Lightning's checkpoint is under this key; docs/checkpoints.md describes it.
 KEY = "rl_lightning"
 FORMAT = 1
+# A file in every archive that Stable-Baselines3 saves.
+SB3_MARK = "_stable_baselines3_version"
 
 
 def read_checkpoint(path: str | PathLike[str]) -> dict[str, Any]:
@@ -36,6 +39,10 @@ def read_checkpoint(path: str | PathLike[str]) -> dict[str, Any]:
         raise CheckpointError(f"{path} is not an rl-lightning checkpoint, nor any file that torch.save writes.")
     if not zipfile.is_zipfile(path):
         raise CheckpointError(f"{path} is truncated: its end is missing. Copy it again, or use another checkpoint.")
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if any(name.endswith(SB3_MARK) for name in archive.namelist()):
+            command = f"rl-lightning convert {shlex.quote(str(path))} --output model.ckpt"
+            raise CheckpointError(f"{path} is a Stable-Baselines3 model. Make it a checkpoint with `{command}`.")
     try:
         with warnings.catch_warnings(action="ignore"):
             # Windows cannot replace a file that is mapped.

@@ -38,6 +38,7 @@ from rl_lightning.runtime.coordinator import RunCoordinator
 from rl_lightning.runtime.hooks import episode_hooks
 from rl_lightning.runtime.rounds import Rounds
 from rl_lightning.runtime.signals import heed_signals
+from rl_lightning.sb3_names import refuse_arguments
 
 MAX_ENVS = 65_536
 MAX_WORKERS = 512
@@ -155,8 +156,10 @@ class EnvDataModule(LightningDataModule):
         test_episodes: int = 100,
         info_metrics: dict[str, str] | None = None,
         seed: int | None = None,
+        **unknown: NoReturn,
     ) -> None:
-        self.arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        self.arguments = {key: value for key, value in locals().items() if key not in ("self", "__class__", "unknown")}
+        refuse_arguments(type(self), unknown)
         super().__init__()
         refuse_masked(self.arguments, "data")
         if env is None and (demonstrations is None or eval_env is not None):
@@ -384,6 +387,8 @@ class EnvDataModule(LightningDataModule):
         """Feed `policy`'s algorithm in the form that `experience` declares. The same policy again continues its run."""
         continues = self._feed is not None and self._feed.policy is policy and bool(self._finished_state)
         self._feeds.check(type(self.trainer.lightning_module).__name__, experience, self.has_env)
+        # Batches are stacked from copies of an episode's first frame, and the policy must act as it learns.
+        policy.padding = {}
         collector = self._collector if self.has_env else None
         machine = self.trainer.strategy.root_device, self.trainer.num_devices
         experience = self._feeds.make_room(

@@ -50,10 +50,9 @@ _FIXED_AT_THE_START = (
 )
 
 
-def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
-    _refuse_non_finite(model, checkpoint)
-    config = run_config(model)
-    record = checkpoint[KEY] = {
+def record_of(model: "Algorithm", config: dict[str, Any]) -> dict[str, Any]:
+    """Our part of a checkpoint, as far as it needs no Trainer."""
+    return {
         "format": FORMAT,
         "version": __version__,
         "config": config,
@@ -65,7 +64,14 @@ def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
         "wrapper_statistics": pack(model.policy.env_setup.statistics),
         "episode_uses": model.episode_uses,
         "reward_unit": asdict(model.policy.reward_unit),
+        "padding": model.policy.padding,
     }
+
+
+def save(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
+    _refuse_non_finite(model, checkpoint)
+    config = run_config(model)
+    record = checkpoint[KEY] = record_of(model, config)
     if keeper := find_callback(model.trainer, RunKeeper):
         record["chosen_by"] = keeper.best.record()
     checkpoint["hyper_parameters"] = config["model"]["init_args"]
@@ -172,6 +178,7 @@ def restore_history(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     data, statistics = checkpoint[KEY]["config"].get("data", {}), unpack(checkpoint[KEY].get("wrapper_statistics", []))
     model.policy.env_setup = EnvSetup(data.get("action_repeat", 1), data.get("atari", False), statistics, fires)
     model.episode_uses = saved_uses(checkpoint[KEY])
+    model.policy.padding = unpack(checkpoint[KEY].get("padding", {}))
     # Values that were learned from raw rewards stay in those, as in 0.1.0. Those of a running scale have no unit.
     unit = RewardUnit(**checkpoint[KEY].get("reward_unit", {"is_fixed": True}))
     model.policy.reward_unit = replace(unit, is_fixed=False) if data.get("normalize_rewards") is True else unit

@@ -1,0 +1,1 @@
+"""Reads what Stable-Baselines3 and its zoo wrote, without either of them."""
