@@ -51,8 +51,8 @@ def run(argv: Sequence[str]) -> None:
     if options.vecnormalize is True:
         raise ConfigError("--vecnormalize needs a value: the file that `VecNormalize.save` wrote, or false.")
     (source,), output, data = options.source, options.output, _read_data(arguments)
-    settings = {"vecnormalize": options.vecnormalize, "trust": options.trust_checkpoint, "algorithm": options.model}
-    for note in convert(source, output, **data | settings):
+    statistics, trust = options.vecnormalize, options.trust_checkpoint
+    for note in convert(source, output, vecnormalize=statistics, trust=trust, algorithm=options.model, **data):
         print(note)
     env = "" if "env" in data else " --data.env ENV"
     if Path(output).suffix in YAML:

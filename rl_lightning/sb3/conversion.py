@@ -150,7 +150,7 @@ def _checkpoint(
     given = describe_data(EnvDataModule(**data)) if data else {}
     settings = ours.data | {name: given[name] for name in data if name in given}
     settings |= {"frame_stack": spaces.frame_stack, "normalize_observations": spaces.normalize_observations}
-    config = {"seed_everything": ours.seed, "model": describe_model(model), "data": settings}
+    config: dict[str, Any] = {"seed_everything": ours.seed, "model": describe_model(model), "data": settings}
     return {
         "epoch": 0,
         "global_step": model.steps,

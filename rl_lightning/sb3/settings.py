@@ -109,10 +109,14 @@ class Translation:
         self._rename_the_rest()
 
     def _unfold(self, name: str) -> None:
-        if name == "normalize" and self._left.get(name):
-            self._left |= {"norm_obs": True, "norm_reward": True}
-        if isinstance(self._left.get(name), dict | bool):
-            self._left |= inner if isinstance(inner := self._left.pop(name), dict) else {}
+        """Bring a nested group of settings to the top, where a name that is taken keeps its group's."""
+        left = self._left
+        if name == "normalize" and left.get(name) in (True, False):
+            left[name] = dict.fromkeys(("norm_obs", "norm_reward"), left[name])
+        is_users = name == "features_extractor_kwargs" and "features_extractor_class" in left
+        if isinstance(left.get(name), dict) and not is_users:
+            inner = ({"norm_obs": True, "norm_reward": True} if name == "normalize" else {}) | left.pop(name)
+            left |= {f"{name}.{key}" if key in (*left, "gamma") else key: value for key, value in inner.items()}
 
     def _schedule(self, theirs: str, ours: str) -> None:
         for shape, pattern in _SCHEDULES.items():
@@ -134,13 +138,12 @@ class Translation:
         if activation := our_activation(left.get("activation_fn")):
             model["activation"] = activation
             del left["activation_fn"]
+        widths: Any = None
         match left.get("net_arch"):
             case dict(sides) | [dict(sides)]:
                 widths = sides.get("pi", []), sides.get("vf", sides.get("qf", []))
             case list(sizes) if all(isinstance(size, int) for size in sizes):
                 widths = sizes, list(sizes)
-            case _:
-                widths = None
         if widths:
             del left["net_arch"]
             model["hidden_sizes"] = widths[0]

@@ -52,6 +52,10 @@ def translate_spaces(archive: Archive, env: Spaces | None, notes: list[str]) -> 
             f"{archive.path} observes {_brief(saved)}, but the env gives {_brief(env.observation.space)}. "
             "Give the env as it was trained, with any --data.env_kwargs, --data.wrappers or --data.atari."
         )
+    if env and env.frame_stack not in (1, frames):
+        raise ConfigError(f"{archive.path} sees {frames} of the env's frames at once. Set --data.frame_stack to that.")
+    if env and env.frame_stack != frames:
+        notes.append(f"The model observes {frames} of the env's frames at once, so frame_stack is {frames}.")
     observation = ours[None] if None in ours else Dict([(key, ours[key]) for key in theirs])
     spaces = replace(
         Spaces.of(observation, _action_space(archive, env)),
@@ -84,7 +88,7 @@ def _action_space(archive: Archive, env: Spaces | None) -> Space:
         is_same = _has_same_choices(saved, given)
     if not is_same:
         raise ConfigError(
-            f"{archive.path} acts in {_brief(saved)}, but the env takes {_brief(given)}. Give the env as it was trained."
+            f"{archive.path} acts in {_brief(saved)}, but the env takes {_brief(given)}. Give the env of its training."
         )
     return given
 

@@ -59,9 +59,10 @@ class Statistics:
         try:
             with path.open("rb") as file:
                 saved = _Reader(file).load().state
-            running = saved["obs_rms"] if saved["norm_obs"] else {}
+            running: Any = saved["obs_rms"] if saved["norm_obs"] else {}
+            running = {None: running} if isinstance(running, _Inert) else running
             scale, moments = min(saved["clip_obs"], _NO_CLIP) / CLIP, {}
-            for key, each in running.items() if type(running) is dict else [(None, running)]:
+            for key, each in running.items():
                 mean, variance = each.state["mean"], (each.state["var"] + saved["epsilon"]) * scale**2 - EPSILON
                 count = np.full(np.shape(mean), each.state["count"] if scale == 1 else _FROZEN)
                 moments[key] = torch.from_numpy(np.stack([count, mean, variance]).astype(np.float64))

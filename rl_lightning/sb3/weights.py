@@ -17,11 +17,11 @@ from rl_lightning.sb3.spaces import Input
 Layer = tuple[Tensor, Tensor]
 
 # Where each network's extractor and layers are. Before version 1.8, actor and critic could share their first layers.
-_ON_POLICY = {
+_ON_POLICY: dict[str, tuple[str, ...]] = {
     "actor": ("pi_features_extractor", "mlp_extractor.shared_net", "mlp_extractor.policy_net", "action_net"),
     "critic": ("vf_features_extractor", "mlp_extractor.shared_net", "mlp_extractor.value_net", "value_net"),
 }
-_PLACES = {
+_PLACES: dict[str, dict[str, tuple[str, ...]]] = {
     "DQN": {"actor": ("q_net.features_extractor", "q_net.q_net")},
     "SAC": {"actor": ("actor.features_extractor", "actor.latent_pi", "actor.mu"), "critic": ("", "critic.qf0")},
 }
@@ -90,7 +90,7 @@ class Weights:
     def _fill(self, network: nn.Module, extractor: str, *members: list[Layer]) -> None:
         """Fill a network's encoder, and then its other layers in order, with a list for each member of an ensemble."""
         encoder = next(module for module in network.modules() if isinstance(module, ObservationEncoder))
-        places, scales, convolutional = [], [], []
+        places, scales, convolutional = list[int](), list[float](), list[Any]()
         for index, each in enumerate(self._inputs):
             order, scale = each.order, each.scale
             if str(index) in encoder.images:

@@ -1,9 +1,11 @@
 """Files that Stable-Baselines3 wrote, against what it made of the same observations."""
 
+import base64
 import json
 import zipfile
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import onnxruntime
 import pytest
@@ -197,9 +199,24 @@ def test_no_pickle_is_needed_and_a_folder_is_no_obstacle(saved):
                 field[":serialized:"] = ""
         return {f"model/{name}": content for name, content in (members | {"data": json.dumps(fields)}).items()}
 
-    rewrite(saved("a2c-vector"), change)
+    rewrite(saved("sac-control"), change)
     convert("model", "a.ckpt")
-    assert load_policy("a.ckpt").act(Noise("vector").reset()[0]) == np.load("a2c-vector.npz")["actions"][0]
+    action = load_policy("a.ckpt").act(Noise("control").reset()[0])
+    assert action == pytest.approx(np.load("sac-control.npz")["actions"][0], abs=1e-5)
+
+
+def constant_fn(value):
+    def func(_):
+        return value
+
+    return func
+
+
+def test_a_constant_that_an_older_version_wrapped_in_a_closure_is_kept(saved):
+    field = {"clip_range": {":serialized:": base64.b64encode(cloudpickle.dumps(constant_fn(0.15))).decode()}}
+    rewrite(saved("ppo-cell"), lambda members: members | {"data": json.dumps(json.loads(members["data"]) | field)})
+    assert convert("model.zip", "a.ckpt") == []
+    assert read_checkpoint("a.ckpt")["hyper_parameters"]["clip_range"] == 0.15
 
 
 @pytest.mark.parametrize(
@@ -212,6 +229,7 @@ def test_no_pickle_is_needed_and_a_folder_is_no_obstacle(saved):
         ("ppo-angles", "", 2, "Add --data.env"),
         ("ppo-control", f"{NOISE} table", 2, "but the env gives"),
         ("ppo-control", f"{NOISE} angles", 2, "but the env takes"),
+        ("ppo-stacked-table", f"{NOISE} table --data.frame_stack 2", 2, "sees 3 of"),
         ("ppo-control", "--data.env_id CartPole-v1", 2, "data.env"),
     ],
 )

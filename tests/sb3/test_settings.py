@@ -28,7 +28,7 @@ Pendulum-v1:
   clip_range: lin_0.1
   ent_coef: 1e-2
   use_sde: True
-  normalize: "{'norm_obs': True, 'norm_reward': False}"
+  normalize: "{'norm_obs': True, 'norm_reward': False, 'gamma': 0.5}"
   callback: "open('evaluated', 'w')"
   env_wrapper:
     - gymnasium.wrappers.TimeLimit: {max_episode_steps: 9}
@@ -65,7 +65,7 @@ def test_an_entry_becomes_a_config_and_nothing_is_evaluated(translated):
     wanted |= {"num_envs": 4, "normalize_observations": True, "normalize_rewards": False}
     wanted |= {"wrappers": [{"class_path": "gymnasium.wrappers.TimeLimit", "init_args": {"max_episode_steps": 9}}]}
     assert wanted.items() <= found.items()
-    assert sorted(lost) == ["callback", "env_wrapper", "optimizer_class", "use_sde"]
+    assert sorted(lost) == ["callback", "env_wrapper", "normalize", "optimizer_class", "use_sde"]
     assert "# No counterpart: use_sde True" in Path("ours.yaml").read_text()
     assert not Path("evaluated").exists()
 
