@@ -16,7 +16,7 @@ from rl_lightning.runtime.checkpoint import FORMAT
 FOLDER = Path(__file__).resolve().parent.parent / "tests" / "frozen" / f"format{FORMAT}"
 COMMON = (
     "--model.hidden_sizes [4] --model.lr 0.02 --data.num_envs 2 --data.total_steps 128 --trainer.max_steps 64 "
-    "--data.val_every 64 --data.val_episodes 1 --data.normalize_observations true --trainer.accelerator cpu"
+    "--data.val_every 64 --data.val_episodes 1 --trainer.accelerator cpu"
 )
 REPLAY = "--model.warmup_steps 16 --model.batch_size 8"
 HUNT = "--data.env predator-prey --data.env_kwargs '{size: 3, predators: 2, prey: 1, sight: 0, max_steps: 5}'"
@@ -33,7 +33,8 @@ DREAMS = (
     "--model.lr_warmup_updates 0 --data.buffer.capacity 50"
 )
 RUNS = {
-    "a2c": "--model a2c --model.rollout_steps 4 --data.env Pendulum-v1 --data.normalize_rewards true",
+    "a2c": "--model a2c --model.rollout_steps 4 --data.env Pendulum-v1 --data.normalize_rewards true "
+    "--data.normalize_observations true",
     "ppo": "--model ppo --model.rollout_steps 16 --model.recurrent true --model.recurrent_size 4 "
     "--data.env Pendulum-v1 --data.frame_stack 2",
     "dqn": f"--model dqn {REPLAY} --model.dueling true --model.n_step 2 --data.env CartPole-v1 --data.frame_stack 2 "

@@ -166,6 +166,7 @@ def test_a_central_critic_keeps_one_state_a_step_and_values_it_alike_in_every_mi
     model, rollouts = trainer.lightning_module, []
     model.learn = rollouts.extend
     quiet_trainer().fit(model, small_data("ppo", env=small_hunt, total_steps=16))
+    model.value_scale = None
     decisions = model.with_advantages(rollouts[0])
     assert decisions["team_state"].shape == (2, 8, model.policy.spaces.global_state_size)
     for model.batch_size in (8, 1024):

@@ -46,7 +46,6 @@ class RunningMoments:
         self.count = float(counts.flat[0])
 
 
-@traceable
 class RunningScale(nn.Module):
     """Running moments that are saved with the weights, and their `mean` and `std` on the module's device."""
 

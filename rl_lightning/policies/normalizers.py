@@ -19,6 +19,8 @@ _LARGISH, _SMALLISH = 10.0, 0.1
 _OFF_CENTRE = 0.2
 # Far by any standard, so that it needs no second look.
 _HUGE = 100.0
+# Until the first look is over, values are cut here, so that the first actions are not wild.
+_SWAMPING = 1000.0
 # Relative to a value's size, anything less is float32 rounding.
 _ROUNDING = 1e-6
 
@@ -73,7 +75,7 @@ class _FarStandardizer(_Standardizer):
         super().__init__(name, entry)
         self._chosen, self._is_settled, self.is_active = ~self._chosen, False, True
         self._samples_per_row, self._may_be_small = np.prod(entry.shape) / self._chosen.size, entry.dtype.kind == "f"
-        self.high = nn.Buffer(torch.full_like(self.std, _HUGE), persistent=False)
+        self.high = nn.Buffer(torch.full_like(self.std, _SWAMPING), persistent=False)
 
     @property
     def is_new(self) -> bool:
@@ -109,8 +111,7 @@ class _FarStandardizer(_Standardizer):
     def refresh(self) -> None:
         chosen = self._chosen
         self.is_active = bool(chosen.any()) or not self._is_settled
-        # Before its first statistics, a policy must not be swamped either.
-        free = np.finfo(np.float32).max if self._is_settled else _HUGE
+        free = np.finfo(np.float32).max if self._is_settled else _SWAMPING
         self.mean.copy_(torch.from_numpy(np.where(chosen, self.moments.mean, 0)))
         self.std.copy_(torch.from_numpy(np.where(chosen, self._spread(), 1)))
         self.high.copy_(torch.from_numpy(np.where(chosen, CLIP, free)))

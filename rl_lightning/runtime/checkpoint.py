@@ -20,7 +20,7 @@ from rl_lightning.errors import CheckpointError
 
 # Our part of Lightning's checkpoint is under this key; docs/checkpoints.md describes it.
 KEY = "rl_lightning"
-FORMAT = 1
+FORMAT = 2
 # A file in every archive that Stable-Baselines3 saves.
 SB3_MARK = "_stable_baselines3_version"
 

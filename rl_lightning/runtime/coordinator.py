@@ -167,7 +167,9 @@ class RunCoordinator(Callback):
         self._is_training = True
         if state := self._resumed.pop("random", None):
             randomness.restore_global_state(state, self._device)
-        self.clock.validate_untrained()
+        # One that failed is not tried again, so that the run can go on.
+        if not self._resumed.get("has_ended_early"):
+            self.clock.validate_untrained()
 
     def rounds(self, model: Any, first: Round, alone: bool) -> Iterator[Round]:
         """The rounds of one `training_step`, which learns from each. Short ones share it, unless anyone could tell."""
@@ -243,6 +245,7 @@ class RunCoordinator(Callback):
                 "changed": changed_arguments(model),
                 "callbacks": persistence.callback_settings(model.trainer),
                 "owes_validation": self._has_ended_early and self.clock.validation_due,
+                "has_ended_early": self._has_ended_early,
                 "is_torn": self._is_torn,
                 "diagnosis": self.diagnosis.state_dict(),
             }

@@ -147,7 +147,7 @@ def test_priorities_are_written_back():
             return observation, 50.0 * (self.np_random.random() < 0.05), *rest
 
     buffer = PrioritizedReplayBuffer(2000, alpha=1.0)
-    fit(DQN(gamma=0, replay_ratio=0.5, hidden_sizes=[8]), Jackpot, 600, buffer=buffer)
+    fit(DQN(gamma=0, replay_ratio=0.5, hidden_sizes=[8]), Jackpot, 600, buffer=buffer, normalize_rewards=False)
     assert np.mean(buffer.sample(1000)["reward"][:, 0] > 0) > 0.5
 
 
@@ -184,7 +184,7 @@ def test_ppo_starts_each_rollout_at_ratio_one(shared):
 
 
 def test_a_target_network_never_drops_out():
-    model = DQN(encoder=torch.nn.Sequential(torch.nn.Linear(1, 64), torch.nn.Dropout()))
+    model = DQN(encoder=torch.nn.Sequential(torch.nn.Linear(1, 64), torch.nn.Dropout()), warmup_steps=16)
     fit(model, Constant, 20, val_every=8, val_episodes=1)
     assert torch.equal(model.target(ONE), model.target(ONE))
     assert not torch.equal(model.policy.network(ONE), model.policy.network(ONE))

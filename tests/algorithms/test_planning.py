@@ -179,7 +179,7 @@ def test_padding_teaches_nothing(name):
 
 def test_each_of_tdmpc2s_optimisers_has_its_own_parameters():
     model = small("tdmpc2", lr=1.0)
-    world, actor = fit(model, "Pendulum-v1", 4).optimizers
+    world, actor = fit(model, "Pendulum-v1", 0).optimizers
     sizes = [sum(p.numel() for p in group["params"]) for group in world.param_groups + actor.param_groups]
     parts = (model.online, model.online.encoder, model.online.actor)
     everything, encoder, policy = (sum(p.numel() for p in part.parameters()) for part in parts)
@@ -203,7 +203,8 @@ def test_unbounded_actions_need_demonstrations():
     with pytest.raises(ConfigError, match=r"action\[1\] lacks them"):
         make_policy("tdmpc", env, hidden_sizes=[8])
     path = write_zarr(action=np.stack([counting() * 0, counting()], 1), reward=counting())
-    fit(model := small("tdmpc"), env, 1, demonstrations=path)
+    fit(model := small("tdmpc"), env, 1, demonstrations=path, offline_steps=1)
     assert model.policy.action_scaler.restore(torch.tensor([[-1.0, -1], [1, 1]])).tolist() == [[-1, 0], [1, 204]]
-    fit(model, env, 2, demonstrations=write_zarr("more.zarr", action=np.tile([0, 300.0], (14, 1)), reward=counting()))
+    more = write_zarr("more.zarr", action=np.tile([0, 300.0], (14, 1)), reward=counting())
+    fit(model, env, 2, demonstrations=more, offline_steps=2)
     assert model.policy.action_scaler.restore(torch.tensor([[-1.0, -1], [1, 1]])).tolist() == [[-1, 0], [1, 300]]

@@ -38,7 +38,7 @@ def test_flags_links_defaults_and_callbacks_reach_the_run():
     assert (cli.model.gamma, cli.model.hparams.recurrent_size, cli.datamodule.val_every) == (0.75, 3, 16)
     assert (cli.config.fit.label, cli.config.fit.loud, cli.datamodule.num_envs) == ("010", True, 2)
     assert (cli.trainer.early_stopping_callback.patience, cli.trainer.log_every_n_steps) == (9, 7)
-    assert (cli.trainer.num_sanity_val_steps, read_checkpoint("a/last.ckpt")["global_step"]) == (0, 16)
+    assert (cli.trainer.num_sanity_val_steps, read_checkpoint("a/last.ckpt")["global_step"]) == (float("inf"), 16)
 
 
 def test_its_own_flags_are_saved_with_the_run_and_left_out_by_a_parser_that_lacks_them(cli):

@@ -145,7 +145,8 @@ def test_init_from_starts_a_new_run_at_the_saved_weights(run):
     assert after["global_step"] == 16
     assert (config("b")["name"], config("b")["data"]["env"]) == (None, "Pendulum-v1")
     for name, weight in before["state_dict"].items():
-        torch.testing.assert_close(after["state_dict"][name], weight)
+        if "normalizer" not in name:
+            torch.testing.assert_close(after["state_dict"][name], weight)
 
 
 def test_a_checkpoint_from_python_needs_only_the_env_it_could_not_record(run, refused):

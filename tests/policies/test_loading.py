@@ -139,7 +139,8 @@ def test_fine_tuning_starts_a_new_run_from_the_weights():
     model = small("dqn", lr=0.5)
     model.load_weights(path)
     assert same_weights(model.policy, source.policy)
-    trainer = fit(model, partial(Drift, 1), 8, normalize_observations=True)
+    trainer = quiet_trainer(max_steps=8)
+    trainer.fit(model, small_data("dqn", env=partial(Drift, 1), normalize_observations=True))
     assert trainer.global_step == 8
     assert same_weights(model.policy.network, source.policy.network)
     with pytest.raises(ConfigError, match="differ in their observations"):

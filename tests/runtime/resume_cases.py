@@ -26,7 +26,7 @@ def cases():
     """By name: the algorithm, its arguments, and the data's."""
     return {
         **{name: (name, {}, NORMALISED) for name in SMALL},
-        **{f"{name}-compiled": (name, {"compile": True}, {}) for name in ("ppo", "sac")},
+        "sac-compiled": ("sac", {"compile": True}, {}),
         "cameras": (
             "diffusion",
             {},

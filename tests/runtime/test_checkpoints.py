@@ -65,10 +65,10 @@ def test_last_is_written_by_time(monkeypatch):
 
 
 class Shrinking(Counter):
-    """Its second episode is the longest and its third the shortest."""
+    """After the one at step 0, its second episode is the longest and its third the shortest."""
 
     def reset(self, **arguments):
-        self.length = [4, 9, 2, 5][len(self.seeds) % 4]
+        self.length = [5, 4, 9, 2][len(self.seeds) % 4]
         return super().reset(**arguments)
 
 
@@ -92,7 +92,7 @@ def test_an_unknown_monitor_is_refused_before_a_folder_is_made():
 
 
 def test_best_holds_no_buffer_and_cannot_be_resumed():
-    train(name="dqn", data={"env": "ALE/Pong-v5", "atari": True, "total_steps": 16, "buffer": ReplayBuffer(100)})
+    train(name="dqn", data={"env": "ALE/Pong-v5", "atari": True, "total_steps": 24, "buffer": ReplayBuffer(100)})
     assert "run" not in read_checkpoint("run/best.ckpt")["rl_lightning"]
     assert Path("run/last.ckpt").stat().st_size - Path("run/best.ckpt").stat().st_size > 16 * 84 * 84
     with pytest.raises(CheckpointError, match=r"resume from last\.ckpt.*--init_from"):

@@ -630,3 +630,20 @@ def test_a_frozen_server_holds_neither_memory_nor_the_end_of_the_run(server, mon
     server.thawed.set()
     sender.join()
     assert [curve(run, "loss", server.backend) for run in runs(server.backend)] == [[(0, 0), (1, 1), (2, 2)]]
+
+
+def test_tensorboard_and_wandb_log_beside_mlflow_by_one_flag_each(cli, monkeypatch, database):
+    import wandb
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    run = "fit --model A2C --data.env CartPole-v1 --data.total_steps 20 --data.val_every 20 --data.val_episodes 1"
+    code, _, error = cli(f"{run} --trainer.logger+ TensorBoardLogger --trainer.logger+ WandbLogger")
+    wandb.finish()
+    wandb.teardown()
+    assert code == 0, error
+    events = EventAccumulator("lightning_logs/version_0").Reload()
+    assert [point.step for point in events.Scalars("val/return")] == [0, 20]
+    assert b"val/return" in next(Path("wandb").glob("offline-run-*/*.wandb")).read_bytes()
+    assert "val/return" in mlflow.MlflowClient("sqlite:///mlflow.db").search_runs(["1"])[0].data.metrics

@@ -199,7 +199,7 @@ def test_early_stopping_is_part_of_a_method_and_a_second_fit_says_that_it_is_idl
 @pytest.mark.parametrize("name", SMALL)
 def test_a_plain_run_is_complete_and_has_no_history(name):
     model = small(name)
-    quiet_trainer().fit(model, small_data(name, total_steps=2))
+    quiet_trainer().fit(model, small_data(name, total_steps=28))
     assert (model.origin["ending"], model.origin["history"]) == ("complete", [])
 
 
