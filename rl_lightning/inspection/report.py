@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from rl_lightning.data.demonstrations.survey import survey
 from rl_lightning.envs.spaces import Spaces
@@ -102,7 +103,8 @@ def _check_env(data: EnvDataModule, report: CheckReport) -> tuple[Spaces, float]
     facts["Success"] = "no flag found" if success is None else f"{success:.0%} of random episodes"
     if trial.info_keys:
         facts["Info"] = f"{', '.join(sorted(trial.info_keys))} (for info_metrics)"
-    facts["Speed"] = f"{short(speed)} steps per second, resets included"
+    whole = tqdm.format_interval(data.total_steps / speed)
+    facts["Speed"] = f"{short(speed)} steps per second with resets, so {data.total_steps:,} take {whole} at least"
     facts["Seeds"] = _seeds(data, trial, seed)
     if not episodes and not limit:
         report.notes.append("No episode ended, and the env names no time limit. Validation needs episodes that end.")

@@ -52,5 +52,5 @@ class Tally:
 
     def describe_rewards(self) -> str:
         rewards = self.policy.reward_unit
-        share = f"; {rewards.paid / rewards.steps:.1%} are not 0" if 0 < rewards.paid < rewards.steps else ""
+        share = f"; {rewards.paid:,.0f} of {rewards.steps:,.0f} are not 0" * (0 < rewards.paid < rewards.steps)
         return self.span("reward") + share + f"; divided by {short(rewards.unit)} for learning" * (rewards.unit != 1)

@@ -10,7 +10,7 @@ from torch import nn
 
 from rl_lightning import A2C, PPO, SAC, CheckpointError, ConfigError, EnvDataModule, load_policy
 from tests.probes import Drift, Masked, Recall
-from tests.support import fit, quiet_trainer, same_weights, score, small
+from tests.support import fit, quiet_trainer, same_weights, score, small, small_data
 
 
 def saved(model, env, steps=32, **arguments):

@@ -646,4 +646,4 @@ def test_tensorboard_and_wandb_log_beside_mlflow_by_one_flag_each(cli, monkeypat
     events = EventAccumulator("lightning_logs/version_0").Reload()
     assert [point.step for point in events.Scalars("val/return")] == [0, 20]
     assert b"val/return" in next(Path("wandb").glob("offline-run-*/*.wandb")).read_bytes()
-    assert "val/return" in mlflow.MlflowClient("sqlite:///mlflow.db").search_runs(["1"])[0].data.metrics
+    assert "val/return" in MlflowClient(sqlite_uri(database)).search_runs(["1"])[0].data.metrics
