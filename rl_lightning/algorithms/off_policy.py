@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning import checks
-from rl_lightning.algorithms.arguments import idle_image_sizes
+from rl_lightning.algorithms.arguments import chosen_arguments, idle_image_sizes
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.layout import Replay, Window
@@ -44,6 +44,7 @@ class ReplayAlgorithm(Algorithm):
             round_steps=checks.count("round_steps", round_steps, maximum=checks.MAX_ROWS),
             replay_ratio=checks.positive("replay_ratio", replay_ratio),
             warmup_steps=checks.count("warmup_steps", warmup_steps, 0),
+            warmup_yields="warmup_steps" not in chosen_arguments(self),
         )
 
     def prepare_to_train(self) -> None:

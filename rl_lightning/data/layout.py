@@ -82,6 +82,7 @@ class Replay:
         warmup_steps: Steps of uniformly random legal actions before the first update.
         default_buffer: Makes the buffer when the user names none.
         recorded: As for `Rollouts`.
+        warmup_yields: Nobody chose that warm-up, so it gives way where it would take a run's whole budget.
         whole_episodes: Each window is an episode from its start, and so needs a buffer that stores episodes.
         catch_up: The warm-up's steps earn updates too, which are all made when it ends.
         rewrites: The algorithm writes newer values of its recorded columns back, where the buffer allows it.
@@ -99,6 +100,7 @@ class Replay:
     catch_up: bool = False
     rewrites: bool = False
     online: bool = False
+    warmup_yields: bool = False
 
 
 @dataclass(frozen=True)

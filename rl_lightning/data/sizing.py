@@ -21,9 +21,15 @@ _STEP_BYTES = 1000
 
 
 def within_budget(experience: Experience, num_envs: int, total_steps: int) -> Experience:
-    """A round that would dwarf the whole run is cut to it."""
+    """A round that would dwarf the whole run is cut to it, and so is a default warm-up."""
     if isinstance(experience, Imitation) or not total_steps:
         return experience
+    if isinstance(experience, Replay) and experience.warmup_yields and experience.warmup_steps >= total_steps:
+        log.warning(
+            f"The default warmup_steps of {experience.warmup_steps:,} would take the whole run, "
+            f"so this one warms up for {total_steps // 2:,}."
+        )
+        experience = replace(experience, warmup_steps=total_steps // 2)
     envs, asked = num_envs * ranks.world_size(), _steps_per_env(experience, num_envs)
     unit = experience.multiple if isinstance(experience, Rollouts) else 1
     steps = unit * math.ceil(total_steps / (envs * unit))

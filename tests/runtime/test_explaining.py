@@ -67,6 +67,12 @@ def test_a_budget_with_no_update_is_refused_before_its_first_step(arguments, cau
     quiet_trainer().fit(small("dqn", **arguments), small_data("dqn", total_steps=0))
 
 
+def test_a_default_warm_up_gives_way_to_a_short_budget(caplog):
+    (trainer := quiet_trainer()).fit(DQN(), small_data("dqn", total_steps=40))
+    assert {float(each["step"]) for each in trainer.optimizers[0].state.values()} == {5}
+    assert "warms up for 20" in caplog.text
+
+
 def test_a_run_that_never_had_a_sample_does_not_finish(capsys):
     data = EnvDataModule(small_hunt, num_envs=8, total_steps=8, val_every=0)
     with pytest.raises(ConfigError, match="makes no update: no episode has ended"):
