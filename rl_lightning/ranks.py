@@ -1,7 +1,7 @@
 """What the ranks of a data-parallel run tell each other. With one rank, each is the identity."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -12,9 +12,11 @@ import torch.distributed as dist
 
 from rl_lightning.errors import RankError, Stopped
 
+_CAN_DISTRIBUTE = dist.is_available()
+
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size() if _CAN_DISTRIBUTE and dist.is_initialized() else 1
 
 
 def total(values: Any) -> np.ndarray:
@@ -25,6 +27,11 @@ def total(values: Any) -> np.ndarray:
     summed = torch.from_numpy(values).to("cuda" if dist.get_backend() == "nccl" else "cpu")
     dist.all_reduce(summed)
     return summed.cpu().numpy()
+
+
+def sums(*numbers: float) -> Sequence[float]:
+    """`total` for a few plain numbers, which costs one rank nothing."""
+    return numbers if world_size() == 1 else total(numbers).tolist()
 
 
 def gather(value: Any) -> list[Any]:

@@ -1,5 +1,7 @@
 """Standardises observations by running statistics: every value of an entry, or those far from unit scale."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -53,9 +55,9 @@ class _Standardizer(RunningScale):
     def forward(self, values: Tensor) -> Tensor:
         return ((values - self.mean) / self.std).clamp(-CLIP, CLIP)
 
-    def update(self, values: np.ndarray, look: int) -> None:
-        """Add values [rows, *entry shape]."""
-        self.moments.update(self._samples(values))
+    def update(self, values: np.ndarray, seen: np.ndarray, look: int) -> None:
+        """Add those of the values [..., *entry shape] that are `seen` [...]."""
+        self.moments.update(self._samples(values[seen]))
         self.refresh()
 
     def _samples(self, values: np.ndarray) -> np.ndarray:
@@ -74,7 +76,7 @@ class _FarStandardizer(_Standardizer):
     def __init__(self, name: str, entry: Entry) -> None:
         super().__init__(name, entry)
         self._chosen, self._is_settled, self.is_active = ~self._chosen, False, True
-        self._samples_per_row, self._may_be_small = np.prod(entry.shape) / self._chosen.size, entry.dtype.kind == "f"
+        self._samples_per_row, self._may_be_small = math.prod(entry.shape) / self._chosen.size, entry.dtype.kind == "f"
         self.high = nn.Buffer(torch.full_like(self.std, _SWAMPING), persistent=False)
 
     @property
@@ -84,15 +86,15 @@ class _FarStandardizer(_Standardizer):
     def forward(self, values: Tensor) -> Tensor:
         return ((values - self.mean) / self.std).clamp(-self.high, self.high)
 
-    def update(self, values: np.ndarray, look: int) -> None:
+    def update(self, values: np.ndarray, seen: np.ndarray, look: int) -> None:
         moments = self.moments
         if not self.is_active:
-            rows, huge = ranks.total((len(values), np.count_nonzero(np.abs(values) > _HUGE))).tolist()
+            rows, huge = ranks.sums(int(np.count_nonzero(seen)), int(np.count_nonzero(abs(values) > _HUGE)))
             if not huge:
                 # The first look stands for these rows too, so that one wild reading chooses nothing.
                 moments.count += rows * self._samples_per_row
                 return
-        moments.update(self._samples(values))
+        moments.update(self._samples(values[seen]))
         size = np.hypot(moments.mean, np.sqrt(moments.variance))
         self._chosen = self._chosen | (size > _HUGE)
         if not self._is_settled and moments.count >= max(1, look) * self._samples_per_row:
@@ -179,4 +181,4 @@ class ObservationNormalizer(nn.Module):
             if standardizer.name in self._by_agent:
                 seen = seen[:, None] & rows["observation.alive"]
             if standardizer.name in rows:
-                standardizer.update(rows[standardizer.name][seen], look)
+                standardizer.update(rows[standardizer.name], seen, look)

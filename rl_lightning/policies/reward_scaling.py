@@ -57,9 +57,10 @@ class RewardUnit:
 
     def update(self, rows: Columns, look: int = FIRST_LOOK) -> None:
         """`look` is the number of steps to see before settling."""
-        reward = np.square(rows["reward"], dtype=np.float64)
-        own = np.count_nonzero(rows["valid"]), np.count_nonzero(reward), reward.sum(), reward.max(initial=0)
-        steps, paid, squares, peak = ranks.total(own).tolist()
+        # Most rounds are a few steps, for which NumPy's calls cost more than this.
+        own = [reward * reward for reward in rows["reward"].tolist() if reward]
+        count = int(np.count_nonzero(rows["valid"]))
+        steps, paid, squares, peak = ranks.sums(count, len(own), sum(own), max(own, default=0.0))
         self.steps, self.paid, self.squares = self.steps + steps, self.paid + paid, self.squares + squares
         self.peak, size = max(self.peak, math.sqrt(peak)), self.size
         if size and not self.is_fixed and (not self.is_settled or size > LARGE_REWARD * self.unit):

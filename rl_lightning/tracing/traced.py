@@ -1,6 +1,7 @@
 """A module's function, replayed for as long as its recording holds."""
 
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from rl_lightning.tracing.recorder import TracedFunction, record
 
 Tensors = dict[str, Tensor]
 Function = Callable[[Tensors], Tensors]
+_FORM = attrgetter("shape", "dtype")
 
 
 class Traced:
@@ -46,7 +48,7 @@ class Traced:
             self._guard, self._replays = Guard(self._module), {}
         if not self._guard.is_traceable:
             return None
-        if (key := (*inputs, *[(value.shape, value.dtype) for value in inputs.values()])) not in self._replays:
+        if (key := (*inputs, *map(_FORM, inputs.values()))) not in self._replays:
             tensors = {name: torch.as_tensor(value) for name, value in inputs.items()}
             self._replays[key] = record(self._function, tensors)
         return self._replays[key]
