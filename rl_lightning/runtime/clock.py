@@ -5,12 +5,18 @@ all mean environment steps. Lightning offers no hook for that, so this file, and
 counters; `tests/runtime/test_clock.py` pins what they do.
 """
 
+import logging
 import math
 import sys
 from typing import Any
 
 from lightning import Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
+
+from rl_lightning import ranks
+from rl_lightning.errors import EnvError, NonFiniteError, RankError
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_LOG_INTERVAL = 50
 # That default is stretched to this, as far as it leaves a curve so many points. MLflow spends 0.2 ms on each value.
@@ -85,12 +91,21 @@ class StepClock:
 
     def validate_untrained(self) -> None:
         """Lightning's sanity check, in full and once the run can be saved. It chooses and stops nothing."""
-        trainer = self._trainer
-        if self._users["num_sanity_val_steps"] and self.steps_left and not self.steps:
-            trainer.num_sanity_val_steps = math.inf
-            trainer.fit_loop.epoch_loop.val_loop.restarting = False
+        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop.val_loop
+        if not self._users["num_sanity_val_steps"] or not self.steps_left or self.steps:
+            return
+        trainer.num_sanity_val_steps, loop.restarting = math.inf, False
+        try:
             with isolate_rng():
                 trainer._run_sanity_check()
+        except (EnvError, NonFiniteError, RankError) as error:
+            if not ranks.failed_together(error):
+                raise
+            log.warning(f"The validation at step 0 failed, and training goes on without it. {error}")
+            loop._on_evaluation_model_train()
+            loop.batch_progress.reset()
+            trainer._logger_connector.reset_results()
+            trainer.training = True
 
     def start_at(self, steps: int) -> None:
         self.steps = steps

@@ -56,6 +56,25 @@ def test_the_baseline_changes_no_weight_and_stops_nothing():
     assert same_weights(*models)
 
 
+def test_a_baseline_that_fails_is_reported_and_changes_nothing(caplog):
+    failures, models = [OSError("offline")], []
+
+    class Late(Constant):
+        def step(self, action):
+            if failures:
+                raise failures.pop()
+            return super().step(action)
+
+    for folder in "ab":
+        L.seed_everything(0, verbose=False)
+        models.append(small("ppo", encoder=torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Dropout())))
+        trainer = make_trainer(folder, logger=False)
+        trainer.fit(models[-1], small_data("ppo", env=Constant, eval_env=Late, val_every=48))
+        assert trainer.callback_metrics["val/return"] == 5
+    assert caplog.text.count("step 0 failed, and training goes on without it. Env 0 raised OSError: offline") == 1
+    assert same_weights(*models)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [({"warmup_steps": 96}, r"warmup_steps \(96\) takes all"), ({"replay_ratio": 0.001}, "at this replay_ratio")],
