@@ -191,6 +191,10 @@ class Algorithm(LightningModule, ABC):
         """The arguments that do nothing in the built model, each with the reason. A new run refuses them."""
         return {}
 
+    def advice(self) -> str:
+        """What to try first when the run is no better than at step 0, if the algorithm has a suspicion."""
+        return ""
+
     def batch_bytes(self, experience: Experience, num_envs: int) -> int:
         """The least that the networks hold for a batch."""
         rows = num_envs if isinstance(experience, Rollouts) else experience.batch_size

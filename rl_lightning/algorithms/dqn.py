@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rl_lightning import checks
 from rl_lightning.algorithms.arguments import idle_epsilon
-from rl_lightning.algorithms.off_policy import NStepAlgorithm, at, weighted_mean
+from rl_lightning.algorithms.off_policy import NStepAlgorithm, advice_on_copies, at, weighted_mean
 from rl_lightning.algorithms.requirements import require_one_agent
 from rl_lightning.algorithms.schedules import epsilon_schedule
 from rl_lightning.data.rounds import Round
@@ -99,8 +99,14 @@ class DQN(NStepAlgorithm):
     def idle_arguments(self) -> dict[str, str]:
         return super().idle_arguments() | idle_epsilon(self.epsilon)
 
+    def _target_period(self) -> int | None:
+        return self.target_update_every or (_STEPS_BETWEEN_COPIES if self.tau == 1 else None)
+
+    def advice(self) -> str:
+        return advice_on_copies(self.steps, self._target_period())
+
     def learn(self, round: Round) -> None:
-        period = self.target_update_every or (_STEPS_BETWEEN_COPIES if self.tau == 1 else None)
+        period = self._target_period()
         if period and (moves := round.end // period - round.start // period):
             follow(self.target, self.policy.network, 1 - (1 - self.tau) ** moves)
         for batch in round:

@@ -19,6 +19,7 @@ from rl_lightning.networks.layers import orthogonal
 from rl_lightning.objectives.returns import n_step_return
 
 MAX_N_STEP = 1_000
+_FEW_COPIES = 20
 
 
 class ReplayAlgorithm(Algorithm):
@@ -120,6 +121,13 @@ class NStepAlgorithm(OffPolicyAlgorithm):
     def td_target(self, batch: Tensors, last_value: Tensor) -> Tensor:
         """The n-step target [batch], given the value [batch] of each window's last row."""
         return n_step_return(batch["reward"], batch["terminated"], batch["valid"], last_value, self.gamma)
+
+
+def advice_on_copies(steps: int, period: int | None) -> str:
+    """Each copy to a target network lets values look only one target's steps further ahead."""
+    if period and steps < _FEW_COPIES * period:
+        return f"Lower target_update_every: the target network has moved only {steps // period} times."
+    return ""
 
 
 def at(batch: Tensors, time: int) -> Tensors:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rl_lightning import checks
 from rl_lightning.algorithms.arguments import idle_epsilon, idle_if
-from rl_lightning.algorithms.off_policy import OffPolicyAlgorithm, weighted_mean
+from rl_lightning.algorithms.off_policy import OffPolicyAlgorithm, advice_on_copies, weighted_mean
 from rl_lightning.algorithms.schedules import epsilon_schedule
 from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.layout import Replay, Window
@@ -139,6 +139,9 @@ class QMIX(OffPolicyAlgorithm):
 
     def update_target(self) -> None:
         follow(self.target, self.online)
+
+    def advice(self) -> str:
+        return advice_on_copies(self.steps, self.target_update_every)
 
     def learn(self, round: Round) -> None:
         if round.crosses(self.target_update_every):

@@ -35,8 +35,8 @@ def fitting_algorithms(spaces: Spaces, has_demonstrations: bool, steps_per_secon
             continue
         if not isinstance(model.experience(), Rollouts if has_demonstrations else Imitation):
             names.append(type(model).__name__)
-    replayed = ["SAC", "DQN", "QMIX"]
-    order = ["DiffusionPolicy", *replayed * (steps_per_second < _SLOW), "PPO", *replayed]
+    # DQN's defaults are for millions of steps.
+    order = ["DiffusionPolicy", *["SAC"] * (steps_per_second < _SLOW), "PPO", "SAC", "DQN", "QMIX"]
     return sorted(names, key=lambda name: order.index(name) if name in order else len(order))
 
 

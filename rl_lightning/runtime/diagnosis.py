@@ -131,14 +131,10 @@ class Diagnosis:
                 )
         if is_stalled and progress >= 2 / 3:
             is_raw = self._data.normalize_observations is False or self._data.normalize_rewards is False
-            yield (
-                "stalled",
-                (
-                    f"It is no better than at step 0, as far as its {'validation' if self._validates else 'training'} "
-                    "episodes can tell. Raise total_steps, or try another lr"
-                    f"{', or leave normalize_observations and normalize_rewards on auto' * is_raw}."
-                ),
-            )
+            raw = ", or leave normalize_observations and normalize_rewards on auto" * is_raw
+            advice = model.advice() or f"Raise total_steps, or try another lr{raw}."
+            source = "validation" if self._validates else "training"
+            yield "stalled", f"It is no better than at step 0, as far as its {source} episodes can tell. {advice}"
 
     def _largest_value(self) -> float:
         """A critic that logs no values shows them in its squared error."""

@@ -139,6 +139,7 @@ def test_it_names_what_goes_wrong(make_model, env, callback, findings, capsys, c
     found, closing = RunCoordinator.of(trainer).diagnosis.findings, capsys.readouterr().out.partition("Finished")[2]
     assert [text[: len(start)] for text, start in zip(found, findings, strict=True)] == findings
     assert closing.count("Note:") == len(findings)
+    assert ("target network has moved only 0 times" in closing) == isinstance(trainer.lightning_module, DQN)
     assert all(start[:14] in closing and caplog.text.count(start[:14]) == 1 for start in findings)
 
 
