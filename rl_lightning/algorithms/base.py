@@ -263,10 +263,14 @@ class Algorithm(LightningModule, ABC):
             schedule.move_to(progress)
         return remaining(self.lr_schedule, progress) * min(1, (self.steps + 1) / (self.lr_warmup_steps + 1))
 
+    @property
+    def transforms_batches(self) -> bool:
+        return getattr(self.transform_batch, "__func__", None) is not Algorithm.transform_batch
+
     def training_step(self, round: Round) -> None:
         is_overridden = type(self).training_step is not Algorithm.training_step
         for each in RunCoordinator.of(self.trainer).rounds(self, round, alone=is_overridden):
-            if getattr(self.transform_batch, "__func__", None) is not Algorithm.transform_batch:
+            if self.transforms_batches:
                 each.transform(self.transform_batch)
             self.learn(each)
 
@@ -323,3 +327,4 @@ class Algorithm(LightningModule, ABC):
         persistence.check_weights(self, checkpoint)
         self.load_state_dict(checkpoint["state_dict"])
         persistence.restore_history(self, checkpoint)
+        self.policy.reward_unit.look_again()

@@ -15,7 +15,10 @@ _LIGHTNING_HOOKS = {
     "lr_scheduler_step": "lr_schedule",
     "optimizer_step": "on_before_optimizer_step",
     "optimizer_zero_grad": "on_before_optimizer_step",
+    "test_dataloader": "the EnvDataModule's",
     "train_dataloader": "experience",
+    "transfer_batch_to_device": "transform_batch",
+    "val_dataloader": "the EnvDataModule's",
 }
 
 

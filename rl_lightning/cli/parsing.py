@@ -1,7 +1,6 @@
 """Between a merged config and jsonargparse: what the parser takes, and its failures as one line."""
 
 import re
-import sys
 import traceback
 from argparse import SUPPRESS
 from collections.abc import Collection, Iterator
@@ -18,6 +17,7 @@ from rl_lightning.cli.merging import Merger, Schema, Text, entries
 from rl_lightning.cli.values import Value
 from rl_lightning.errors import ConfigError, RLLightningError, first_line
 from rl_lightning.naming import parameters
+from rl_lightning.runtime.progress import encodable
 from rl_lightning.yaml_text import write_yaml
 
 T = TypeVar("T")
@@ -102,9 +102,7 @@ def one_line_errors(merger: Merger) -> Iterator[None]:
 
 
 def print_text(text: str) -> None:
-    """On Windows, a pipe or a file has a code page that lacks most characters."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end="")
+    print(encodable(text), end="")
 
 
 def show_help(command: str, classes: dict[type, str | None]) -> NoReturn:

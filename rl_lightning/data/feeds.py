@@ -250,10 +250,14 @@ class ReplayFeed(CollectingFeed):
             self.buffer.update_priorities(batch["index"].cpu().numpy(), priority.cpu().numpy())
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"buffer": self.buffer.state_dict()}
+        warmup = self._replay.warmup_steps if self._replay.warmup_yields else None
+        return super().state_dict() | {"buffer": self.buffer.state_dict(), "default_warmup": warmup}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.buffer.load_state_dict(state["buffer"])
+        if self._replay.warmup_yields and state.get("default_warmup") is not None:
+            # One that was cut to the first budget does not begin again when the run is extended.
+            self._replay = replace(self._replay, warmup_steps=state["default_warmup"])
         super().load_state_dict(state)
 
     def _close_episodes(self, final_rows: Columns) -> None:

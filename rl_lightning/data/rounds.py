@@ -25,14 +25,12 @@ class Round:
     def __iter__(self) -> Iterator[Tensors]:
         if self._is_spent:
             raise ConfigError(
-                "The round was read twice, and the first reading used its batches up. "
+                "The round was read twice, and replayed batches are used up as they are read. "
                 "Change them in `transform_batch`, or make every update in one loop."
             )
-        has_any = False
         for batch in self._batches:
-            has_any = True
+            self._is_spent = not isinstance(self._batches, list)
             yield batch
-        self._is_spent = has_any and not isinstance(self._batches, list)
 
     def transform(self, function: Callable[[Tensors], Tensors]) -> None:
         """Pass each batch through `function`, once."""

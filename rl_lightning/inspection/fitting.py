@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from rl_lightning import ALGORITHMS, randomness
-from rl_lightning.data.layout import Imitation, Rollouts
+from rl_lightning.data.layout import Imitation, Replay, Rollouts
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
+from rl_lightning.masking import masked
 from rl_lightning.naming import import_named
 from rl_lightning.runtime.config import describe_data
 from rl_lightning.runtime.datamodule import EnvDataModule
@@ -21,9 +22,9 @@ _SLOW = 200
 _SMALL: dict[str, dict[str, Any]] = {"diffusion": {"hidden_sizes": [8]}, "dreamerv3": {"size": "tiny"}}
 
 
-def fitting_algorithms(spaces: Spaces, has_demonstrations: bool, steps_per_second: float) -> list[str]:
+def fitting_algorithms(spaces: Spaces, data: EnvDataModule, steps_per_second: float) -> list[str]:
     """By name, with the one to start from first."""
-    names = []
+    names, has_demonstrations = [], bool(data.demonstrations.path)
     for name, path in ALGORITHMS.items():
         model = import_named(path, "algorithm")(**_SMALL.get(name, {}))
         try:
@@ -33,7 +34,9 @@ def fitting_algorithms(spaces: Spaces, has_demonstrations: bool, steps_per_secon
                 model.initialize([])
         except ConfigError:
             continue
-        if not isinstance(model.experience(), Rollouts if has_demonstrations else Imitation):
+        experience = model.experience()
+        is_fed = not isinstance(experience, Rollouts if has_demonstrations else Imitation)
+        if is_fed and (data.buffer is None or isinstance(experience, Replay)):
             names.append(type(model).__name__)
     # DQN's defaults are for millions of steps.
     order = ["DiffusionPolicy", *["SAC"] * (steps_per_second < _SLOW), "PPO", "SAC", "DQN", "QMIX"]
@@ -41,12 +44,12 @@ def fitting_algorithms(spaces: Spaces, has_demonstrations: bool, steps_per_secon
 
 
 def starting_command(algorithm: str, data: EnvDataModule) -> str:
-    """A shell command, or a line of Python if the arguments have no names."""
+    """A shell command, or a line of Python if the arguments have no names. Secrets are masked."""
     arguments, usual = describe_data(data), inspect.signature(EnvDataModule).parameters
-    if arguments.keys() != data.arguments.keys():
+    if arguments.keys() != data.arguments.keys() or "__main__" in json.dumps(arguments):
         return f"make_trainer().fit({algorithm}(), data), with an EnvDataModule of the same arguments"
     given = {name: value for name, value in arguments.items() if value != usual[name].default}
-    flags = [word for name, value in given.items() for word in (f"--data.{name}", _typed(value))]
+    flags = [word for name, value in masked(given).items() for word in (f"--data.{name}", _typed(value))]
     return shlex.join(["rl-lightning", "fit", "--model", algorithm, *flags])
 
 

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +13,7 @@ from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, RLLightningError
 from rl_lightning.inspection.fitting import fitting_algorithms, starting_command
 from rl_lightning.inspection.tally import Tally
-from rl_lightning.inspection.trial import Trial, run_trial
+from rl_lightning.inspection.trial import Trial, resumes_exactly, run_trial, try_evaluation
 from rl_lightning.masking import without_secrets
 from rl_lightning.policies.base import Policy
 from rl_lightning.runtime.briefing import counted, describe_actions, titled
@@ -73,22 +72,24 @@ def check(env: str | Callable[..., Any] | EnvDataModule | None = None, **argumen
     except RLLightningError as error:
         report.faults.append(str(error))
     if not report.faults:
-        names = fitting_algorithms(spaces, bool(data.demonstrations.path), speed)
+        names = fitting_algorithms(spaces, data, speed)
         report.algorithms = [name for name in names if has_rewards or name == "DiffusionPolicy"]
         if report.algorithms:
             report.command = starting_command(report.algorithms[0], data)
         else:
-            report.faults.append("No algorithm learns these actions from demonstrations that have no rewards.")
+            report.faults.append(
+                "No algorithm takes these actions with this data. Leave out the buffer or the demonstrations."
+            )
     return report
 
 
 def _check_env(data: EnvDataModule, report: CheckReport) -> tuple[Spaces, float]:
     """Returns the env's spaces, and its steps per second."""
-    trial = run_trial(data, seed := data.seed or 0)
+    trial = run_trial(data)
     tally, counts, spaces = trial.tally, trial.counts, trial.tally.policy.spaces
     tally.settle()
     speed, limit = counts["steps"] / trial.seconds, trial.declared.time_limit
-    facts = report.sections[titled(data.env_name(trial.identity), [trial.identity])] = _entries(tally)
+    facts = report.sections[titled(data.env_name(trial.envs.identity), [trial.envs.identity])] = _entries(tally)
     facts["Rewards"] = tally.describe_rewards()
     if spaces.action.sizes:
         facts["Masks"] = f"{counts['legal'] / counts['choices']:.0%} of choices are legal" if spaces.masked else "none"
@@ -105,23 +106,26 @@ def _check_env(data: EnvDataModule, report: CheckReport) -> tuple[Spaces, float]
         facts["Info"] = f"{', '.join(sorted(trial.info_keys))} (for info_metrics)"
     whole = tqdm.format_interval(data.total_steps / speed)
     facts["Speed"] = f"{short(speed)} steps per second with resets, so {data.total_steps:,} take {whole} at least"
-    facts["Seeds"] = _seeds(data, trial, seed)
+    facts["Seeds"] = _seeds(data, trial)
     if not episodes and not limit:
         report.notes.append("No episode ended, and the env names no time limit. Validation needs episodes that end.")
     if not tally.policy.reward_unit.paid:
         report.notes.append("Random actions earned no reward. Learning may need a shaped one, or demonstrations.")
-    with closing(data.open_evaluation_envs()) as envs:
-        if difference := spaces.difference(envs.spaces):
-            report.faults.append(f"The training and evaluation envs differ in their {difference}. Make them agree.")
+    if data.validation_interval:
+        try_evaluation(data, trial)
     return spaces, speed
 
 
-def _seeds(data: EnvDataModule, trial: Trial, seed: int) -> str:
+def _seeds(data: EnvDataModule, trial: Trial) -> str:
     if not trial.declared.is_deterministic:
         return "its spec says that it is nondeterministic, so a resume starts new episodes"
-    if trial.repeats(run_trial(data, seed, is_repeat=True)):
+    if not trial.repeats(run_trial(data, is_repeat=True)):
+        return "a seed does not repeat, so runs will differ and a resume will not be exact. Draw from self.np_random"
+    if resumes_exactly(data, trial):
         return "a seed repeats, so a resume will be exact"
-    return "a seed does not repeat, so runs will differ and a resume will not be exact. Draw from self.np_random"
+    if not data.replay_on_resume:
+        return "a seed repeats, but replay_on_resume is off, so a resume will not be exact"
+    return "a seed repeats, but an episode depends on earlier ones, so a resume will not be exact. Add state_dict()"
 
 
 def _check_dataset(data: EnvDataModule, spaces: Spaces, report: CheckReport) -> bool:

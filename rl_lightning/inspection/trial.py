@@ -1,10 +1,12 @@
 """A few seconds of random actions in an env, collected as a run would collect them."""
 
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from rl_lightning import randomness
 from rl_lightning.data.collector import Collector
+from rl_lightning.data.training_collector import TrainingCollector
 from rl_lightning.envs.base import Envs, Step
 from rl_lightning.envs.layers import Declared, declared
 from rl_lightning.envs.observations import Columns
@@ -44,11 +47,12 @@ class _Timed(RandomPolicy):
         return action, memory
 
 
-class _Noting(Collector):
+class _Noting(TrainingCollector):
     """Notes the keys of `info` that hold a number, and each env's finished episodes."""
 
-    def __init__(self, envs: Envs, seed: int) -> None:
-        super().__init__(envs, lambda env, episode: randomness.episode_seed(seed, "train", 0, env, episode))
+    def __init__(self, envs: Envs, data: EnvDataModule) -> None:
+        seed_of = partial(randomness.episode_seed, data.seed or 0, "train", 0)
+        super().__init__(envs, seed_of, data.replay_on_resume, data.info_metrics)
         self.info_keys: set[str] = set()
         self.finished: list[list[Finished]] = [[] for _ in range(envs.num_envs)]
         self._totals, self._ages = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int)
@@ -86,34 +90,36 @@ class Trial:
         success: The share of episodes that succeeded, if the env has a flag for that.
         counts: Of `steps`, and of the masks' `legal` and all `choices`.
         first_rows: What the first rounds collected, to compare with another trial's.
+        saved: What a checkpoint would hold of the envs at the end.
     """
 
     tally: Tally
     declared: Declared
-    identity: dict[str, Any]
+    envs: Envs
     episodes: list[Finished] = field(default_factory=list)
     success: float | None = None
     counts: Counter[str] = field(default_factory=Counter)
     info_keys: set[str] = field(default_factory=set)
     seconds: float = 0.0
     first_rows: list[Columns] = field(default_factory=list)
+    saved: dict[str, Any] = field(default_factory=dict)
 
     def repeats(self, other: "Trial") -> bool:
         pairs = zip(self.first_rows, other.first_rows, strict=False)
         return all(np.array_equal(ours[name], theirs[name]) for ours, theirs in pairs for name in ours)
 
 
-def run_trial(data: EnvDataModule, seed: int, is_repeat: bool = False) -> Trial:
+def run_trial(data: EnvDataModule, is_repeat: bool = False) -> Trial:
     """The same seed takes the same actions. A repeat ends once it has its `first_rows`."""
     with closing(data.open_envs()) as envs, randomness.forked(torch.device("cpu")):
-        randomness.seed_globals(seed)
-        collector = _Noting(envs, seed)
+        randomness.seed_globals(data.seed or 0)
+        collector = _Noting(envs, data)
         collector.reset()
         policy = _Timed(data.prepared(envs.spaces, masked="action_mask" in collector.observation))
         collector.attach(policy)
         if data.normalize_rewards != "auto" or collector.scales_rewards:
             policy.reward_unit.fix()
-        trial = Trial(Tally(policy), envs.ask(declared), envs.identity)
+        trial = Trial(Tally(policy), envs.ask(declared), envs)
         counts, steps = trial.counts, 1
         while trial.seconds < _SECONDS and counts["steps"] < max(_MOST_STEPS, _STEPS * envs.num_envs):
             start, acting = time.perf_counter(), policy.seconds
@@ -132,4 +138,26 @@ def run_trial(data: EnvDataModule, seed: int, is_repeat: bool = False) -> Trial:
             # Slowly, so that a slow env does not overrun the time by much.
             steps = min(steps + 1, _LONGEST_ROUND)
         trial.success, trial.info_keys = collector.episodes.pop_means().get("success"), collector.info_keys
+        trial.saved = collector.state_dict()
         return trial
+
+
+def resumes_exactly(data: EnvDataModule, trial: Trial) -> bool:
+    """Whether new copies come back to where the trial ended."""
+    with closing(data.open_envs()) as envs, warnings.catch_warnings(action="ignore"):
+        collector = _Noting(envs, data)
+        collector.reset()
+        collector.attach(trial.tally.policy)
+        return collector.load_state_dict(trial.saved) is None
+
+
+def try_evaluation(data: EnvDataModule, trial: Trial) -> None:
+    """Raise what a fit would for its validation env."""
+    policy = trial.tally.policy
+    with closing(data.open_evaluation_envs()) as envs, randomness.forked(torch.device("cpu")):
+        data.check_evaluation_envs(policy.spaces, envs)
+        data.refuse_shared_envs(trial.envs, envs)
+        collector = Collector(envs, lambda env, episode: env)
+        collector.attach(policy)
+        collector.reset()
+        collector.collect(1, random=True)

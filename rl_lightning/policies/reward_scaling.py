@@ -27,6 +27,7 @@ class RewardUnit:
         steps, paid: The steps seen, and those with a reward other than 0.
         peak: No reward so far was larger in magnitude.
         deviation: What `RewardNormalizer` last divided by, or None if a checkpoint does not say.
+        inherited: The unit that the weights came with, which stays for as long as it suits the rewards.
     """
 
     unit: float = 1.0
@@ -37,6 +38,7 @@ class RewardUnit:
     squares: float = 0.0
     peak: float = 0.0
     deviation: float | None = 1.0
+    inherited: float = 1.0
 
     @property
     def size(self) -> float:
@@ -52,6 +54,10 @@ class RewardUnit:
             )
         return self.unit * self.deviation
 
+    def look_again(self) -> None:
+        """For weights that start a new run, perhaps on another env."""
+        self.inherited, self.is_settled, self.steps, self.paid, self.squares = self.unit, False, 0.0, 0.0, 0.0
+
     def fix(self) -> None:
         self.unit, self.is_fixed = 1.0, True
 
@@ -64,7 +70,9 @@ class RewardUnit:
         self.steps, self.paid, self.squares = self.steps + steps, self.paid + paid, self.squares + squares
         self.peak, size = max(self.peak, math.sqrt(peak)), self.size
         if size and not self.is_fixed and (not self.is_settled or size > LARGE_REWARD * self.unit):
-            self.unit = 1.0 if SMALL_REWARD <= size <= LARGE_REWARD else size
+            self.unit = next(
+                (unit for unit in (self.inherited, 1.0) if SMALL_REWARD <= size / unit <= LARGE_REWARD), size
+            )
             self.is_settled |= self.steps >= look
 
 

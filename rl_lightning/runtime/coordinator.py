@@ -1,5 +1,6 @@
 """The one owner of a run's lifecycle: attach, build, restore, train and close, in that order."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, suppress
 from itertools import product
@@ -28,6 +29,8 @@ from rl_lightning.runtime.lockstep import keep_in_step
 from rl_lightning.runtime.metrics import Curves, report_episodes
 from rl_lightning.runtime.signals import heed_signals
 from rl_lightning.runtime.support import refuse_unsupported_callbacks, refuse_unsupported_options
+
+log = logging.getLogger(__name__)
 
 
 class RunCoordinator(Callback):
@@ -121,6 +124,8 @@ class RunCoordinator(Callback):
         if not self._resumed:
             model.refuse_dead_code(trainer.optimizers)
         self._refuse_idling(trainer)
+        if trainer.max_steps > 0 and data.feed.why_no_update(trainer.max_steps) and trainer.is_global_zero:
+            log.warning(f"max_steps stops the run at step {trainer.max_steps:,}, before warmup_steps allows an update.")
         learns_more = data.demonstrations.path and data.demonstrations.note_use(model.trained_on, model.episode_uses)
         if learns_more or not self._resumed:
             model.initialize(data.feed.demonstrations())

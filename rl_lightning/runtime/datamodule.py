@@ -322,7 +322,11 @@ class EnvDataModule(LightningDataModule):
         self._eval_envs = self._start(self.eval_recipe, count, min(self.num_env_workers, count))
         if stage != "fit":
             self.spaces = self.prepared(self._eval_envs.spaces, masked=False)
-        elif difference := self.spaces.difference(self._eval_envs.spaces):
+        else:
+            self.check_evaluation_envs(self.spaces, self._eval_envs)
+
+    def check_evaluation_envs(self, trained: Spaces, envs: Envs) -> None:
+        if difference := trained.difference(envs.spaces):
             raise ConfigError(f"The training and evaluation envs differ in their {difference}. Make them agree.")
 
     def open_envs(self) -> Envs:
@@ -381,7 +385,12 @@ class EnvDataModule(LightningDataModule):
         self._is_stale = self._feeds.normalize_rewards == "auto" and self.normalize_rewards is True
         self._feeds.normalize_rewards = self.normalize_rewards
         if self.normalize_rewards != "auto":
-            self.trainer.lightning_module.policy.reward_unit.fix()
+            if (rewards := self.trainer.lightning_module.policy.reward_unit).unit != 1:
+                raise ConfigError(
+                    f"The run has learned from rewards divided by {rewards.unit:.4g}, so normalize_rewards must stay "
+                    "auto. To change it, start a new run with --init_from."
+                )
+            rewards.fix()
 
     def connect(self, policy: Policy, experience: Experience, gamma: float) -> None:
         """Feed `policy`'s algorithm in the form that `experience` declares. The same policy again continues its run."""
@@ -401,14 +410,14 @@ class EnvDataModule(LightningDataModule):
             self._closed_identities = {"train": self._train_envs.identity}
             self._train_envs.close()
             self._train_envs = None
-        self._refuse_shared_envs()
+        self.refuse_shared_envs(self._train_envs, self._eval_envs)
         if continues:
             self.restore(self._finished_state)
         self._is_fitting, self._finished_state = True, {}
 
-    def _refuse_shared_envs(self) -> None:
-        if self._train_envs and self._eval_envs and not self.num_env_workers:
-            train, evaluation = (set().union(*envs.ask_all(bare_ids)) for envs in (self._train_envs, self._eval_envs))
+    def refuse_shared_envs(self, training: Envs | None, evaluating: Envs | None) -> None:
+        if training and evaluating and not self.num_env_workers:
+            train, evaluation = (set().union(*envs.ask_all(bare_ids)) for envs in (training, evaluating))
             if train & evaluation:
                 raise ConfigError(
                     "Training and validation were given the same env object, so each would break into the other's "

@@ -87,7 +87,8 @@ class Diagnosis:
     def _find(self, progress: float) -> Iterator[tuple[str, str]]:
         model, episodes, rewards = self._model, self._data.training_episodes, self._model.policy.reward_unit
         is_stalled = self._has_improved is False
-        if (value := self._largest_value()) > 10 * (bound := self._value_bound()):
+        # What a hook pays is not known.
+        if not model.transforms_batches and (value := self._largest_value()) > 10 * (bound := self._value_bound()):
             yield (
                 "values",
                 (

@@ -189,7 +189,7 @@ class RunKeeper(Checkpoint):
         parts = [trainer.lightning_module, *trainer.callbacks]
         if all(type(part).__module__.startswith(("rl_lightning.", "lightning.")) for part in parts):
             data = trainer.datamodule
-            played = ("return", "length", "success", *data.info_metrics) if data.has_env else ()
+            played = ("return", "return_std", "length", "success", *data.info_metrics) if data.has_env else ()
             held_out = ["val/loss"] if data.demonstrations.val_fraction or not data.has_env else []
             known = [f"val/{name}" for name in played] + held_out
             watchers = [each for each in parts if isinstance(each, EarlyStopping | ModelCheckpoint)]

@@ -14,7 +14,7 @@ class Curves:
     """Logs a fit's settings as it is made, and a point of each curve at every `log`."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self._model, self._taken = model, set[str]()
         identity.begin(model)
         for logger in model.loggers:
             logger.log_metrics(self._rate(), step=model.steps)
@@ -24,19 +24,22 @@ class Curves:
         self._since = self._model.steps, time.perf_counter()
 
     def log(self) -> dict[str, float]:
+        """Returns the updates' metrics."""
         model, (steps, moment) = self._model, self._since
         self.restart_stopwatch()
         model.origin["steps"] = model.steps
         episodes = model.trainer.datamodule.training_episodes
-        metrics = {f"train/{name}": mean for name, mean in (episodes.pop_means() if episodes else {}).items()}
-        for update in model.updates.values():
-            metrics |= update.pop_means()
-        metrics |= self._rate() | {"speed/steps_per_second": (model.steps - steps) / (self._since[1] - moment)}
+        played = episodes.pop_means() if episodes else {}
+        learned = {name: mean for update in model.updates.values() for name, mean in update.pop_means().items()}
+        metrics = learned | self._rate() | {"speed/steps_per_second": (model.steps - steps) / (self._since[1] - moment)}
+        self._taken.update(metrics)
+        for name, mean in played.items():
+            metrics[f"train/info_{name}" if f"train/{name}" in self._taken else f"train/{name}"] = mean
         # `self.log` costs more per key than a small update does.
         model.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
         for logger in model.loggers:
             logger.log_metrics(metrics, step=model.steps)
-        return metrics
+        return learned
 
     def _rate(self) -> dict[str, float]:
         return {"train/lr": float(self._model.trainer.optimizers[0].param_groups[0]["lr"])}

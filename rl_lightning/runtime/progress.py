@@ -18,11 +18,17 @@ LINE_SECONDS = 10.0
 SPEED_SECONDS = 30.0
 
 
+def encodable(text: str) -> str:
+    """On Windows, a pipe or a file has a code page that lacks most characters."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "replace").decode(encoding)
+
+
 def say(text: str) -> None:
     """Print a line. A closed terminal or pipe is no reason to stop a run, so from then on its output is dropped."""
     try:
         with tqdm.external_write_mode(nolock=True):
-            print(text, flush=True)
+            print(encodable(text), flush=True)
     except OSError:
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())

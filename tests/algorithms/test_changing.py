@@ -72,6 +72,7 @@ def with_extra(self, spaces):
     ("name", "methods", "message"),
     [
         ("dqn", {"learn": read_twice}, "round was read twice"),
+        ("dqn", {"learn": lambda self, round: (next(iter(round), None), DQN.learn(self, round))}, "read twice"),
         ("ppo", {"transform_batch": lambda self, batch: None}, "must return the batch"),
         (
             "sac",

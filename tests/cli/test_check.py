@@ -47,6 +47,11 @@ class Noisy(Constant):
         return np.float32([np.random.default_rng().random()]), *super().step(action)[1:]
 
 
+class Keyed(Constant):
+    def __init__(self, api_key):
+        super().__init__()
+
+
 class Broken(Constant):
     def step(self, action):
         return np.float32([np.nan if self.time == 3 else 0]), *super().step(action)[1:]
@@ -71,6 +76,16 @@ def test_a_fault_is_named_and_sets_the_exit_code(flags, fault, cli):
     assert code == 1
     assert fault in out.partition("Fault: ")[2]
     assert "Start from" not in out
+
+
+def test_it_knows_what_a_resume_and_a_validation_will_meet():
+    assert "depends on earlier ones" in facts(check(Counter, num_envs=8))["Seeds"]
+    env = Constant(length=50)
+    assert "same env object" in check(lambda: env).faults[0]
+
+
+def test_its_command_holds_no_secret():
+    assert "sk-12345" not in check(f"{__name__}:Keyed", env_kwargs={"api_key": "sk-12345"}, num_envs=8).command
 
 
 def test_its_command_starts_the_run(cli):

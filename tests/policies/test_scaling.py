@@ -166,6 +166,16 @@ def test_auto_resumes_a_run_as_it_was_scaled(setting):
     assert explicit.items() <= read_checkpoint("stopped/last.ckpt")[KEY]["config"]["data"].items()
 
 
+def test_a_scaled_run_cannot_go_on_in_other_units_but_a_fine_tuned_one_follows_its_env():
+    valve_run("a", max_steps=300)
+    with pytest.raises(ConfigError, match="divided by 1000, so normalize_rewards must stay auto"):
+        valve_run("a", "a/last.ckpt", normalize_rewards=False)
+    for pay, unit in ((300, 1000), (1, 1)):
+        (model := small("dqn", round_steps=20)).load_weights("a/last.ckpt")
+        quiet_trainer().fit(model, small_data("dqn", env=Valve, env_kwargs={"pay": pay}, total_steps=40))
+        assert model.policy.reward_unit.unit == unit
+
+
 def test_fine_tuning_keeps_the_units_of_the_weights():
     valve_run("raw", normalize_observations=False, normalize_rewards=False)
     model = small("dqn")

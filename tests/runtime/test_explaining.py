@@ -1,5 +1,6 @@
 """A run says what it is, has a baseline, and names what goes wrong."""
 
+import io
 import subprocess
 import sys
 import time
@@ -90,6 +91,21 @@ def test_a_default_warm_up_gives_way_to_a_short_budget(caplog):
     (trainer := quiet_trainer()).fit(DQN(), small_data("dqn", total_steps=40))
     assert {float(each["step"]) for each in trainer.optimizers[0].state.values()} == {5}
     assert "warms up for 20" in caplog.text
+    trainer.save_checkpoint("short.ckpt")
+    (trainer := quiet_trainer()).fit(DQN(), small_data("dqn", total_steps=120), ckpt_path="short.ckpt")
+    assert {float(each["step"]) for each in trainer.optimizers[0].state.values()} == {25}
+
+
+def test_an_envs_own_names_confuse_neither_curves_nor_a_narrow_terminal(monkeypatch):
+    class Portfolio(gym.Wrapper):
+        def step(self, action):
+            return *super().step(action)[:4], {"entropy": 1e5}
+
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    trainer, data = make_trainer("θ", logger=False), {"wrappers": [Portfolio], "info_metrics": {"entropy": "last"}}
+    trainer.fit(small("ppo"), small_data("ppo", env=Constant, **data))
+    assert trainer.callback_metrics["train/info_entropy"] == 1e5
+    assert trainer.callback_metrics["train/entropy"] < 1
 
 
 def test_a_run_that_never_had_a_sample_does_not_finish(capsys):
