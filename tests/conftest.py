@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import shutil
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -13,6 +14,25 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 pytest_plugins = ["tests.commands"]
+# Each takes ten seconds or more, and varies what a quicker test covers. `scripts/test -m slow` runs them.
+SLOW = [
+    r"test_a_fresh_process_in_an_awkward_folder",
+    r"test_a_stacked_policy_starts_alike_when_tested_and_exported",
+    r"test_a_stock_trainer_launches_its_own_ranks",
+    r"test_both_weightings_find_the_payoff_of_eight\[.*-1\]",
+    r"test_compiled_and_eager_updates_agree\[(diffusion|dreamerv3|qmix|tdmpc|tdmpc2|wqmix)",
+    r"test_fake_gpus_train_with_workers",
+    r"test_it_remembers$",
+    r"test_it_resumes_with_its_optimiser_and_open_episodes\[format2-(?!dqn\]|mappo|sac)",
+    r"test_no_steps_is_a_dry_run_that_builds_each_trial",
+    r"test_ranks_agree_and_resume_exactly\[(diffusion|dreamerv3|tdmpc2|wqmix)",
+    r"test_the_command_line_reports_another_ranks_error_once",
+    r"test_the_example_algorithm_compiles_and_agrees_on_two_ranks",
+    r"test_the_example_subclass_can_be_swept",
+    r"test_the_other_kinds_of_policy_pass_the_check\[tdmpc2",
+    r"test_two_cameras_with_no_env_on_two_ranks",
+    r"test_two_folders_share_a_search_through_its_storage",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +59,11 @@ def empty_database(tmp_path_factory):
 def database(empty_database):
     """Spares a test the migrations."""
     return Path(shutil.copy(empty_database, "mlflow.db")).absolute()
+
+
+def pytest_itemcollected(item):
+    if re.match("|".join(SLOW), item.name):
+        item.add_marker("slow")
 
 
 def pytest_collection_finish():

@@ -101,7 +101,8 @@ class StepClock:
         except (EnvError, NonFiniteError, RankError) as error:
             if not ranks.failed_together(error):
                 raise
-            log.warning(f"The validation at step 0 failed, and training goes on without it. {error}")
+            if not isinstance(error, RankError):
+                log.warning(f"The validation at step 0 failed, and training goes on without it. {error}")
             loop._on_evaluation_model_train()
             loop.batch_progress.reset()
             trainer._logger_connector.reset_results()

@@ -66,4 +66,5 @@ def advance(root, max_steps):
 
 
 if __name__ == "__main__":
-    advance(Path(sys.argv[1]), int(sys.argv[2]))
+    for folder, max_steps in (leg.split("=") for leg in sys.argv[1:]):
+        advance(Path(folder), int(max_steps))

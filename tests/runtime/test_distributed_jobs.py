@@ -50,7 +50,8 @@ def test_the_command_line_reports_another_ranks_error_once():
     )
     done = run(*FIT, "--trainer.devices", "2", "--trainer.accelerator", "cpu", "--data.env", "arm:make")
     assert done.returncode == 1
-    (line,) = done.stderr.splitlines()
+    baseline, line = done.stderr.splitlines()
+    assert baseline.startswith("The validation at step 0 failed")
     assert line.startswith("Rank 1 failed: Env 0")
     assert not survivors()
 

@@ -143,7 +143,7 @@ def test_the_mlflow_run_ends_with_the_cause(act, status, cause, capsys):
 def test_a_validation_that_fails_again_is_not_tried_a_third_time():
     steps = []
     for attempt in range(3):
-        Fuse.place, Fuse.act, Fuse.step = "eval_env", "raise", 0
+        Fuse.place, Fuse.act, Fuse.step = "eval_env", "raise", 1
         with pytest.raises(EnvError, match="in a val episode"):
             fit("ppo", "run", resume=attempt > 0)
         steps.append(Fuse.fired_at)

@@ -30,7 +30,8 @@ class Repeated:
 
     def __init__(self, round, stored, policy):
         self._batches = map(policy.prepare_batch, stored)
-        self.start, self.crosses, self.write_back = round.start, lambda _: True, round.write_back
+        self.start, self.end = round.start, round.end
+        self.crosses, self.write_back = lambda _: True, round.write_back
 
     def __iter__(self):
         return self._batches

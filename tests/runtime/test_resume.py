@@ -21,10 +21,10 @@ from tests.support import quiet_trainer, same_weights, small, small_data
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """Every case, straight in one process and interrupted twice over three more."""
+    """Every case, straight and interrupted twice, with each resume in a new process."""
     root = tmp_path_factory.mktemp("resume")
-    for folder, max_steps in [("straight", -1), ("stopped", 45), ("stopped", 125), ("stopped", -1)]:
-        command = [sys.executable, "-m", "tests.runtime.resume_cases", folder, str(max_steps)]
+    for legs in ("straight=-1 stopped=45", "stopped=125", "stopped=-1"):
+        command = [sys.executable, "-m", "tests.runtime.resume_cases", *legs.split()]
         result = subprocess.run(
             command, cwd=root, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True
         )
