@@ -42,15 +42,15 @@ class CuriousPPO(PPO):
         return loss + error, metrics | {"loss/novelty": error}
 
 
-def far_goal(size: int = 16):
+def far_goal(size: int = 20):
     """An open field that pays only in its far corner, with little time to spare."""
     rows = ["S".ljust(size, "F"), *["F" * size] * (size - 2), "G".rjust(size, "F")]
     return gym.make("FrozenLake-v1", desc=rows, is_slippery=False, max_episode_steps=3 * size)
 
 
-def main(algorithm=CuriousPPO, seed=0, total_steps=100_000):
+def main(algorithm=CuriousPPO, seed=0, total_steps=60_000):
     L.seed_everything(seed)
-    model = algorithm(lr=2e-3, rollout_steps=64, batch_size=256, epochs=4, entropy_coef=0.01)
+    model = algorithm(lr=2e-3, gamma=0.95, rollout_steps=64, batch_size=256, epochs=4, entropy_coef=0.01)
     data = EnvDataModule(far_goal, num_envs=16, total_steps=total_steps, val_episodes=1, test_episodes=1)
     trainer = make_trainer()
     trainer.fit(model, data)
