@@ -10,6 +10,7 @@ from torch import Tensor
 from rl_lightning import checks
 from rl_lightning.algorithms.arguments import idle_if, idle_image_sizes
 from rl_lightning.algorithms.base import Algorithm
+from rl_lightning.algorithms.groups import ObservationGroups
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape
 from rl_lightning.data.layout import Experience, Rollouts
 from rl_lightning.envs.spaces import Spaces
@@ -30,7 +31,7 @@ from rl_lightning.tracing import Traced
 _MAX_REPLAYED_STEPS = 32
 
 
-class OnPolicyAlgorithm(Algorithm):
+class OnPolicyAlgorithm(ObservationGroups):
     """An actor-critic that learns from its latest rollout.
 
     Args:
@@ -122,9 +123,12 @@ class OnPolicyAlgorithm(Algorithm):
         has_images = any(entry.is_image for entry in spaces.agent.observation.entries)
         arguments = dict(self._network_arguments)
         if arguments["hidden_sizes"] is None:
-            arguments["hidden_sizes"] = hidden_widths(None, spaces.agent, arguments["encoder"])
-            if self.central_critic and arguments["critic_hidden_sizes"] is None:
-                arguments["critic_hidden_sizes"] = USUAL_WIDTHS
+            arguments["hidden_sizes"] = hidden_widths(None, spaces.agent.actor, arguments["encoder"])
+            critic = (
+                USUAL_WIDTHS if self.central_critic else hidden_widths(None, spaces.agent.critic, arguments["encoder"])
+            )
+            if arguments["critic_hidden_sizes"] is None and critic != arguments["hidden_sizes"]:
+                arguments["critic_hidden_sizes"] = critic
         network = ActorCritic(
             spaces.agent,
             share_encoder=has_images if self._share_encoder is None else self._share_encoder,
@@ -138,13 +142,15 @@ class OnPolicyAlgorithm(Algorithm):
         return Rollouts(self.rollout_steps, ("state",) if self.recurrent else (), self.sequence_length)
 
     def idle_arguments(self) -> dict[str, str]:
-        is_discrete = not self.policy.spaces.action.num_continuous
+        spaces = self.policy.spaces
+        is_discrete, sees_apart = not spaces.action.num_continuous, spaces.actor.names != spaces.critic.names
         return (
             idle_image_sizes(self)
             | idle_if(not self.entropy_coef, "with an entropy_coef of 0", "entropy_coef_schedule")
             | idle_if(not self.recurrent, "without recurrent", "recurrent_size", "sequence_length")
             | idle_if(is_discrete, "with no continuous action", "std_mode", "initial_std", "bound_mean")
             | idle_if(self.central_critic and self._share_encoder, "with a central_critic", "share_encoder")
+            | idle_if(sees_apart and self._share_encoder, "when the critic observes other keys", "share_encoder")
         )
 
     def rollout_rows(self, experience: Any, num_envs: int) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rl_lightning import checks
 from rl_lightning.algorithms.arguments import idle_if
+from rl_lightning.algorithms.groups import ObservationGroups
 from rl_lightning.algorithms.off_policy import NStepAlgorithm, at, weighted_mean
 from rl_lightning.algorithms.requirements import require_bounded, require_continuous
 from rl_lightning.data.rounds import Round
@@ -23,7 +24,7 @@ from rl_lightning.tracing import traceable
 
 
 @traceable
-class SAC(NStepAlgorithm):
+class SAC(ObservationGroups, NStepAlgorithm):
     """Maximises return plus entropy, for bounded continuous actions.
 
     Args:
@@ -77,11 +78,11 @@ class SAC(NStepAlgorithm):
         require_continuous(self, spaces)
         require_bounded(self, spaces)
         actions = spaces.action
-        encoder = self.make_encoder(spaces)
+        encoder = self.make_encoder(spaces.actor)
         head = GaussianHead(encoder.size, actions.size, self.hidden_sizes, self.activation, "conditioned")
         self.policy = SquashedGaussianPolicy(spaces, nn.Sequential(encoder, head))
         self.critic = QEnsemble(
-            self.make_encoder(spaces), actions.size, self.num_critics, self._critic_sizes, self.activation
+            self.make_encoder(spaces.critic), actions.size, self.num_critics, self._critic_sizes, self.activation
         )
         self.start_weights(self.policy.actor, head.mlp[-1], gain=0.01)
         self.start_weights(self.critic, self.critic.critics.layers[-1])

@@ -32,6 +32,8 @@ class Spaces:
         normalize_observations: What is standardised by running statistics.
         team: The agents, if there are several. `observation` and `action` are then their joint ones.
         image_size: Raw frames of any size are resized to this height and width, which `observation` has already.
+        is_simulator: The env is a robot simulator, whose keys say by custom which network they are for.
+        actor_keys, critic_keys: The dotted keys that each network observes. None at all stands for every one.
     """
 
     observation: ObservationCodec
@@ -41,6 +43,9 @@ class Spaces:
     normalize_observations: Normalization = False
     team: Team | None = None
     image_size: tuple[int, int] | None = None
+    is_simulator: bool = False
+    actor_keys: tuple[str, ...] = ()
+    critic_keys: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, observation_space: gym.Space, action_space: gym.Space, drop: Sequence[str] = ()) -> "Spaces":
@@ -58,6 +63,27 @@ class Spaces:
             return self
         seen = gym.spaces.Dict(own=self.team.own.space, agent=gym.spaces.Discrete(len(self.team)))
         return replace(Spaces.of(seen, self.team.vector_space(1)), frame_stack=self.frame_stack)
+
+    @cached_property
+    def actor(self) -> "Spaces":
+        """With just the entries that the policy acts on."""
+        return self.seeing(self.actor_keys)
+
+    @cached_property
+    def critic(self) -> "Spaces":
+        return self.seeing(self.critic_keys)
+
+    def seeing(self, keys: Sequence[str]) -> "Spaces":
+        return replace(self, observation=ObservationCodec(trees.only(self.observation.space, keys))) if keys else self
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The observation's columns, sorted."""
+        return sorted(entry.name for entry in self.observation.entries)
+
+    @property
+    def has_groups(self) -> bool:
+        return bool(self.actor_keys or self.critic_keys)
 
     @property
     def agent_axes(self) -> tuple[int, ...]:
@@ -93,11 +119,14 @@ class Spaces:
                 hint = did_you_mean(key, keys) or f" It has: {', '.join(sorted(keys)) or 'no such keys'}."
                 raise ConfigError(f"normalize_observations names {key!r}, but no observed numbers have that key.{hint}")
 
-    def difference(self, other: "Spaces") -> str | None:
-        """Why a policy built for these spaces cannot act in the other's env, if it cannot."""
+    def difference(self, other: "Spaces", acting: bool = False) -> str | None:
+        """Why a policy built for these spaces cannot learn in the other's env, or with `acting` even act there."""
         if self.team and other.team and (difference := self.team.difference(other.team)):
             return difference
         ours, theirs = (sorted(s.observation.entries, key=lambda entry: entry.name) for s in (self, other))
+        if acting and self.actor_keys:
+            ours = [entry for entry in ours if entry.name in (*self.actor.names, *other.names)]
+            theirs = [entry for entry in theirs if entry.name in self.names] or theirs
         if list(map(_stored_form, ours)) != list(map(_stored_form, theirs)):
             return f"observations ({'; '.join(map(str, ours))}) against ({'; '.join(map(str, theirs))})"
         if trees.describe(self.action.space) != trees.describe(other.action.space):
@@ -113,6 +142,8 @@ class Spaces:
             "normalize_observations": self.normalize_observations,
             "team": self.team and self.team.describe(),
             "image_size": self.image_size and list(self.image_size),
+            "is_simulator": self.is_simulator,
+            "groups": [list(self.actor_keys), list(self.critic_keys)],
         }
 
     @classmethod
@@ -125,6 +156,8 @@ class Spaces:
             description["normalize_observations"],
             description["team"] and Team.rebuild(description["team"]),
             description["image_size"] and tuple(description["image_size"]),
+            description.get("is_simulator", False),
+            *map(tuple, description.get("groups", ())),
         )
 
 

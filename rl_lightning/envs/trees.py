@@ -1,6 +1,6 @@
 """Nested Dict and Tuple spaces as flat lists of leaves, and as plain data."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,22 @@ def with_leaves(space: spaces.Space, new: Iterator[spaces.Space]) -> spaces.Spac
 
 def dotted(root: str, path: Path) -> str:
     return ".".join((root, *map(str, path)))
+
+
+def dotted_keys(space: spaces.Space) -> set[str]:
+    """The key of every leaf, and of everything that holds one."""
+    return {".".join(map(str, path[:end])) for path, _ in leaves(space) for end in range(1, len(path) + 1)}
+
+
+def only(space: spaces.Space, keys: Collection[str], prefix: str = "") -> spaces.Space:
+    """Just what is at or under the dotted keys. Every leaf keeps its path, so a Tuple is left with empty places."""
+    if prefix[:-1] in keys:
+        return space
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(only(child, keys, f"{prefix}{i}.") for i, child in enumerate(space.spaces))
+    children = space.spaces.items() if isinstance(space, spaces.Dict) else ()
+    kept = [(key, only(child, keys, f"{prefix}{key}.")) for key, child in children]
+    return spaces.Dict([(key, child) for key, child in kept if any(leaves(child))])
 
 
 def without(space: spaces.Space, keys: set[str], prefix: str = "") -> spaces.Space:

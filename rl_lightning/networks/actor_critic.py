@@ -71,7 +71,7 @@ class ActorCritic(nn.Module):
         observation_space: A size, a shape such as `(3, 64, 64)`, a Gymnasium space, or an env's `Spaces`.
         action_space: A count of choices, a list of counts or a Gymnasium space, unless `Spaces` were given.
         encoder: `auto`, `mlp`, `conv`, `impala` or a user's own; see `ObservationEncoder`.
-        share_encoder: Whether the actor and the critic share their encoder and GRU.
+        share_encoder: Whether the actor and the critic share their encoder and GRU, if they observe the same.
         hidden_sizes: Widths of the encoder's MLP. By default 128, 128, 64, or none after images alone or your encoder.
         critic_hidden_sizes: The critic's, if they differ. A shared encoder then ends before the two MLPs.
         channels: Widths of the encoder's convolutions.
@@ -113,12 +113,13 @@ class ActorCritic(nn.Module):
         spaces = as_spaces(observation_space, action_space)
         memory = checks.count("recurrent_size", recurrent_size, maximum=checks.MAX_LAYER_WIDTH) if recurrent else 0
         head_sizes = checks.widths("head_sizes", head_sizes)
-        self.share_encoder = share_encoder and not critic_input_size
+        self.share_encoder = share_encoder and not critic_input_size and spaces.actor.names == spaces.critic.names
         self.has_two_memories = recurrent and not self.share_encoder and not critic_input_size
         self.state_size = 2 * memory if self.has_two_memories else memory
 
-        actor_sizes = hidden_widths(hidden_sizes, spaces, encoder, _USUAL_WIDTHS)
-        critic_sizes, actor_head, critic_head = actor_sizes, head_sizes, head_sizes
+        actor_sizes = hidden_widths(hidden_sizes, spaces.actor, encoder, _USUAL_WIDTHS)
+        critic_sizes = hidden_widths(hidden_sizes, spaces.critic, encoder, _USUAL_WIDTHS)
+        actor_head = critic_head = head_sizes
         if critic_hidden_sizes is not None:
             critic_sizes = checks.widths("critic_hidden_sizes", critic_hidden_sizes)
             if self.share_encoder:
@@ -127,17 +128,17 @@ class ActorCritic(nn.Module):
             critic_sizes = _USUAL_WIDTHS if hidden_sizes is None else tuple(hidden_sizes)
         start: Any = orthogonal if orthogonal_init else lambda module, gain=None: module
 
-        def trunk(widths: Sequence[int]) -> tuple[ObservationEncoder, Recurrence | None]:
-            module = ObservationEncoder(spaces, encoder, widths, activation, channels, image_features)
+        def trunk(seen: Spaces, widths: Sequence[int]) -> tuple[ObservationEncoder, Recurrence | None]:
+            module = ObservationEncoder(seen, encoder, widths, activation, channels, image_features)
             return start(module), Recurrence(module.size, memory) if recurrent else None
 
-        actor_trunk = trunk(actor_sizes)
+        actor_trunk = trunk(spaces.actor, actor_sizes)
         if critic_input_size:
             seen = gym.spaces.Dict(critic=gym.spaces.Box(-math.inf, math.inf, (critic_input_size,)))
             central = ObservationEncoder(Spaces.of(seen, spaces.action.space), "auto", critic_sizes, activation)
             critic_trunk: tuple[ObservationEncoder, Recurrence | None] = start(central), None
         else:
-            critic_trunk = actor_trunk if share_encoder else trunk(critic_sizes)
+            critic_trunk = actor_trunk if self.share_encoder else trunk(spaces.critic, critic_sizes)
         width, critic_width = (module.size + (memory if gru else 0) for module, gru in (actor_trunk, critic_trunk))
         actor = start(ActionHead(width, spaces.action, actor_head, activation, std_mode, initial_std, bound_mean))
         critic = start(MLP(critic_width, critic_head, activation, 1))

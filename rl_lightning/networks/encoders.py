@@ -184,7 +184,7 @@ class ObservationEncoder(nn.Module):
             self.mlp = MLP(self._measure_custom(), hidden_sizes, activation)
             self.size = self.mlp.size
             return
-        if encoder in ("conv", "impala") and not self.has_images:
+        if encoder in ("conv", "impala") and not (self.has_images or spaces.has_groups):
             raise ConfigError(
                 f"The {encoder} encoder needs an image or a grid, but the env gives "
                 f"{'; '.join(map(str, entries))}. Use encoder auto."
@@ -202,6 +202,9 @@ class ObservationEncoder(nn.Module):
     def convolves(self) -> bool:
         """Whether `channels` and `image_features` shape anything."""
         return self.has_images and not self.is_custom
+
+    def can_read(self, observation: Tensors) -> bool:
+        return all(reader.entry.name in observation for reader in self._inputs)
 
     def forward(self, observation: Tensors) -> Tensor:
         if torch.compiler.is_compiling() or (torch.is_grad_enabled() and not self.recomputes):

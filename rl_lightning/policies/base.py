@@ -1,7 +1,7 @@
 """The one object that acts: while collecting, evaluating and deployed."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,7 +112,7 @@ class Policy(nn.Module):
             deterministic: Take the best actions, rather than explore as in training.
             first: Booleans [env]: whose observation starts an episode, and so clears that env's memory.
         """
-        columns, team = read_batch(self.spaces, observations, action_mask), self.spaces.team
+        columns, team = self._columns(read_batch, observations, action_mask), self.spaces.team
         with torch.inference_mode(), acting(self.modules()):
             action, self._own_memory = self(*self._with_memory(columns, first), deterministic)
         vectors = action.float().cpu().numpy()
@@ -164,8 +164,9 @@ class Policy(nn.Module):
         self, part: str, what: str, observation: Any, mask: Any, first: Any, state: Any = None
     ) -> tuple[Any, bool]:
         """A part of the `Appraisal`, and whether it is of a batch."""
-        spaces, is_many = self.spaces, is_batch(self.spaces, observation)
-        columns = (read_batch if is_many else read_one)(spaces, observation, mask)
+        spaces, is_many = self.spaces, is_batch(self.spaces.actor, observation)
+        read = read_batch if is_many else read_one
+        columns = self._columns(read, observation, mask) if part == "distribution" else read(spaces, observation, mask)
         if state is not None and (column := columns.get("observation.global_state")) is not None:
             if np.size(state) != column.size:
                 raise ConfigError(f"global_state has {np.size(state)} values, and should have {column.size}.")
@@ -187,7 +188,14 @@ class Policy(nn.Module):
 
     def _read(self, observation: Any, action_mask: Any = None) -> tuple[Tensors, Tensors]:
         """One raw observation as a batch of one, and the memory that goes with it."""
-        return self._with_memory(read_one(self.spaces, observation, action_mask))
+        return self._with_memory(self._columns(read_one, observation, action_mask))
+
+    def _columns(self, read: Callable[[Spaces, Any, Any], Columns], observation: Any, mask: Any) -> Columns:
+        """The actor's. Where the others are there and sound, they keep a critic's memory up for `value_of`."""
+        if self.spaces.actor_keys and (self.spaces.frame_stack > 1 or self.memory_shapes()):
+            with suppress(ConfigError):
+                return read(self.spaces, observation, mask)
+        return read(self.spaces.actor, observation, mask)
 
     def _with_memory(self, columns: Columns, first: Any = None) -> tuple[Tensors, Tensors]:
         count, memory = len(next(iter(columns.values()))), self._own_memory
@@ -201,10 +209,11 @@ class Policy(nn.Module):
         columns |= self._own_noise | {"first": starts}
         return self.as_tensors(columns), self.initial_memory(count) if memory is None else memory
 
-    def initial_memory(self, count: int) -> Tensors:
+    def initial_memory(self, count: int, only_to_act: bool = False) -> Tensors:
         memory = {name: self.like.new_zeros(count, *shape) for name, shape in self.memory_shapes().items()}
         if self.spaces.frame_stack > 1:
-            for name, frame in self.as_tensors(self.spaces.observation.allocate(count)).items():
+            seen = self.spaces.actor if only_to_act else self.spaces
+            for name, frame in self.as_tensors(seen.observation.allocate(count)).items():
                 memory[_FRAMES + name] = torch.stack([frame] * (self.spaces.frame_stack - 1), 1)
         return memory
 
@@ -228,7 +237,9 @@ class Policy(nn.Module):
         for name, past in memory.items():
             first = observation["first"].view(-1, *[1] * (past.ndim - 1))
             if name.startswith(_FRAMES):
-                column = name.removeprefix(_FRAMES)
+                if (column := name.removeprefix(_FRAMES)) not in observation:
+                    frames[name] = past
+                    continue
                 frame = observation[column].unsqueeze(1)
                 start = self.padding[column].to(frame) if self.padding else frame
                 # ONNX Runtime has no `Where` for booleans.

@@ -126,7 +126,7 @@ def policy_for(spaces: Spaces, resolved: Policy | Controller | None) -> Policy:
     """What `resolve_policy` gave, ready for envs with these spaces."""
     if not isinstance(resolved, Policy):
         return RandomPolicy(spaces) if resolved is None else ControllerPolicy(spaces, resolved)
-    if difference := resolved.spaces.difference(spaces):
+    if difference := resolved.spaces.difference(spaces, acting=True):
         raise ConfigError(f"The policy and the env differ in their {difference}. Use the env that it was built for.")
     return resolved
 

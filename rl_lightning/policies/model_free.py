@@ -30,13 +30,14 @@ class ActorCriticPolicy(Policy):
 
     def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         # A critic with a GRU of its own has to keep up too.
-        compute = self.network if self.network.has_two_memories else self.network.compute_actor
+        keeps_up = self.network.has_two_memories and self.network.critic.encoder.can_read(observation)
+        compute = self.network if keeps_up else self.network.compute_actor
         distribution, *_, state = compute(observation, memory.get("state"))
         memory = {} if state is None else {"state": state}
         return distribution.mode() if deterministic else distribution.sample(), memory
 
     def appraise(self, observation: Tensors, memory: Tensors) -> Appraisal:
-        if not self._central_scales:
+        if not self._central_scales and self.network.critic.encoder.can_read(observation):
             return Appraisal(*self.network(observation, memory.get("state"))[:2])
         distribution = self.network.compute_actor(observation, memory.get("state")).distribution
         if "global_state" not in observation:

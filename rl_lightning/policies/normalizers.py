@@ -172,7 +172,8 @@ class ObservationNormalizer(nn.Module):
                 standardizer.refresh()
 
     def forward(self, columns: dict[str, Tensor]) -> dict[str, Tensor]:
-        return columns | {each.name: each(columns[each.name]) for each in self._standardizers if each.is_active}
+        active = [each for each in self._standardizers if each.is_active and each.name in columns]
+        return columns | {each.name: each(columns[each.name]) for each in active}
 
     def update(self, rows: Columns, look: int = FIRST_LOOK) -> None:
         """Add the `valid` rows of the columns that are there. `auto` decides once it has seen `look` of them."""

@@ -63,7 +63,8 @@ def opening_lines(model: Any, updates: int) -> list[str]:
     machine = f"cpu with {counted(torch.get_num_threads(), 'thread')}" if device.type == "cpu" else str(device)
     observations, rewards = spaces.normalize_observations, data.normalize_rewards
     parts = {
-        "Observes": describe_observations(spaces),
+        "Observes": describe_observations(spaces.actor),
+        **({"Critic": describe_observations(spaces.critic)} if spaces.actor.names != spaces.critic.names else {}),
         "Acts in": describe_actions(spaces),
         "Network": f"{weights:,} weights" + ", compiled" * is_compiled,
         "Device": machine + f", on each of {trainer.world_size} ranks" * (trainer.world_size > 1),

@@ -323,10 +323,10 @@ class EnvDataModule(LightningDataModule):
         if stage != "fit":
             self.spaces = self.prepared(self._eval_envs.spaces, masked=False)
         else:
-            self.check_evaluation_envs(self.spaces, self._eval_envs)
+            self.check_evaluation_envs(self.trainer.lightning_module.adapt_spaces(self.spaces), self._eval_envs)
 
     def check_evaluation_envs(self, trained: Spaces, envs: Envs) -> None:
-        if difference := trained.difference(envs.spaces):
+        if difference := trained.difference(envs.spaces, acting=True):
             raise ConfigError(f"The training and evaluation envs differ in their {difference}. Make them agree.")
 
     def open_envs(self) -> Envs:

@@ -131,6 +131,7 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
     built = model.policy.spaces
     is_scaled_alike = spaces.normalize_observations == built.normalize_observations
     is_scaled_alike &= set(spaces.observation.entries) == set(built.observation.entries)
+    is_scaled_alike &= (spaces.actor_keys, spaces.critic_keys) == (built.actor_keys, built.critic_keys)
     if (spaces.difference(built) or not is_scaled_alike) if resuming else spaces.describe() != built.describe():
         model.build_for(spaces)
         model.call_own_hook("configure_model")
@@ -201,7 +202,7 @@ def _refuse_changes_that_cannot_act(saved: dict[str, Any], now: dict[str, Any]) 
 
 def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:
     """For evaluation, the policy brings its own frame stacking and normalisation."""
-    if difference := policy.difference(env):
+    if difference := policy.difference(env, acting=not training):
         raise ConfigError(f"The policy and the env differ in their {difference}. Use the env that it was built for.")
     for name in ("masked", "frame_stack", "normalize_observations") if training else ():
         if getattr(env, name) not in ("auto", getattr(policy, name)):

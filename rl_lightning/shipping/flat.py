@@ -42,7 +42,7 @@ class FlatPolicy(nn.Module):
         if team := self.spaces.team:
             self.agents = [*map(Agent, [f".{name}" for name in team.agents], team.observed, team.actions)]
         else:
-            self.agents = [Agent("", self.spaces.observation, self.spaces.action)]
+            self.agents = [Agent("", self.spaces.actor.observation, self.spaces.action)]
 
     def blank_inputs(self, count: int) -> Columns:
         """Every input in order, with its shape and dtype. The memory is that of an episode's start."""
@@ -56,7 +56,8 @@ class FlatPolicy(nn.Module):
                 inputs[f"action_mask{agent.suffix}"] = np.ones((count, agent.action.mask_size), bool)
         if self.spaces.team:
             inputs["alive"] = np.ones((count, len(self.agents)), bool)
-        memory = {name: value.cpu().numpy() for name, value in self.policy.initial_memory(count).items()}
+        start = self.policy.initial_memory(count, only_to_act=True)
+        memory = {name: value.cpu().numpy() for name, value in start.items()}
         memory |= {_STARTED: np.zeros(count, bool)} if memory else {}
         return inputs | {MEMORY + name: value.astype(_narrowed(value.dtype)) for name, value in memory.items()}
 

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
 from os import PathLike
@@ -55,7 +55,8 @@ class ServedPolicy:
         return outputs
 
     def predict(self, data: Any, params: Any = None) -> Any:
-        return _unnamed_if_alone(self.run(data if len(self._inputs) > 1 else dict.fromkeys(self._inputs, data)))
+        is_named = len(self._inputs) > 1 or isinstance(data, Mapping)
+        return _unnamed_if_alone(self.run(data if is_named else dict.fromkeys(self._inputs, data)))
 
     def as_served(self, inputs: Columns) -> Any:
         """MLflow refuses any dtype but the signature's, so observations keep the env's own."""
@@ -64,7 +65,9 @@ class ServedPolicy:
             for agent in self.flat.agents
             for entry, (_, leaf) in zip(agent.observation.entries, trees.leaves(agent.observation.space), strict=True)
         }
-        return _unnamed_if_alone({name: value.astype(dtypes.get(name, value.dtype)) for name, value in inputs.items()})
+        served = {name: value.astype(dtypes.get(name, value.dtype)) for name, value in inputs.items()}
+        # Given a name, MLflow picks the actor's input out of a whole observation.
+        return served if self.flat.spaces.actor_keys else _unnamed_if_alone(served)
 
 
 def _refuse_non_finite(columns: Columns, mend: str) -> None:
