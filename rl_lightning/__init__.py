@@ -30,6 +30,7 @@ _HOMES = {
     "EnvDataModule": "runtime.datamodule",
     "EnvError": "errors",
     "ExportError": "errors",
+    "HindsightReplayBuffer": "data.buffers",
     "Imitation": "data.layout",
     "MLflowLogger": "runtime.tracking",
     "MixerStar": "networks.mixers",

@@ -19,6 +19,7 @@ SLOW = [
     r"test_a_fresh_process_in_an_awkward_folder",
     r"test_a_stacked_policy_starts_alike_when_tested_and_exported",
     r"test_a_stock_trainer_launches_its_own_ranks",
+    r"test_bit_flipping_is_learned_only_in_hindsight",
     r"test_both_weightings_find_the_payoff_of_eight\[.*-1\]",
     r"test_compiled_and_eager_updates_agree\[(diffusion|dreamerv3|qmix|tdmpc|tdmpc2|wqmix)",
     r"test_fake_gpus_train_with_workers",

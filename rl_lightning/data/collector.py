@@ -49,6 +49,8 @@ class Collector:
         self._restarting = np.zeros(envs.num_envs, bool)
         self._recorded: Sequence[str] = ()
         self._draws_noise = False
+        # Adds to each row, given the step that it took, or None for a row without an action.
+        self.more_columns: Callable[[Columns, Step | None], Columns] | None = None
         self.scales_rewards = any(envs.ask_all(note_raw_rewards))
 
     def attach(self, policy: Policy, recorded: Sequence[str] = ()) -> None:
@@ -111,6 +113,8 @@ class Collector:
         row["action"], step = self.step(deterministic, random)
         row["reward"] = step.reward.astype(np.float32)
         row["terminated"], row["truncated"], row["valid"] = step.terminated, step.truncated, valid
+        if self.more_columns:
+            row |= self.more_columns(row, step)
         tables.append(select(row, valid) if self.envs.restarts_on_step else row)
         over = step.terminated | step.truncated
         self.episodes.add(step, self.reported_reward(step), valid, over)
@@ -140,4 +144,5 @@ class Collector:
             "action": np.zeros((count, self.envs.spaces.action.size), np.float32),
             "reward": np.zeros(count, np.float32),
             **dict.fromkeys(("terminated", "truncated", "valid"), np.zeros(count, bool)),
+            **(self.more_columns(situation, None) if self.more_columns else {}),
         }

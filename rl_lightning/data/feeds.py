@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rl_lightning import ranks
-from rl_lightning.data.buffers import PrioritizedReplayBuffer, ReplayBuffer
+from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.collector import concatenate, select
 from rl_lightning.data.layout import Replay, Rollouts, is_observation
 from rl_lightning.data.training_collector import TrainingCollector
@@ -194,6 +194,7 @@ class ReplayFeed(CollectingFeed):
         self._steps, self._every_rank_can_sample = 0, False
         window = replace(experience.window, frame_stack=self.policy.spaces.frame_stack)
         example = select(self.collector.current_rows(), np.arange(1))
+        self.collector.more_columns = buffer.connect(self.collector.envs, self._clip_rewards)
         buffer.configure(window, example, num_envs=num_envs, seed=seed)
 
     def count_batches(self, steps: int) -> int:
@@ -206,7 +207,7 @@ class ReplayFeed(CollectingFeed):
                 return f"warmup_steps ({replay.warmup_steps:,}) takes all of it. Lower that, or raise total_steps"
             return "the steps after warmup_steps earn none at this replay_ratio. Raise that or total_steps"
         if self._steps >= steps and not self._every_rank_can_sample:
-            if replay.whole_episodes:
+            if replay.whole_episodes or self.buffer.relabels:
                 return "no episode has ended, and it learns from whole ones. Give the env a time limit"
             return f"no env took the {replay.window.length} steps of one sample. Raise total_steps, or lower num_envs"
         return ""
@@ -226,7 +227,7 @@ class ReplayFeed(CollectingFeed):
                 f"The buffer's capacity of {self.buffer.capacity:,} is full of open episodes, which are overwritten "
                 "before they end. Raise it to 2 × num_envs × an episode's steps, or lower num_envs."
             )
-        self.policy.normalizer.update(rows, self._look)
+        self.policy.normalizer.update(self.buffer.typical_rows(rows), self._look)
         if not self._every_rank_can_sample:
             self._every_rank_can_sample = not ranks.total(not self.buffer.can_sample)
         self._steps = steps + self.round_steps(steps)
@@ -235,19 +236,11 @@ class ReplayFeed(CollectingFeed):
         return (self.prepare(self._sample(size, progress)) for _ in range(due if self._every_rank_can_sample else 0))
 
     def _sample(self, size: int, progress: float) -> dict[str, Any]:
-        buffer = self.buffer
-        if isinstance(buffer, PrioritizedReplayBuffer):
-            return buffer.sample(size, beta=buffer.beta + (1 - buffer.beta) * progress)
-        if self._replay.online and buffer.can_rewrite:
-            return buffer.sample_online(size)
-        return buffer.sample_indexed(size) if self._replay.rewrites and buffer.can_rewrite else buffer.sample(size)
+        return self.buffer.sample_for(self._replay, size, progress)
 
     def write_back(self, batch: Tensors, priority: torch.Tensor, columns: Tensors) -> None:
-        if columns and "index" in batch:
-            self.buffer.rewrite(batch["index"], columns)
-        # A loss that is not finite is reported as such at the round's end.
-        if isinstance(self.buffer, PrioritizedReplayBuffer) and priority.isfinite().all():
-            self.buffer.update_priorities(batch["index"].cpu().numpy(), priority.cpu().numpy())
+        if "index" in batch:
+            self.buffer.take_feedback(batch["index"], priority, columns)
 
     def state_dict(self) -> dict[str, Any]:
         warmup = self._replay.warmup_steps if self._replay.warmup_yields else None

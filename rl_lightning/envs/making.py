@@ -1,9 +1,10 @@
 """From what a user calls an env to running copies of it."""
 
+import io
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass, field
 from typing import Any
 from zlib import crc32
@@ -22,13 +23,14 @@ from rl_lightning.envs.isolation import Isolation, Surroundings
 from rl_lightning.envs.masks import keep_wrapped_masks
 from rl_lightning.envs.multi_agent import TeamEnv
 from rl_lightning.envs.native import NativeEnvs
-from rl_lightning.envs.quirks import mend, with_codes_declared
+from rl_lightning.envs.quirks import mend, mend_joint_types, with_codes_declared
 from rl_lightning.envs.smac import adapt_smac
 from rl_lightning.envs.tasks import TASKS
 from rl_lightning.envs.wrappers import ActionRepeat, FireStart
 from rl_lightning.errors import ConfigError, RLLightningError, did_you_mean
 from rl_lightning.naming import call_checked, import_extra, import_user_module, resolve_factory
 
+_ROBOTS = ("Fetch", "HandReach", "HandManipulate", "AdroitHand", "PointMaze_", "AntMaze_", "FrankaKitchen")
 # The start of an id, the module that registers it, and the extra that installs that module.
 _SUITES = (
     ("ALE/", "ale_py", "atari"),
@@ -38,6 +40,7 @@ _SUITES = (
     ("popgym-", "popgym", "popgym"),
     ("Foraging-", "lbforaging", "multiagent"),
     ("rware-", "rware", "multiagent"),
+    *((prefix, "gymnasium_robotics", "robotics") for prefix in _ROBOTS),
 )
 
 
@@ -107,6 +110,7 @@ class EnvRecipe:
             locate(self.env) if isinstance(self.env, str) else own_copy(self.env),
             own_copy({**self.kwargs}),
         )
+        mend_joint_types()
         if callable(target):
             if self.native_vector:
                 raise ConfigError("native_vector needs a Gymnasium id. A callable can return a vector env itself.")
@@ -157,7 +161,9 @@ def task_class(name: str) -> Any:
 def _register_suite(name: str) -> None:
     for prefix, module_name, extra in _SUITES:
         if name.startswith(prefix) or (extra == "atari" and "NoFrameskip-" in name):
-            module = import_extra(module_name, extra, name)
+            # Some print a notice as they are imported.
+            with redirect_stderr(io.StringIO()):
+                module = import_extra(module_name, extra, name)
             if hasattr(module, "register_envs"):
                 with warnings.catch_warnings(action="ignore"):
                     module.register_envs()

@@ -1,6 +1,9 @@
 """Well-known envs whose episodes depend on the one before, whose time-outs terminate, or whose spaces mislead."""
 
+import sys
 from collections.abc import Callable
+from importlib import import_module
+from types import SimpleNamespace
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -70,6 +73,23 @@ def with_codes_declared(env: gym.Env) -> gym.Env:
     mended, leaves = Mended(env), trees.leaves(env.observation_space)
     mended.observation_space = trees.with_leaves(env.observation_space, (declared(leaf) for _, leaf in leaves))
     return mended
+
+
+def mend_joint_types() -> None:
+    """Gymnasium-Robotics' helpers assert that a NumPy integer is among MuJoCo's enums, which on MuJoCo 4 it never is."""
+    if "gymnasium_robotics" not in sys.modules:
+        return
+    helpers: Any = import_module("gymnasium_robotics.utils.mujoco_utils")
+    if helpers.mujoco is (mujoco := sys.modules["mujoco"]):
+        joints = SimpleNamespace(**{name: int(kind) for name, kind in mujoco.mjtJoint.__members__.items()})
+        helpers.mujoco = SimpleNamespace(**vars(mujoco) | {"mjtJoint": joints})
+
+
+def moves_its_goal_when_asked(env: Any) -> bool:
+    """The `compute_terminated` of the older mazes draws the next goal of a task that never terminates."""
+    return (
+        getattr(env.compute_terminated, "__module__", "") == "gymnasium_robotics.envs.maze.maze" and env.continuing_task
+    )
 
 
 def mend(env: gym.Env) -> gym.Env:

@@ -112,7 +112,8 @@ class Diagnosis:
                     "Raise entropy_coef, or lower lr."
                 ),
             )
-        if episodes and progress >= 0.25 and rewards.steps >= _FEWEST_STEPS and not rewards.paid:
+        is_paid = rewards.paid or (self._data.buffer is not None and self._data.buffer.relabels)
+        if episodes and progress >= 0.25 and rewards.steps >= _FEWEST_STEPS and not is_paid:
             yield (
                 "reward",
                 (

@@ -12,7 +12,7 @@ from rl_lightning.networks.custom import is_short_name
 from rl_lightning.networks.encoders import ENCODERS
 from rl_lightning.networks.layers import TORCH_PREFIXES
 
-_BUFFERS = ("ReplayBuffer", "ReservoirReplayBuffer", "PrioritizedReplayBuffer")
+_BUFFERS = ("ReplayBuffer", "ReservoirReplayBuffer", "PrioritizedReplayBuffer", "HindsightReplayBuffer")
 # Their arguments name no code, and no place to write but those in `_PLACES`.
 _STOCK = ["EarlyStopping", "ModelCheckpoint", "Timer", "LearningRateMonitor", "DeviceStatsMonitor"]
 _STOCK += ["ModelSummary", "RichModelSummary", "TQDMProgressBar", "RichProgressBar"]

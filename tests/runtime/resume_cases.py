@@ -5,7 +5,8 @@ from pathlib import Path
 
 import lightning as L
 
-from rl_lightning import PrioritizedReplayBuffer, ReservoirReplayBuffer, make_trainer
+from rl_lightning import HindsightReplayBuffer, PrioritizedReplayBuffer, ReservoirReplayBuffer, make_trainer
+from tests.goals import Costly
 from tests.probes import Drift, Recall
 from tests.support import RECORDED, SMALL, small, small_data
 
@@ -50,6 +51,7 @@ def cases():
         "spread": ("qmix", {"max_episode_steps": None}, {"env": "mpe2.simple_spread_v4:parallel_env"}),
         "native": ("a2c", {}, {"native_vector": True}),
         "prioritised": ("sac", {"n_step": 2}, {"buffer": PrioritizedReplayBuffer(60), "frame_stack": 2}),
+        "hindsight": ("dqn", {}, NORMALISED | {"env": Costly, "buffer": HindsightReplayBuffer(60), "frame_stack": 2}),
         "reservoir": ("dqn", {}, {"buffer": ReservoirReplayBuffer(80)}),
     }
 

@@ -11,7 +11,7 @@ from rl_lightning import checks
 from rl_lightning.data.buffers.batch import Arrays, Batch, to_array
 from rl_lightning.data.buffers.replay import ReplayBuffer, StorageUnit
 from rl_lightning.data.buffers.sum_tree import SumTree
-from rl_lightning.data.layout import Window
+from rl_lightning.data.layout import Replay, Window
 from rl_lightning.errors import CheckpointError, ConfigError
 
 MAX_STALE_SLOTS = 4096
@@ -82,6 +82,15 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         sample["weight"] = self._store.table.place(((masses.min() / masses) ** beta).astype(np.float32))
         sample["index"] = self._store.table.place(self._store.serials(slots))
         return sample
+
+    def sample_for(self, replay: Replay, n: int, progress: float) -> dict[str, Any]:
+        return self.sample(n, beta=self.beta + (1 - self.beta) * progress)
+
+    def take_feedback(self, index: Any, priority: torch.Tensor, columns: Mapping[str, Any]) -> None:
+        super().take_feedback(index, priority, columns)
+        # A loss that is not finite is reported as such at the round's end.
+        if priority.isfinite().all():
+            self.update_priorities(index, priority)
 
     def update_priorities(self, index: Any, priorities: Any) -> None:
         """Set the priorities [n], such as absolute TD errors, of a sample's items that are still held."""

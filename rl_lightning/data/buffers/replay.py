@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -14,12 +14,15 @@ from rl_lightning import checks
 from rl_lightning.data.buffers.batch import Arrays, Batch, conform, read_batch, schema_of, to_array
 from rl_lightning.data.buffers.linked import CrossingRing, make_ring
 from rl_lightning.data.buffers.table import DeviceTable, MappedTable, Table
-from rl_lightning.data.layout import Window
+from rl_lightning.data.layout import Replay, Window
+from rl_lightning.envs.base import Envs, Step
 from rl_lightning.errors import CheckpointError, ConfigError
 
 log = logging.getLogger(__name__)
 
 StorageUnit = Literal["timesteps", "sequences", "episodes", "fragments"]
+# From a row for each env, and the step that they then took or None, to more columns for those rows.
+StepColumns = Callable[[Arrays, Step | None], Arrays]
 
 STATE_FORMAT = 1
 STANDALONE_CAPACITY = 10_000
@@ -42,6 +45,8 @@ class ReplayBuffer:
     # The name in saved states, which outlives any renaming or subclassing.
     _kind = "ReplayBuffer"
     can_rewrite = True
+    # Whether it samples only from finished episodes, with other rewards than were collected.
+    relabels = False
 
     def __init__(
         self,
@@ -97,6 +102,14 @@ class ReplayBuffer:
     def take_defaults(self, usual: "ReplayBuffer") -> None:
         """Take the capacity and the storage unit of the algorithm's own buffer, unless they were given."""
         vars(self).update({name: getattr(usual, name) for name in self._unset}, _has_defaults=True)
+
+    def connect(self, envs: Envs, clips_rewards: bool) -> StepColumns | None:
+        """Meet a run's envs, before `configure`. A buffer that stores parts of `info` returns what takes them."""
+        return None
+
+    def typical_rows(self, rows: Arrays) -> Arrays:
+        """Collected rows as samples will show them, for the statistics that normalise observations."""
+        return rows
 
     def configure(self, window: Window, example_rows: Mapping[str, Any], *, num_envs: int = 1, seed: int = 0) -> None:
         """Empty the buffer for a run and allocate it, so that one that cannot work fails before any step.
@@ -164,6 +177,17 @@ class ReplayBuffer:
             raise ConfigError("Only windows whose edge is 'cross' are queued, and not in a reservoir. Use sample.")
         new = self._store.dequeue(n)
         return self._gather_indexed(np.concatenate([new, self._store.draw(self._rng, n - len(new))]))
+
+    def sample_for(self, replay: Replay, n: int, progress: float) -> dict[str, Any]:
+        """A batch for an algorithm, when its run has come `progress` of the way from 0 to 1."""
+        if replay.online and self.can_rewrite:
+            return self.sample_online(n)
+        return self.sample_indexed(n) if replay.rewrites and self.can_rewrite else self.sample(n)
+
+    def take_feedback(self, index: Any, priority: torch.Tensor, columns: Mapping[str, Any]) -> None:
+        """What an update learned about the items [n] that `sample_for` gave an `index`."""
+        if columns:
+            self.rewrite(index, columns)
 
     def rewrite(self, index: Any, columns: Mapping[str, Any]) -> None:
         """Overwrite the last rows of sampled windows with columns [n, rows, ...], if they are still held."""

@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from rl_lightning import checks
+from rl_lightning.envs.quirks import mend_joint_types
 from rl_lightning.envs.rendering import render_without_display
 
 # gym-xarm would set this too, but only after MuJoCo has read it.
@@ -20,26 +21,14 @@ from gymnasium.envs.mujoco.mujoco_rendering import MujocoRenderer  # noqa: E402
 # gymnasium-robotics prints a notice about other envs.
 with contextlib.redirect_stderr(io.StringIO()):
     from gym_xarm.tasks import Lift
-    from gymnasium_robotics.utils import mujoco_utils
+
+mend_joint_types()
 
 _OBSERVATIONS = {"state": "state", "pixels": "pixels_agent_pos"}
 _PHYSICS_STEPS = 40
 _ACTION_REPEAT = 2
 # How far the gripper moves, in metres, in a step with an action of 1.
 _REACH = 0.095
-
-
-class _Helpers:
-    """gymnasium-robotics' helpers. Its two for joints fail an assertion on MuJoCo 4."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(mujoco_utils, name)
-
-    def get_joint_qpos(self, model: Any, data: Any, name: str) -> np.ndarray:
-        return data.joint(name).qpos.copy()
-
-    def set_joint_qpos(self, model: Any, data: Any, name: str, value: Any) -> None:
-        data.joint(name).qpos[:] = value
 
 
 class XarmLift(Lift):
@@ -56,8 +45,6 @@ class XarmLift(Lift):
             does better to hold it just below.
         simulator_arguments: For gym-xarm, such as `observation_width`.
     """
-
-    _utils = _Helpers()
 
     def __init__(
         self,
