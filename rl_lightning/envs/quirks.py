@@ -76,7 +76,7 @@ def with_codes_declared(env: gym.Env) -> gym.Env:
 
 
 def mend_joint_types() -> None:
-    """Gymnasium-Robotics' helpers assert that a NumPy integer is among MuJoCo's enums, which on MuJoCo 4 it never is."""
+    """Gymnasium-Robotics' helpers assert that a NumPy integer is among MuJoCo's enums. On MuJoCo 4 it is not."""
     if "gymnasium_robotics" not in sys.modules:
         return
     helpers: Any = import_module("gymnasium_robotics.utils.mujoco_utils")

@@ -47,8 +47,8 @@ class GoalSteps:
 
     def _look(self, step: Step, env: int) -> None:
         judge, info = self._judge, step.infos[env]
-        goals = ([step.observation[name][[env]] for name in names] for names in (judge.achieved, judge.desired))
-        keys = sorted({*judge.keys_read(*goals, info), *self._keys})  # type: ignore[call-arg]
+        achieved, desired = ([step.observation[n][[env]] for n in names] for names in (judge.achieved, judge.desired))
+        keys = sorted({*judge.keys_read(achieved, desired, info), *self._keys})
         self._make_room({INFO + key: np.empty((0, *_numbers(info, key).shape), np.float32) for key in keys})
         self._has_looked = True
 

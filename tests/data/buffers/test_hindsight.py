@@ -297,5 +297,4 @@ def test_bit_flipping_is_learned_only_in_hindsight(relabels):
     buffer, successes = HindsightReplayBuffer(num_goals=5) if relabels else None, Successes()
     fit(DQN(**settings, epsilon_end=0.02), BitFlipping, 4000, [successes], num_envs=2, buffer=buffer)
     share = np.mean(successes.seen[-50:])
-    print(share)
     assert share > 0.9 if relabels else share < 0.2
