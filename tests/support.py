@@ -73,6 +73,14 @@ TEAM = {
     "mixer_size": 4,
     "optimizer": "adam",
 }
+# The options that robot simulators' users give PPO.
+RECIPE = {
+    "adaptive_kl": 1e-4,
+    "value_clip_range": 0.2,
+    "normalize_advantages": "rollout",
+    "clip_gradients_apart": True,
+    "activation": "elu",
+}
 # A small model of every algorithm, and an env that it takes.
 SMALL = {
     "a2c": (A2C, {"lr_schedule": "linear"}, "CartPole-v1"),

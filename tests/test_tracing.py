@@ -22,7 +22,7 @@ from rl_lightning.policies.actor import Actor
 from rl_lightning.tracing import Traced, guard, products, traceable, traced
 from rl_lightning.tracing.threads import on_one_thread
 from tests.probes import Masked, Recall, Strict, small_hunt
-from tests.support import fit, quiet_trainer, same_weights, small, small_data
+from tests.support import RECIPE, fit, quiet_trainer, same_weights, small, small_data
 
 HYBRID = partial(
     Strict,
@@ -36,6 +36,7 @@ CASES = {
     "a2c": ("a2c", {"normalize_advantages": True}, {"env": Masked}, 3),
     "continuous": ("ppo", {}, {"env": "Pendulum-v1", "normalize_observations": True, "frame_stack": 2}, 3),
     "hybrid": ("ppo", {"std_mode": "conditioned", "bound_mean": True, "activation": "relu"}, {"env": HYBRID}, 3),
+    "recipe": ("ppo", RECIPE, {"env": HYBRID, "normalize_observations": "unclipped"}, 3),
     "recurrent": ("ppo", {"recurrent": True}, {"env": Recall}, 2),
     "team": ("ppo", {}, {"env": small_hunt}, 3),
     "central": ("ppo", {"central_critic": True}, {"env": small_hunt}, 3),

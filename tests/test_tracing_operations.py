@@ -47,11 +47,11 @@ REPLAYED = [
     lambda x, y: [x.gather(1, places(y)), x.scatter(-1, places(y), 7), x[places(y), torch.arange(2)]],
     lambda x, y: [x.scatter_add(1, places(y).expand(4, 4), y), x.masked_fill(y > 0, -1e9), torch.where(y > 0, x, 2)],
     lambda x, y: [*x.relu().sort(dim=0, stable=True), *x.sort(stable=True), x.log_softmax(0)],
-    lambda x, y: [F.softplus(x, 2, 0.5), F.huber_loss(x, y, reduction="none", delta=0.3)],
+    lambda x, y: [F.elu(x), F.softplus(x, 2, 0.5), F.huber_loss(x, y, reduction="none", delta=0.3)],
     lambda x, y: [torch.full_like(x > 0, 0.5, dtype=torch.float32), torch.ones_like(x, dtype=torch.int64)],
     lambda x, y: [torch.zeros_like(x, dtype=torch.bool), x.new_zeros(3, dtype=torch.float64)],
     lambda x, y: [torch.rand_like(x), torch.randn_like(x.t()), torch.randn_like(x[0], dtype=torch.float64)],
-    slope(lambda x, y: x.log_softmax(0) + x.tanh() + x.relu() + x[1::2].sum(0)),
+    slope(lambda x, y: x.log_softmax(0) + x.tanh() + x.relu() + F.elu(x) + x[1::2].sum(0)),
     slope(lambda x, y: F.softplus(x, 2, 0.5) + F.huber_loss(x, y, reduction="none", delta=0.3)),
 ]
 IN_TORCH = {
@@ -62,6 +62,7 @@ IN_TORCH = {
     "addmm beta": lambda x, y: torch.addmm(x, x, y, beta=2),
     "baddbmm alpha": lambda x, y: torch.baddbmm(x, x[None], y[None], alpha=2),
     "addcmul value": lambda x, y: x.addcmul(x, y, value=2),
+    "elu alpha": lambda x, y: F.elu(x, 2),
     "rounding": lambda x, y: x.div(y, rounding_mode="floor"),
     "sum dtype": lambda x, y: x.sum(0, keepdim=True, dtype=torch.int64),
     "mean dtype": lambda x, y: x.mean(dtype=torch.float64),

@@ -91,11 +91,13 @@ class Algorithm(LightningModule, ABC):
         episode_uses: Which episodes have trained, validated or been kept to test them, known by their content.
         bound_arguments: Those that give the weights their meaning without changing their shapes.
         live_arguments: Those whose attribute may be set during a fit. A change to any other is refused.
+        adapts_lr: `learn` moves the optimisers' rates itself, so no schedule does.
     """
 
     policy: Policy
     bound_arguments: tuple[str, ...] = ()
     live_arguments = frozenset({"lr", "lr_schedule", "lr_warmup_steps", "gamma", "max_grad_norm"})
+    adapts_lr = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -173,6 +175,10 @@ class Algorithm(LightningModule, ABC):
 
     def configure_optimizers(self) -> Any:
         return self.adam(self)
+
+    def clipped_apart(self) -> list[torch.nn.Parameter]:
+        """Weights whose gradient is held to `max_grad_norm` apart from the rest of their optimiser's."""
+        return []
 
     def transform_batch(self, batch: Tensors) -> Tensors:
         """Change each batch or rollout before `learn` reads it, as for a reward bonus or an augmentation."""

@@ -193,6 +193,8 @@ class OnPolicyAlgorithm(ObservationGroups):
             "advantage": advantage,
             "target": value + advantage,
         }
+        if self.adapts_lr:
+            columns["distribution"] = distribution.flat()
         # Dropping the final observations' rows, whose number varies, gives every batch the same shape.
         steps = min(self.rollout_steps, (valid.shape[1] - 1) // self.sequence_length * self.sequence_length)
         times = (~valid).argsort(dim=1, stable=True)[:, :steps]
@@ -218,10 +220,14 @@ class OnPolicyAlgorithm(ObservationGroups):
         """The network's outputs [batch, time], from the memory that the policy had at each sequence's start."""
         return self.policy.network(batch, batch["state"][:, 0] if self.recurrent else None)
 
+    def value_error(self, value: Tensor, batch: Tensors) -> Tensor:
+        """The critic's loss for each row: [batch, time]."""
+        return (value - batch["target"]).square()
+
     def combined_loss(self, policy_loss: Tensor, output: ActorCriticOutput, batch: Tensors) -> tuple[Tensor, Tensors]:
         """Add the critic's squared error and the entropy bonus to an actor's loss."""
         valid = batch["valid"]
-        value_loss = masked_mean((output.value - batch["target"]).square(), valid)
+        value_loss = masked_mean(self.value_error(output.value, batch), valid)
         entropy = masked_mean(output.distribution.entropy(), acted(batch))
         bonus = entropy if self.entropy_share is None else self.entropy_share() * entropy
         return policy_loss + self.value_coef * value_loss - self.entropy_coef * bonus, {

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rl_lightning import checks
+from rl_lightning.algorithms.arguments import idle_if
 from rl_lightning.algorithms.on_policy import OnPolicyAlgorithm, acted
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape
 from rl_lightning.data.layout import Experience
@@ -16,7 +17,14 @@ from rl_lightning.data.rounds import Round
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.weighing import activation_bytes, input_bytes
-from rl_lightning.objectives.losses import approximate_kl, clipped_surrogate, masked_mean, standardize
+from rl_lightning.objectives.losses import (
+    approximate_kl,
+    clipped_surrogate,
+    clipped_value_error,
+    masked_mean,
+    standardize,
+)
+from rl_lightning.optim.adapting import adapt_rate
 from rl_lightning.tracing import traceable
 
 _GATHERED_VALUES = 2**19
@@ -29,14 +37,19 @@ class PPO(OnPolicyAlgorithm):
     Args:
         rollout_steps: Steps per env between updates.
         batch_size: Steps in a minibatch. Each agent's count apart.
+        num_minibatches: Cut each rollout into this many, for any number of envs, in place of `batch_size`.
         epochs: Passes over each rollout.
         gae_lambda: The λ of generalised advantage estimation.
         clip_range: How far the probability ratio may leave 1 before an update stops pushing it.
         clip_range_schedule: How that range falls to zero over `total_steps`.
         target_kl: Leave a rollout once the policy has moved 1.5 times this far from the one that collected it.
-        normalize_advantages: Standardise advantages over each minibatch.
+        adaptive_kl: Before each update, divide the learning rate by 1.5 if the policy has moved twice this far, and
+            multiply it if less than half as far. It starts at `lr`, and stays between 1e-5 and 1e-2.
+        value_clip_range: The critic gains nothing by moving further than this from the rollout's values.
+        normalize_advantages: Standardise advantages over each minibatch, or over the whole `rollout`.
         sequence_length: The steps that a recurrent network is trained through at once.
         max_grad_norm: Scale gradients down to this norm.
+        clip_gradients_apart: Hold the actor's and the critic's to that norm each.
     """
 
     live_arguments = OnPolicyAlgorithm.live_arguments | {"batch_size", "epochs", "target_kl"}
@@ -46,26 +59,40 @@ class PPO(OnPolicyAlgorithm):
         *,
         rollout_steps: int = 2048,
         batch_size: int = 64,
+        num_minibatches: int | None = None,
         epochs: int = 10,
         gae_lambda: float = 0.95,
         clip_range: float = 0.2,
         clip_range_schedule: Shape = "constant",
         target_kl: float | None = None,
-        normalize_advantages: bool = True,
+        adaptive_kl: float | None = None,
+        value_clip_range: float | None = None,
+        normalize_advantages: bool | Literal["rollout"] = True,
         sequence_length: int = 16,
         max_grad_norm: float | None = 0.5,
+        clip_gradients_apart: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(rollout_steps=rollout_steps, gae_lambda=gae_lambda, max_grad_norm=max_grad_norm, **kwargs)
         self.batch_size = checks.count("batch_size", batch_size)
+        self.num_minibatches = None if num_minibatches is None else checks.count("num_minibatches", num_minibatches)
         self.epochs = checks.count("epochs", epochs)
         shape = check_shape("clip_range_schedule", clip_range_schedule)
         self.clip_range = Schedule(checks.positive("clip_range", clip_range), shape)
         self.target_kl = None if target_kl is None else checks.positive("target_kl", target_kl)
-        self.normalize_advantages = normalize_advantages
+        self.adaptive_kl = None if adaptive_kl is None else checks.positive("adaptive_kl", adaptive_kl)
+        self.adapts_lr, self.clip_gradients_apart = adaptive_kl is not None, clip_gradients_apart
+        self.value_clip_range = (
+            None if value_clip_range is None else checks.positive("value_clip_range", value_clip_range)
+        )
+        self.normalize_advantages = checks.one_of(
+            "normalize_advantages", normalize_advantages, (True, False, "rollout")
+        )
         longest = min(checks.count("sequence_length", sequence_length), self.rollout_steps)
         self.sequence_length = longest if self.recurrent else 1
-        if self.rollout_steps % self.sequence_length or self.batch_size % self.sequence_length:
+        if self.rollout_steps % self.sequence_length or (
+            not num_minibatches and self.batch_size % self.sequence_length
+        ):
             raise ConfigError(
                 f"A recurrent PPO trains on sequences of {self.sequence_length} steps, which must divide "
                 f"rollout_steps ({self.rollout_steps}) and batch_size ({self.batch_size}). Change sequence_length."
@@ -74,12 +101,33 @@ class PPO(OnPolicyAlgorithm):
     def configure_optimizers(self) -> Any:
         return self.adam(self, eps=1e-5)
 
+    def clipped_apart(self) -> list[torch.nn.Parameter]:
+        """What the two share counts as the actor's."""
+        network = self.policy.network
+        actors = set(network.actor.parameters())
+        return [each for each in network.critic.parameters() if self.clip_gradients_apart and each not in actors]
+
+    def idle_arguments(self) -> dict[str, str]:
+        return (
+            super().idle_arguments()
+            | idle_if(self.adapts_lr, "with adaptive_kl", "lr_schedule", "lr_warmup_steps")
+            | idle_if(self.num_minibatches, "with num_minibatches", "batch_size")
+            | idle_if(self.max_grad_norm is None, "with no max_grad_norm", "clip_gradients_apart")
+        )
+
+    def minibatch_rows(self, rows: int) -> int:
+        """For a rollout of so many decisions."""
+        if self.num_minibatches is None:
+            return self.batch_size
+        return math.ceil(rows / self.sequence_length / self.num_minibatches) * self.sequence_length
+
     def updates_per_batch(self, rows: int) -> int:
-        return self.epochs * math.ceil(rows * math.prod(self.policy.spaces.agent_axes) / self.batch_size)
+        rows *= math.prod(self.policy.spaces.agent_axes)
+        return self.epochs * math.ceil(rows / self.minibatch_rows(rows))
 
     def batch_bytes(self, experience: Experience, num_envs: int) -> int:
-        rows = min(self.batch_size, self.rollout_rows(experience, num_envs))
-        return rows * (input_bytes(self.policy.spaces.agent) + activation_bytes(self))
+        rows = self.rollout_rows(experience, num_envs)
+        return min(rows, self.minibatch_rows(rows)) * (input_bytes(self.policy.spaces.agent) + activation_bytes(self))
 
     def learn(self, round: Round) -> None:
         update = self.updates["total"]
@@ -88,11 +136,20 @@ class PPO(OnPolicyAlgorithm):
                 metrics = update.compute_gradients(batch)
                 if self.target_kl is not None and metrics["train/approx_kl"] > 1.5 * self.target_kl:
                     break
+                if self.adaptive_kl is not None:
+                    adapt_rate(update.optimizer, metrics["train/kl"], self.adaptive_kl)
                 update.step()
+
+    def with_advantages(self, rollout: Tensors) -> Tensors:
+        decisions = super().with_advantages(rollout)
+        if self.normalize_advantages == "rollout":
+            decisions["advantage"] = standardize(decisions["advantage"], acted(decisions))
+        return decisions
 
     def minibatches(self, decisions: Tensors) -> Iterator[Tensors]:
         """Every epoch's shuffled sequences [batch_size / sequence_length, sequence_length]."""
-        length, size = self.sequence_length, self.batch_size // self.sequence_length
+        length = self.sequence_length
+        size = self.minibatch_rows(decisions["valid"].numel()) // length
         own = {name: column for name, column in decisions.items() if name != "team_state"}
         sequences = {name: column.reshape(-1, length, *column.shape[2:]) for name, column in own.items()}
         count, state = len(sequences["valid"]), decisions.get("team_state")
@@ -120,13 +177,18 @@ class PPO(OnPolicyAlgorithm):
         slots = F.one_hot(row % agents, agents).to(states).unsqueeze(1).expand(-1, self.sequence_length, -1)
         return torch.cat([states[row // agents, part], slots], -1)
 
+    def value_error(self, value: Tensor, batch: Tensors) -> Tensor:
+        if self.value_clip_range is None:
+            return super().value_error(value, batch)
+        return clipped_value_error(value, batch["value"], batch["target"], self.value_clip_range)
+
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
         """The clipped surrogate, with the critic's loss and the entropy bonus, on columns [batch, time].
 
         The discrete and the continuous part of a hybrid action are clipped apart (Fan et al., 2019).
         """
         output, advantage, valid = self.unroll(batch), batch["advantage"], acted(batch)
-        if self.normalize_advantages:
+        if self.normalize_advantages and self.normalize_advantages != "rollout":
             advantage = standardize(advantage, valid)
         log_ratio = output.distribution.log_probs(batch["action"]) - batch["log_probs"]
         ratio, clip_range = log_ratio.exp(), self.clip_range()
@@ -135,4 +197,6 @@ class PPO(OnPolicyAlgorithm):
         with torch.no_grad():
             metrics["train/approx_kl"] = masked_mean(approximate_kl(log_ratio).sum(-1), valid)
             metrics["train/clip_fraction"] = masked_mean(((ratio - 1).abs() > clip_range).any(-1).float(), valid)
+            if self.adapts_lr:
+                metrics["train/kl"] = masked_mean(output.distribution.kl_from(batch["distribution"]), valid)
         return loss, metrics

@@ -19,7 +19,7 @@ from rl_lightning.errors import ConfigError, did_you_mean
 # A Gymnasium space, or else an observation's size or shape, or an action's count or counts of choices.
 SpaceLike = gym.Space | int | Sequence[int]
 # For all observation entries, or by dotted key with `auto` for the rest.
-Normalization = bool | Literal["auto"] | dict[str, bool]
+Normalization = bool | Literal["auto", "unclipped"] | dict[str, bool]
 
 
 @dataclass(frozen=True)
@@ -96,14 +96,14 @@ class Spaces:
         joined = sum(math.prod(entry.shape) * max(entry.sizes, default=1) for entry in self.team.own.entries)
         return self.team.state_size or len(self.team) * joined
 
-    def normalization_of(self, column: str, entry: Entry) -> bool | Literal["auto"]:
+    def normalization_of(self, column: str, entry: Entry) -> bool | Literal["auto", "unclipped"]:
         """Whether a column is standardised. `auto` is for those of its values that are far from unit scale."""
         setting = self.normalize_observations
         if entry.kind not in ("vector", "grid") or entry.dtype == bool:
             return False
         if isinstance(setting, dict):
             return next((setting[key] for key in self._keys_of(column) if key in setting), "auto")
-        return "auto" if setting == "auto" else setting and entry.kind == "vector"
+        return "auto" if setting == "auto" else entry.kind == "vector" and setting
 
     def _keys_of(self, column: str) -> list[str]:
         """The dotted keys that cover a column, from its own outwards."""

@@ -63,6 +63,14 @@ class Categoricals:
     def entropy(self) -> Tensor:
         return -_total([(table.exp() * table).sum((-2, -1)) for table in self._log_probs()])
 
+    def flat(self) -> Tensor:
+        """Every choice's log-probability: [..., at least sum(sizes)]."""
+        return _joined([table.flatten(-2) for table in self._log_probs()])
+
+    def kl_from(self, old: Tensor) -> Tensor:
+        """KL(old ‖ self) [...], where `old` is the other's `flat()`."""
+        return (old.exp() * (old - self.flat())).sum(-1)
+
     def _log_probs(self) -> list[Tensor]:
         # Kept for the entropy, unless they were made with no gradient.
         if not self._log_tables or self._log_tables[0].requires_grad != self._flat.requires_grad:
@@ -113,6 +121,14 @@ class Gaussian:
     def entropy(self) -> Tensor:
         return (0.5 + _LOG_SQRT_2PI + self.log_std).sum(-1)
 
+    def flat(self) -> Tensor:
+        return torch.cat([self.mean, self.log_std], -1)
+
+    def kl_from(self, old: Tensor) -> Tensor:
+        mean, log_std = old.chunk(2, -1)
+        narrowing = 2 * (log_std - self.log_std)
+        return 0.5 * (narrowing.expm1() - narrowing + ((mean - self.mean) / self.std).square()).sum(-1)
+
     def sample_squashed(self) -> tuple[Tensor, Tensor]:
         """A differentiable sample passed through tanh, and its log-density [...] there."""
         value = self.sample()
@@ -145,6 +161,17 @@ class ActionDistribution:
 
     def entropy(self) -> Tensor:
         return _total([part.entropy() for part in self._parts])
+
+    def flat(self) -> Tensor:
+        """The distribution as one column [..., size], for a later one's `kl_from`."""
+        return _joined([part.flat() for part in self._parts])
+
+    def kl_from(self, old: Tensor) -> Tensor:
+        """The exact KL(old ‖ self): [...]."""
+        if self.discrete is None or self.continuous is None:
+            return self._parts[0].kl_from(old)
+        split = -2 * self.continuous.mean.shape[-1]
+        return self.discrete.kl_from(old[..., :split]) + self.continuous.kl_from(old[..., split:])
 
 
 class SquashedGaussian:

@@ -24,6 +24,12 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip_range: Tensor | flo
     return -torch.minimum(ratio * advantage, clipped * advantage)
 
 
+def clipped_value_error(value: Tensor, old: Tensor, target: Tensor, clip_range: float) -> Tensor:
+    """Element-wise: max((V − R)², (V_old + clip(V − V_old, −ε, ε) − R)²)."""
+    held = old + (value - old).clamp(-clip_range, clip_range)
+    return torch.maximum((value - target).square(), (held - target).square())
+
+
 def approximate_kl(log_ratio: Tensor) -> Tensor:
     """An unbiased, never negative estimate of KL(old ‖ new), element-wise: ρ − 1 − log ρ."""
     return log_ratio.expm1() - log_ratio

@@ -52,8 +52,9 @@ class Optimization:
         if len(self._optimizers) != len(losses):
             raise ConfigError(f"There are {len(self._optimizers)} optimisers for {list(losses)}. Give each loss one.")
         settings = model.max_grad_norm, self._compiled, auto, self._hooks, model if auto else None
+        apart = model.clipped_apart()
         model.updates = {
-            name: Update(name, _latest(model, loss), optimizer, *settings)
+            name: Update(name, _latest(model, loss), optimizer, *settings, apart)
             for (name, loss), optimizer in zip(losses.items(), self._optimizers, strict=True)
         }
 
@@ -84,7 +85,7 @@ class Optimization:
             before, self._lr = self._lr, checks.positive("lr", model.lr)
             self._configured = [_with_rate(each, self._lr * (each["lr"] / before)) for each in self._configured]
             self.configure()
-        for group in self._groups():
+        for group in () if model.adapts_lr else self._groups():
             if group["lr"] != group.get("scheduled_lr"):
                 group["initial_lr"] = float(group["lr"])
             group["lr"] = group["scheduled_lr"] = group["initial_lr"] * share

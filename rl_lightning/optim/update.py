@@ -42,6 +42,7 @@ class Update:
         may_fall_back: Go on eagerly if compiling fails.
         before_step: Hooks, called once the gradients are in place.
         replayable: The module that the loss reads. Given one, a small update is replayed in NumPy instead.
+        apart: Parameters whose gradient is held to `max_grad_norm` by itself, as that of the others then is.
     """
 
     def __init__(
@@ -54,11 +55,15 @@ class Update:
         may_fall_back: bool = False,
         before_step: Sequence[Callable[[Optimizer], None]] = (),
         replayable: nn.Module | None = None,
+        apart: Sequence[Tensor] = (),
     ) -> None:
         self.name, self.optimizer, self.compiled = name, optimizer, compiled
         self._loss, self._max_grad_norm, self._replayable = loss, max_grad_norm, replayable
         self._may_fall_back, self._before_step = may_fall_back, before_step
         self._parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        last = set(apart)
+        self._parameters.sort(key=last.__contains__)
+        self._first_size = sum(p.numel() for p in self._parameters if p not in last)
         # One buffer behind every `.grad`, so that clipping and the mean over ranks are one operation each.
         self._gradient = self._parameters[0].new_zeros(sum(p.numel() for p in self._parameters))
         self._addresses: list[int] = []
@@ -153,8 +158,11 @@ class Update:
 
     def _store_clipped(self, gradient: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(gradient)
-        if self._max_grad_norm is not None:
-            gradient = gradient / (norm / self._max_grad_norm).clamp(min=1)
+        if (limit := self._max_grad_norm) is not None and 0 < self._first_size < len(gradient):
+            parts = gradient[: self._first_size], gradient[self._first_size :]
+            gradient = torch.cat([part / (torch.linalg.vector_norm(part) / limit).clamp(min=1) for part in parts])
+        elif limit is not None:
+            gradient = gradient / (norm / limit).clamp(min=1)
         self._gradient.copy_(gradient)
         return norm
 

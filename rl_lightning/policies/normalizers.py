@@ -67,6 +67,14 @@ class _Standardizer(RunningScale):
 
 
 @traceable
+class _UnclippedStandardizer(_Standardizer):
+    """(x − mean) / (std + 0.01). The sum keeps a value that has hardly moved from exploding, as a cut would."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.mean) / (self.std + _SMALL)
+
+
+@traceable
 class _FarStandardizer(_Standardizer):
     """Chooses the values that its first look finds far from unit scale, and later any that has become huge.
 
@@ -138,7 +146,7 @@ class ObservationNormalizer(nn.Module):
         # The agents share their statistics, as they share their network.
         own = {f"observation.{team.key(entry)}": entry for entry in team.own.entries} if team else {}
         self._standardizers = [
-            (_FarStandardizer if mode == "auto" else _Standardizer)(name, entry)
+            {True: _Standardizer, "auto": _FarStandardizer, "unclipped": _UnclippedStandardizer}[mode](name, entry)
             for name, entry in ({entry.name: entry for entry in entries} | own).items()
             if (mode := spaces.normalization_of(name, entry))
         ]

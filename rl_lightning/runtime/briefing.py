@@ -99,7 +99,7 @@ def describe_actions(spaces: Spaces) -> str:
 def scaling_lines(policy: Policy, is_last: bool = False) -> dict[str, bool]:
     """The decisions that `auto` has reached, and whether each scales anything. At the last moment all are reached."""
     normalizer, rewards, lines = policy.normalizer, policy.reward_unit, {}
-    if not isinstance(policy.spaces.normalize_observations, bool) and (is_last or not normalizer.is_new):
+    if policy.spaces.normalize_observations not in (True, False, "unclipped") and (is_last or not normalizer.is_new):
         if chosen := ", ".join(places(name, mask) for name, mask in normalizer.chosen.items()):
             lines[f"Standardising what is far from unit scale: {shorten(chosen, _WIDEST)}."] = True
         elif normalizer.watched and not normalizer.is_new:

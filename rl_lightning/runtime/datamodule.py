@@ -75,6 +75,7 @@ class EnvDataModule(LightningDataModule):
         drop_observations: Dotted keys of observation entries to ignore.
         normalize_observations: Standardise vector observations by running statistics, kept with the policy. `auto`
             does so for the values that are far from unit scale. `{KEY: false}` exempts an entry from that.
+            `unclipped` divides by the deviation plus 0.01, and cuts nothing.
         normalize_rewards: Learn from rewards scaled by the running deviation of the return. `auto` divides them by
             their typical size, and only if that is far from 1.
         clip_rewards: Learn from the sign of each reward. Reported returns are always raw.
@@ -179,7 +180,7 @@ class EnvDataModule(LightningDataModule):
         by_key = normalize_observations if isinstance(normalize_observations, dict) else None
         for key, wanted in (by_key or {}).items():
             checks.one_of(f"normalize_observations.{key}", wanted, (True, False))
-        self.normalize_observations = _mode("normalize_observations", normalize_observations, by_key)
+        self.normalize_observations = _mode("normalize_observations", normalize_observations, by_key, "unclipped")
         self.normalize_rewards = _mode("normalize_rewards", normalize_rewards)
         self.clip_rewards = atari if clip_rewards is None else clip_rewards
         self.buffer, self.replay_on_resume = buffer, replay_on_resume
@@ -516,10 +517,10 @@ class EnvDataModule(LightningDataModule):
             envs.close()
 
 
-def _mode(name: str, value: Any, by_key: dict[str, bool] | None = None) -> Any:
+def _mode(name: str, value: Any, by_key: dict[str, bool] | None = None, *others: str) -> Any:
     if by_key is not None:
         return {str(key): bool(wanted) for key, wanted in by_key.items()} or "auto"
-    return value if checks.one_of(name, value, ("auto", True, False)) == "auto" else bool(value)
+    return value if isinstance(checks.one_of(name, value, ("auto", True, False, *others)), str) else bool(value)
 
 
 def _optional_count(name: str, value: int | None, minimum: int, maximum: int | None = None) -> int | None:

@@ -48,8 +48,10 @@ def _methods(kind: type) -> dict[str, Any]:
     return {name: each for name, each in methods.items() if name not in exempt}
 
 
-for _layer in ("Sequential", "ModuleList", "ModuleDict", "Identity", "Flatten", "Linear", "GRUCell", "ReLU", "Tanh"):
-    traceable(getattr(nn, _layer))
+for _layer in (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity, nn.Flatten, nn.Linear, nn.GRUCell):
+    traceable(_layer)
+for _activation in (nn.ELU, nn.ReLU, nn.Tanh):
+    traceable(_activation)
 
 
 class Guard:

@@ -101,6 +101,11 @@ def _tanh_backward(gradient: Array, output: Array) -> Array:
     return np.multiply(np.subtract(1, result, out=result), gradient, out=result)
 
 
+def _elu(values: Array) -> Array:
+    # `expm1` and `where` take several times as long as these.
+    return np.maximum(values, np.exp(np.minimum(values, 0)) - 1)
+
+
 def _huber(values: Array, target: Array, delta: float) -> Array:
     near = np.minimum(distance := np.abs(values - target), delta)
     return near * (distance - near / 2)
@@ -153,6 +158,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "cat": np.concatenate,
     "clone": np.ndarray.copy,
     "copy": lambda target, source: source,
+    "elu": _elu,
     "gather": lambda values, dim, index: values.take(_places(values, dim, index)),
     "huber_loss": _huber,
     "index.Tensor": operator.getitem,
@@ -170,6 +176,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "where.self": np.where,
     # What autograd runs.
     "_log_softmax_backward_data": lambda grad, output, dim: grad - np.exp(output) * _fold(np.add, grad, dim),
+    "elu_backward": lambda grad, values: grad * np.exp(np.minimum(values, 0)),
     "huber_loss_backward": lambda grad, values, target, delta: grad * _clamp(values - target, -delta, delta),
     "slice_backward": _slice_backward,
     "softplus_backward": lambda grad, x, beta, limit: np.where(x * beta > limit, grad, grad * _sigmoid(x * beta)),
@@ -181,7 +188,7 @@ _SUMS = _PRODUCTS | {"addcmul", "linalg_vector_norm", "mean", "mean.dim", "scatt
 KNOWN = {*OPERATIONS, *_PRODUCTS, *CONSTANTS, *IDENTITIES, *NOISE, "_to_copy", "relu"}
 # Arguments that change no value, and those for which entries implement only one: no reduction, and the 2-norm.
 _IDLE = {"device", "half_to_float", "input_dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
-_FIXED = {"alpha": 1, "ord": 2, "reduction": 0, "stable": True}
+_FIXED = {"alpha": 1, "scale": 1, "input_scale": 1, "is_result": False, "ord": 2, "reduction": 0, "stable": True}
 
 
 def bind(schema: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:

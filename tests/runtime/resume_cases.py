@@ -8,7 +8,7 @@ import lightning as L
 from rl_lightning import HindsightReplayBuffer, PrioritizedReplayBuffer, ReservoirReplayBuffer, make_trainer
 from tests.goals import Costly
 from tests.probes import Drift, Recall
-from tests.support import RECORDED, SMALL, small, small_data
+from tests.support import RECIPE, RECORDED, SMALL, small, small_data
 
 NORMALISED = {"normalize_observations": True, "normalize_rewards": True}
 
@@ -49,6 +49,7 @@ def cases():
         "memory": ("ppo", {"recurrent": True}, {"env": Recall, "frame_stack": 3}),
         "foraging": ("ppo", {"central_critic": True, "recurrent": True}, {"env": "Foraging-5x5-2p-1f-v3"}),
         "spread": ("qmix", {"max_episode_steps": None}, {"env": "mpe2.simple_spread_v4:parallel_env"}),
+        "recipe": ("ppo", RECIPE, {"normalize_observations": "unclipped"}),
         "native": ("a2c", {}, {"native_vector": True}),
         "prioritised": ("sac", {"n_step": 2}, {"buffer": PrioritizedReplayBuffer(60), "frame_stack": 2}),
         "hindsight": ("dqn", {}, NORMALISED | {"env": Costly, "buffer": HindsightReplayBuffer(60), "frame_stack": 2}),
