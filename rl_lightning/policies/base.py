@@ -209,13 +209,17 @@ class Policy(nn.Module):
         columns |= self._own_noise | {"first": starts}
         return self.as_tensors(columns), self.initial_memory(count) if memory is None else memory
 
-    def initial_memory(self, count: int, only_to_act: bool = False) -> Tensors:
+    def initial_memory(self, count: int) -> Tensors:
         memory = {name: self.like.new_zeros(count, *shape) for name, shape in self.memory_shapes().items()}
         if self.spaces.frame_stack > 1:
-            seen = self.spaces.actor if only_to_act else self.spaces
-            for name, frame in self.as_tensors(seen.observation.allocate(count)).items():
+            for name, frame in self.as_tensors(self.spaces.observation.allocate(count)).items():
                 memory[_FRAMES + name] = torch.stack([frame] * (self.spaces.frame_stack - 1), 1)
         return memory
+
+    def deployed_memory(self, count: int) -> Tensors:
+        """As `initial_memory`, less what only training needs."""
+        unseen = {_FRAMES + name for name in self.spaces.names if name not in self.spaces.actor.names}
+        return {name: value for name, value in self.initial_memory(count).items() if name not in unseen}
 
     def forward(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         """One step for a batch of envs, from raw columns [env, ...] that include `first`."""

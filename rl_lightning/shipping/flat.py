@@ -56,8 +56,7 @@ class FlatPolicy(nn.Module):
                 inputs[f"action_mask{agent.suffix}"] = np.ones((count, agent.action.mask_size), bool)
         if self.spaces.team:
             inputs["alive"] = np.ones((count, len(self.agents)), bool)
-        start = self.policy.initial_memory(count, only_to_act=True)
-        memory = {name: value.cpu().numpy() for name, value in start.items()}
+        memory = {name: value.cpu().numpy() for name, value in self.policy.deployed_memory(count).items()}
         memory |= {_STARTED: np.zeros(count, bool)} if memory else {}
         return inputs | {MEMORY + name: value.astype(_narrowed(value.dtype)) for name, value in memory.items()}
 
