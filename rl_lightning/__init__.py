@@ -8,15 +8,19 @@ __version__ = "0.1.0"
 # Imported on first use: torch and Lightning take seconds, and `--version` needs neither.
 _HOMES = {
     "A2C": "algorithms.a2c",
+    "DDPG": "algorithms.td3",
     "DQN": "algorithms.dqn",
     "DiffusionPolicy": "algorithms.diffusion",
     "DreamerV3": "algorithms.dreamerv3",
     "PPO": "algorithms.ppo",
     "QMIX": "algorithms.qmix",
     "SAC": "algorithms.sac",
+    "TD3": "algorithms.td3",
     "TDMPC": "algorithms.tdmpc",
     "TDMPC2": "algorithms.tdmpc2",
+    "TQC": "algorithms.tqc",
     "WQMIX": "algorithms.wqmix",
+    "XQC": "algorithms.xqc",
     "ActorCritic": "networks.actor_critic",
     "Algorithm": "algorithms.base",
     "Appraisal": "policies.base",
@@ -38,6 +42,7 @@ _HOMES = {
     "NStepAlgorithm": "algorithms.off_policy",
     "NonFiniteError": "errors",
     "ObservationEncoder": "networks.encoders",
+    "OffPolicyActorCritic": "algorithms.off_policy_actor_critic",
     "OffPolicyAlgorithm": "algorithms.off_policy",
     "OnPolicyAlgorithm": "algorithms.on_policy",
     "Policy": "policies.base",
@@ -85,15 +90,19 @@ __all__ = list(_HOMES)
 # By public path, so that saved configs do not depend on which file a class lives in.
 ALGORITHMS = {
     "a2c": "rl_lightning.A2C",
+    "ddpg": "rl_lightning.DDPG",
     "diffusion": "rl_lightning.DiffusionPolicy",
     "dqn": "rl_lightning.DQN",
     "dreamerv3": "rl_lightning.DreamerV3",
     "ppo": "rl_lightning.PPO",
     "qmix": "rl_lightning.QMIX",
     "sac": "rl_lightning.SAC",
+    "td3": "rl_lightning.TD3",
     "tdmpc": "rl_lightning.TDMPC",
     "tdmpc2": "rl_lightning.TDMPC2",
+    "tqc": "rl_lightning.TQC",
     "wqmix": "rl_lightning.WQMIX",
+    "xqc": "rl_lightning.XQC",
 }
 
 

@@ -34,6 +34,12 @@ def sums(*numbers: float) -> Sequence[float]:
     return numbers if world_size() == 1 else total(numbers).tolist()
 
 
+def largest(number: float) -> float:
+    if world_size() == 1:
+        return number
+    return float(total([number if rank == dist.get_rank() else 0 for rank in range(world_size())]).max())
+
+
 def gather(value: Any) -> list[Any]:
     """Every rank's value, on every rank."""
     if world_size() == 1:

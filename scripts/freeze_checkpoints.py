@@ -42,6 +42,11 @@ RUNS = {
     "dqn-reservoir": f"--model dqn {REPLAY} --data.env Acrobot-v1 --data.buffer ReservoirReplayBuffer "
     "--data.buffer.capacity 50",
     "sac": f"--model sac {REPLAY} --data.env Pendulum-v1 --data.buffer.capacity 50",
+    "sac-discrete": f"--model sac {REPLAY} --data.env CartPole-v1 --data.buffer.capacity 50",
+    "td3": f"--model td3 {REPLAY} --model.noise_type ou --data.env Pendulum-v1 --data.buffer.capacity 50",
+    "ddpg": f"--model ddpg {REPLAY} --data.env Pendulum-v1 --data.buffer.capacity 50",
+    "tqc": f"--model tqc {REPLAY} --model.num_quantiles 3 --data.env Pendulum-v1 --data.buffer.capacity 50",
+    "xqc": f"--model xqc {REPLAY} --model.critic_hidden_sizes [2] --data.env Pendulum-v1 --data.buffer.capacity 50",
     "mappo": f"--model ppo --model.rollout_steps 16 --model.central_critic true {HUNT}",
     "qmix": f"--model qmix {TEAM}",
     "wqmix": f"--model wqmix --model.star_size 4 {TEAM}",

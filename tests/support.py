@@ -7,13 +7,17 @@ import torch
 
 from rl_lightning import (
     A2C,
+    DDPG,
     DQN,
     PPO,
     QMIX,
     SAC,
+    TD3,
     TDMPC,
     TDMPC2,
+    TQC,
     WQMIX,
+    XQC,
     DiffusionPolicy,
     DreamerV3,
     EnvDataModule,
@@ -81,12 +85,17 @@ RECIPE = {
     "clip_gradients_apart": True,
     "activation": "elu",
 }
+CRITICS = {"warmup_steps": 20, "batch_size": 16, "replay_ratio": 0.3}
 # A small model of every algorithm, and an env that it takes.
 SMALL = {
     "a2c": (A2C, {"lr_schedule": "linear"}, "CartPole-v1"),
     "dqn": (DQN, {"warmup_steps": 20, "target_update_every": 24, "n_step": 3, "epsilon_fraction": 0.8}, "CartPole-v1"),
     "ppo": (PPO, {"rollout_steps": 8, "batch_size": 8, "epochs": 2, "clip_range_schedule": "linear"}, "CartPole-v1"),
-    "sac": (SAC, {"warmup_steps": 20, "batch_size": 16, "replay_ratio": 0.3}, "Pendulum-v1"),
+    "sac": (SAC, CRITICS, "Pendulum-v1"),
+    "td3": (TD3, CRITICS | {"noise_type": "ou", "actor_delay": 3}, "Pendulum-v1"),
+    "ddpg": (DDPG, CRITICS, "Pendulum-v1"),
+    "tqc": (TQC, CRITICS | {"num_quantiles": 5}, "Pendulum-v1"),
+    "xqc": (XQC, CRITICS | {"bound_returns": True}, "Pendulum-v1"),
     "qmix": (QMIX, TEAM | {"td_lambda": 0.5}, "tests.probes:small_hunt"),
     "wqmix": (WQMIX, TEAM | {"weighting": "central", "star_size": 8}, "tests.probes:small_hunt"),
     "diffusion": (DiffusionPolicy, DIFFUSION, "Pendulum-v1"),

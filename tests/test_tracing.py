@@ -45,6 +45,12 @@ CASES = {
     "sac": ("sac", {}, {}, 2),
     "wide-sac": ("sac", {"hidden_sizes": [128, 128]}, {}, 2),
     "fixed-sac": ("sac", {"entropy_coef": 0.1, "n_step": 2}, {}, 2),
+    "discrete-sac": ("sac", {}, {"env": Masked}, 2),
+    "td3": ("td3", {}, {}, 2),
+    "ddpg": ("ddpg", {}, {}, 2),
+    "tqc": ("tqc", {"n_step": 2}, {}, 2),
+    "xqc": ("xqc", {}, {}, 2),
+    "quantiles": ("dqn", {"num_quantiles": 3, "double": True, "dueling": True, "lr": 1e-2}, {"env": Masked}, 2),
     "qmix": ("qmix", {}, {}, 1),
     "encoder": ("dqn", {"encoder": nn.Sequential(nn.Identity(), nn.Flatten(), nn.Linear(4, 3))}, {}, 2),
 }

@@ -24,6 +24,7 @@ from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks import weighing
 from rl_lightning.networks.encoders import Tensors
+from rl_lightning.networks.targets import set_target_modes
 from rl_lightning.optim.update import Loss, Update
 from rl_lightning.policies.base import Policy
 from rl_lightning.runtime import persistence
@@ -261,6 +262,8 @@ class Algorithm(LightningModule, ABC):
         refuse_unheld_weights(self, optimizers)
 
     def prepare_to_train(self) -> None:
+        # Only now, because Lightning warns of any module that starts a fit without dropout and batch statistics.
+        set_target_modes(self)
         self._schedules = [module for module in self.modules() if isinstance(module, Schedule)]
 
     def follow_schedules(self, progress: float) -> float:

@@ -10,15 +10,15 @@ from torch import Tensor
 from rl_lightning import checks
 from rl_lightning.algorithms.arguments import idle_epsilon
 from rl_lightning.algorithms.off_policy import NStepAlgorithm, advice_on_copies, at, weighted_mean
-from rl_lightning.algorithms.requirements import require_one_agent
+from rl_lightning.algorithms.requirements import is_one_choice, require_actions
 from rl_lightning.algorithms.schedules import epsilon_schedule
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.errors import ConfigError
-from rl_lightning.networks.critics import QNetwork
+from rl_lightning.networks.critics import QNetwork, QuantileQNetwork
 from rl_lightning.networks.distributions import masked
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.targets import follow, target_copy
+from rl_lightning.objectives.distributional import MAX_POINTS, quantile_loss
 from rl_lightning.policies.model_free import EpsilonGreedyPolicy
 from rl_lightning.tracing import traceable
 
@@ -43,6 +43,7 @@ class DQN(NStepAlgorithm):
         epsilon_fraction: The share of `total_steps` over which it falls.
         double: The online network picks the action that the target network values (van Hasselt et al., 2016).
         dueling: Learn a state's value apart from its actions' advantages (Wang et al., 2016).
+        num_quantiles: Learn this many quantiles of each action's return, and act on their mean (Dabney et al., 2018).
         max_grad_norm: Scale gradients down to this norm.
     """
 
@@ -64,6 +65,7 @@ class DQN(NStepAlgorithm):
         epsilon_fraction: float = 0.1,
         double: bool = False,
         dueling: bool = False,
+        num_quantiles: int | None = None,
         max_grad_norm: float | None = 10.0,
         **kwargs: Any,
     ) -> None:
@@ -83,21 +85,23 @@ class DQN(NStepAlgorithm):
         self.epsilon = epsilon_schedule(epsilon_start, epsilon_end, epsilon_fraction)
         # `double` is taken: it is the method by which torch converts a module.
         self.double_q, self.dueling = double, dueling
+        self.num_quantiles = (
+            None if num_quantiles is None else checks.count("num_quantiles", num_quantiles, maximum=MAX_POINTS)
+        )
 
     def build(self, spaces: Spaces) -> None:
-        require_one_agent(self, spaces)
-        if spaces.action.size != 1 or spaces.action.num_continuous:
-            raise ConfigError(
-                f"DQN chooses one Discrete action, but the env's action space is {spaces.action.space}. "
-                "Use PPO or A2C, which take any space, or SAC for a Box."
-            )
-        network = QNetwork(self.make_encoder(spaces, self.hidden_sizes), spaces.action.mask_size, self.dueling)
+        require_actions(self, spaces, is_one_choice(spaces), "one Discrete action")
+        parts = self.make_encoder(spaces, self.hidden_sizes), spaces.action.mask_size, self.dueling
+        network = QuantileQNetwork(*parts, self.num_quantiles) if self.num_quantiles else QNetwork(*parts)
         self.start_weights(network, *network.output_layers)
         self.policy = EpsilonGreedyPolicy(spaces, network, self.epsilon)
         self.target = target_copy(network)
 
     def idle_arguments(self) -> dict[str, str]:
         return super().idle_arguments() | idle_epsilon(self.epsilon)
+
+    def configure_optimizers(self) -> Any:
+        return self.adam(self, eps=0.01 / self.experience().batch_size) if self.num_quantiles else self.adam(self)
 
     def _target_period(self) -> int | None:
         return self.target_update_every or (_STEPS_BETWEEN_COPIES if self.tau == 1 else None)
@@ -115,20 +119,32 @@ class DQN(NStepAlgorithm):
                 follow(self.target, self.policy.network, self.tau)
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
-        """The Huber loss between Q(s, a) and its n-step target, on windows [batch, n_step + 1]."""
-        now = at(batch, 0)
+        """The Huber or the quantile loss between Q(s, a) and its n-step target, on windows [batch, n_step + 1]."""
+        now, network = at(batch, 0), self.policy.network
         with torch.no_grad():
             target = self.td_target(batch, self.best_value(at(batch, -1)))
-        value = self.policy.network(now).gather(-1, now["action"].long()).squeeze(-1)
-        loss = weighted_mean(F.huber_loss(value, target, reduction="none"), batch)
-        return loss, {
+        if isinstance(network, QuantileQNetwork):
+            quantiles = _of_action(network.quantiles(now), now["action"].long())
+            losses, value, target = quantile_loss(quantiles, target.t()), quantiles.mean(-1), target.mean(0)
+        else:
+            value = network(now).gather(-1, now["action"].long()).squeeze(-1)
+            losses = F.huber_loss(value, target, reduction="none")
+        return weighted_mean(losses, batch), {
             "td_error": (value - target).abs(),
             "train/q": value.mean(),
             "train/epsilon": self.epsilon(),
         }
 
     def best_value(self, rows: Tensors) -> Tensor:
-        """The target network's value [batch] of the best legal action."""
-        values = self.target(rows)
-        best = masked(self.policy.network(rows) if self.double_q else values, rows.get("action_mask"))
-        return values.gather(-1, best.argmax(-1, keepdim=True)).squeeze(-1)
+        """The target network's value [batch] of the best legal action, or its quantiles [num_quantiles, batch]."""
+        quantiles = self.target.quantiles(rows) if isinstance(self.target, QuantileQNetwork) else None
+        values = self.target(rows) if quantiles is None else quantiles.mean(-1)
+        scores = masked(self.policy.network(rows) if self.double_q else values, rows.get("action_mask"))
+        best = scores.argmax(-1, keepdim=True)
+        return values.gather(-1, best).squeeze(-1) if quantiles is None else _of_action(quantiles, best).t()
+
+
+def _of_action(quantiles: Tensor, action: Tensor) -> Tensor:
+    """Quantiles [batch, actions, count] at an action [batch, 1]: [batch, count]."""
+    index = action.unsqueeze(1).expand(-1, quantiles.shape[-1], -1)
+    return quantiles.transpose(1, 2).gather(-1, index).squeeze(-1)

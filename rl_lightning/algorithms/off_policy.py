@@ -49,9 +49,10 @@ class ReplayAlgorithm(Algorithm):
         )
 
     def prepare_to_train(self) -> None:
+        # `self.target` need not come from `target_copy`, whose own choice of mode follows.
+        if hasattr(self, "target"):
+            self.target.eval()
         super().prepare_to_train()
-        # Only now, because Lightning warns of any module that starts a fit without dropout and batch statistics.
-        self.target.eval()
 
 
 class OffPolicyAlgorithm(ReplayAlgorithm):
@@ -119,7 +120,7 @@ class NStepAlgorithm(OffPolicyAlgorithm):
                 orthogonal(layer, gain)
 
     def td_target(self, batch: Tensors, last_value: Tensor) -> Tensor:
-        """The n-step target [batch], given the value [batch] of each window's last row."""
+        """The n-step target [batch], given the value [batch] of each window's last row. Both may be [..., batch]."""
         return n_step_return(batch["reward"], batch["terminated"], batch["valid"], last_value, self.gamma)
 
 

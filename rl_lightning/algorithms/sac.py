@@ -1,7 +1,9 @@
-"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018, arXiv:1812.05905)."""
+"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018, arXiv:1812.05905).
+
+For a Discrete action, its expectations are exact (Christodoulou, 2019, arXiv:1910.07207).
+"""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,91 +11,80 @@ from torch import Tensor, nn
 
 from rl_lightning import checks
 from rl_lightning.algorithms.arguments import idle_if
-from rl_lightning.algorithms.groups import ObservationGroups
-from rl_lightning.algorithms.off_policy import NStepAlgorithm, at, weighted_mean
-from rl_lightning.algorithms.requirements import require_bounded, require_continuous
-from rl_lightning.data.rounds import Round
+from rl_lightning.algorithms.off_policy import at
+from rl_lightning.algorithms.off_policy_actor_critic import OffPolicyActorCritic
+from rl_lightning.algorithms.requirements import is_one_choice, require_actions, require_bounded
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.networks.critics import QEnsemble
-from rl_lightning.networks.encoders import Tensors
+from rl_lightning.networks.critics import DiscreteQEnsemble
+from rl_lightning.networks.encoders import ObservationEncoder, Tensors
 from rl_lightning.networks.heads import GaussianHead
-from rl_lightning.networks.targets import follow, target_copy
-from rl_lightning.optim.update import Loss
-from rl_lightning.policies.model_free import SquashedGaussianPolicy
+from rl_lightning.networks.layers import MLP
+from rl_lightning.policies.base import Policy
+from rl_lightning.policies.model_free import CategoricalPolicy, SquashedGaussianPolicy
 from rl_lightning.tracing import traceable
 
 
 @traceable
-class SAC(ObservationGroups, NStepAlgorithm):
-    """Maximises return plus entropy, for bounded continuous actions.
+class SAC(OffPolicyActorCritic):
+    """Maximises return plus entropy, for bounded continuous actions or one Discrete action.
 
     Args:
-        batch_size: Transitions in an update.
-        replay_ratio: Updates per step, for any number of envs.
-        round_steps: Steps to collect before making their updates, rounded up to one step of every env.
-        hidden_sizes: Widths of the actor's MLP.
-        critic_hidden_sizes: Those of each critic's, by default the same.
-        tau: How far the target critics move towards the online ones at each update.
-        num_critics: Critics in the ensemble, whose minimum is used.
         entropy_coef: A fixed temperature. By default it is learned, starting from `initial_entropy_coef`.
         initial_entropy_coef: Where the learned temperature starts.
-        target_entropy: The entropy that it aims for. By default, minus the number of action dimensions.
+        target_entropy: The entropy that it aims for in a Box. By default, minus the number of action dimensions.
+        target_entropy_scale: For a Discrete action, it aims for this share of a uniform legal choice's entropy.
     """
 
-    policy: SquashedGaussianPolicy
-    live_arguments = NStepAlgorithm.live_arguments | {"tau", "entropy_coef", "target_entropy"}
+    policy: Any
+    live_arguments = OffPolicyActorCritic.live_arguments | {"entropy_coef", "target_entropy", "target_entropy_scale"}
 
     def __init__(
         self,
         *,
-        batch_size: int = 256,
-        replay_ratio: float = 1.0,
-        round_steps: int = 1,
-        hidden_sizes: Sequence[int] = (256, 256),
-        critic_hidden_sizes: Sequence[int] | None = None,
-        tau: float = 0.005,
-        num_critics: int = 2,
         entropy_coef: float | None = None,
         initial_entropy_coef: float = 1.0,
         target_entropy: float | None = None,
+        target_entropy_scale: float = 0.89,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            batch_size=batch_size,
-            replay_ratio=replay_ratio,
-            round_steps=round_steps,
-            hidden_sizes=hidden_sizes,
-            **kwargs,
-        )
-        widths = hidden_sizes if critic_hidden_sizes is None else critic_hidden_sizes
-        self._critic_sizes = checks.widths("critic_hidden_sizes", widths)
-        self.tau = checks.positive_fraction("tau", tau)
-        self.num_critics = checks.count("num_critics", num_critics, maximum=256)
+        super().__init__(**kwargs)
         self.entropy_coef = None if entropy_coef is None else checks.number("entropy_coef", entropy_coef, 0)
         self.target_entropy = None if target_entropy is None else checks.number("target_entropy", target_entropy)
+        self.target_entropy_scale = checks.fraction("target_entropy_scale", target_entropy_scale)
         initial = checks.positive("initial_entropy_coef", initial_entropy_coef)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(initial)))
 
-    def build(self, spaces: Spaces) -> None:
-        require_continuous(self, spaces)
+    @property
+    def is_discrete(self) -> bool:
+        return isinstance(self.policy, CategoricalPolicy)
+
+    def check_actions(self, spaces: Spaces) -> None:
+        fits = is_one_choice(spaces) or not spaces.action.sizes
+        require_actions(self, spaces, fits, "continuous actions or one Discrete action")
         require_bounded(self, spaces)
-        actions = spaces.action
-        encoder = self.make_encoder(spaces.actor)
-        head = GaussianHead(encoder.size, actions.size, self.hidden_sizes, self.activation, "conditioned")
-        self.policy = SquashedGaussianPolicy(spaces, nn.Sequential(encoder, head))
-        self.critic = QEnsemble(
-            self.make_encoder(spaces.critic), actions.size, self.num_critics, self._critic_sizes, self.activation
-        )
-        self.start_weights(self.policy.actor, head.mlp[-1], gain=0.01)
-        self.start_weights(self.critic, self.critic.critics.layers[-1])
-        self.target = target_copy(self.critic)
+
+    def build_policy(self, spaces: Spaces, encoder: ObservationEncoder) -> Policy:
+        if spaces.action.sizes:
+            logits = MLP(encoder.size, self.hidden_sizes, self.activation, spaces.action.mask_size)
+            self.start_weights(actor := nn.Sequential(encoder, logits), logits[-1], gain=0.01)
+            return CategoricalPolicy(spaces, actor)
+        head = GaussianHead(encoder.size, spaces.action.size, self.hidden_sizes, self.activation, "conditioned")
+        self.start_weights(actor := nn.Sequential(encoder, head), head.mlp[-1], gain=0.01)
+        return SquashedGaussianPolicy(spaces, actor)
+
+    def build_critic(self, spaces: Spaces, encoder: ObservationEncoder) -> nn.Module:
+        if self.is_discrete:
+            return self.make_ensemble(DiscreteQEnsemble, encoder, spaces.action.mask_size)
+        return super().build_critic(spaces, encoder)
 
     def idle_arguments(self) -> dict[str, str]:
-        learned = "initial_entropy_coef", "target_entropy"
-        return super().idle_arguments() | idle_if(self.entropy_coef is not None, "with a fixed entropy_coef", *learned)
-
-    def losses(self) -> dict[str, Loss]:
-        return {"critic": self.critic_loss, "actor": self.actor_loss}
+        learned = "initial_entropy_coef", "target_entropy", "target_entropy_scale"
+        return (
+            super().idle_arguments()
+            | idle_if(self.is_discrete, "for a Discrete action, which has target_entropy_scale", "target_entropy")
+            | idle_if(not self.is_discrete, "for continuous actions, which have target_entropy", "target_entropy_scale")
+            | idle_if(self.entropy_coef is not None, "with a fixed entropy_coef", *learned)
+        )
 
     def configure_optimizers(self) -> Any:
         actor = self.adam(self.policy, self.log_temperature)
@@ -106,38 +97,45 @@ class SAC(ObservationGroups, NStepAlgorithm):
         group = optimizer.param_groups[0]
         self.log_temperature.data /= 1 - group["lr"] * group["weight_decay"]
 
-    def learn(self, round: Round) -> None:
-        for batch in round:
-            round.write_back(batch, priority=self.updates["critic"](batch)["td_error"])
-            self.updates["actor"](batch)
-            follow(self.target, self.critic, self.tau)
-
     def temperature(self) -> Tensor:
         learned = self.log_temperature.detach().exp()
         return learned if self.entropy_coef is None else torch.full_like(learned, self.entropy_coef)
 
+    def policy_value(self, critic: Any, rows: Tensors) -> tuple[Tensor, Tensor]:
+        """min Q(s, a) and log π(a|s), both [batch]: at a sampled action, or averaged over a Discrete's legal ones."""
+        if self.is_discrete:
+            log_probs = self.policy.choices(rows).flat()
+            chances = log_probs.exp()
+            return (chances * critic.of_all(rows).amin(0)).sum(-1), (chances * log_probs).sum(-1)
+        action, log_prob = self.policy.actor(rows).sample_squashed()
+        return critic(rows, action).amin(0), log_prob
+
     @torch.no_grad()
     def critic_target(self, batch: Tensors) -> Tensor:
         """y [batch]: the n-step return that bootstraps from min Q̄(s′, a′) − α·log π(a′|s′)."""
-        later = at(batch, -1)
-        action, log_prob = self.policy.actor(later).sample_squashed()
-        return self.td_target(batch, self.target(later, action).amin(0) - self.temperature() * log_prob)
-
-    def critic_loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
-        """½·Σ_i (Q_i(s, a) − y)²."""
-        now, target = at(batch, 0), self.critic_target(batch)
-        values = self.critic(now, now["action"])
-        errors = values - target
-        loss = weighted_mean(0.5 * errors.square().sum(0), batch)
-        return loss, {"td_error": errors.abs().mean(0), "train/q": values.mean()}
+        value, log_prob = self.policy_value(self.target, at(batch, -1))
+        return self.td_target(batch, value - self.temperature() * log_prob)
 
     def actor_loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
-        """α·log π(a|s) − min Q(s, a), and the temperature's loss, log α·(entropy − target entropy)."""
+        """α·log π(a|s) − min Q(s, a), and the temperature's loss."""
         now = at(batch, 0)
-        action, log_prob = self.policy.actor(now).sample_squashed()
-        loss = (self.temperature() * log_prob - self.critic(now, action).amin(0)).mean()
-        entropy = -log_prob.detach().mean()
+        return self.soft_loss(now, *self.policy_value(self.critic, now))
+
+    def soft_loss(self, rows: Tensors, value: Tensor, log_prob: Tensor) -> tuple[Tensor, Tensors]:
+        """The actor's and the temperature's loss, from the value and the log-probability [batch] of its actions."""
+        loss, entropy = (self.temperature() * log_prob - value).mean(), -log_prob.detach().mean()
         if self.entropy_coef is None:
-            wanted = -action.shape[-1] if self.target_entropy is None else self.target_entropy
-            loss = loss + self.log_temperature * (entropy - wanted)
+            loss = loss + self.temperature_loss(entropy - self.wanted_entropy(rows))
         return loss, {"train/entropy": entropy, "train/entropy_coef": self.temperature()}
+
+    def temperature_loss(self, excess_entropy: Tensor) -> Tensor:
+        return (self.log_temperature.exp() if self.is_discrete else self.log_temperature) * excess_entropy
+
+    def wanted_entropy(self, rows: Tensors) -> Tensor | float:
+        actions = self.policy.spaces.action
+        if not self.is_discrete:
+            return -actions.size if self.target_entropy is None else self.target_entropy
+        if (mask := rows.get("action_mask")) is None:
+            return self.target_entropy_scale * math.log(actions.mask_size)
+        # More than a row's legal choices can give would raise the temperature without limit.
+        return self.target_entropy_scale * mask.to(self.log_temperature.dtype).sum(-1).clamp_min(1).log().mean()

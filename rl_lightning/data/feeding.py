@@ -79,10 +79,16 @@ class FeedFactory:
     ) -> Feed:
         """`collector` is None if there is no env, and `earlier` is the feed of the DataModule's last fit."""
         demos, num_envs = self.demonstrations, collector.envs.num_envs if collector else 1
-        if self.normalize_rewards != "auto" or (collector and collector.scales_rewards):
+        replays = experience if isinstance(experience, Replay) else None
+        mode = (
+            True
+            if self.normalize_rewards == "auto" and replays and replays.normalizes_rewards
+            else self.normalize_rewards
+        )
+        if mode != "auto" or (collector and collector.scales_rewards):
             policy.reward_unit.fix()
-        scales = self.normalize_rewards is True and not isinstance(experience, Imitation)
-        shared = policy, RewardNormalizer(num_envs, gamma) if scales else None, self.clip_rewards
+        scales, limit = mode is True and not isinstance(experience, Imitation), replays and replays.return_limit
+        shared = policy, RewardNormalizer(num_envs, gamma, limit) if scales else None, self.clip_rewards
         if isinstance(experience, Rollouts):
             assert collector is not None
             collector.attach(policy, experience.recorded)

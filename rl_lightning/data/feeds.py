@@ -62,7 +62,7 @@ class Feed(ABC):
 
     def prepare(self, columns: Any) -> Tensors:
         batch = self.policy.prepare_batch(columns)
-        self.policy.reward_unit.deviation = float(self._rewards.moments.std) if self._rewards else 1.0
+        self.policy.reward_unit.deviation = self._rewards.divisor if self._rewards else 1.0
         if self._rewards:
             batch["reward"] = self._rewards(batch["reward"])
         return batch

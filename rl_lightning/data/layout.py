@@ -87,6 +87,8 @@ class Replay:
         catch_up: The warm-up's steps earn updates too, which are all made when it ends.
         rewrites: The algorithm writes newer values of its recorded columns back, where the buffer allows it.
         online: A batch first takes new windows, which must `cross`. Prioritised buffers and reservoirs draw as ever.
+        normalizes_rewards: For this algorithm, the data's `normalize_rewards` of `auto` means true.
+        return_limit: Normalised rewards are scaled down further, if the returns so far would be larger than this.
     """
 
     window: Window
@@ -101,6 +103,8 @@ class Replay:
     rewrites: bool = False
     online: bool = False
     warmup_yields: bool = False
+    normalizes_rewards: bool = False
+    return_limit: float | None = None
 
 
 @dataclass(frozen=True)

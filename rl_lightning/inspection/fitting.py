@@ -19,7 +19,11 @@ from rl_lightning.runtime.datamodule import EnvDataModule
 # Below this many steps a second, the steps that replay saves are worth its updates.
 _SLOW = 200
 # Their usual networks take seconds to make, and a size has no say in what fits.
-_SMALL: dict[str, dict[str, Any]] = {"diffusion": {"hidden_sizes": [8]}, "dreamerv3": {"size": "tiny"}}
+_SMALL: dict[str, dict[str, Any]] = {
+    "diffusion": {"hidden_sizes": [8]},
+    "dreamerv3": {"size": "tiny"},
+    "xqc": {"hidden_sizes": [8]},
+}
 
 
 def fitting_algorithms(spaces: Spaces, data: EnvDataModule, steps_per_second: float) -> list[str]:

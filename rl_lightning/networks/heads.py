@@ -55,6 +55,14 @@ class GaussianHead(nn.Module):
 
 
 @traceable
+class TanhHead(MLP):
+    """Features [..., inputs] to actions [..., outputs] between −1 and 1."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return full_precision(super().forward(features)).tanh()
+
+
+@traceable
 class ActionHead(nn.Module):
     """Features [..., inputs] to a distribution over any action space, with a network for each part."""
 

@@ -96,7 +96,7 @@ class _Members(nn.Module):
     weight: Tensor
     bias: Tensor
 
-    def of(self, members: Tensor | None) -> tuple[Tensor, Tensor]:
+    def of(self, members: Tensor | slice | None) -> tuple[Tensor, Tensor]:
         """The weights and biases of the members with these indices, or of all."""
         return (self.weight, self.bias) if members is None else (self.weight[members], self.bias[members])
 
@@ -113,7 +113,7 @@ class EnsembleLinear(_Members):
         for values in (self.weight, self.bias):
             nn.init.uniform_(values, -bound, bound)
 
-    def forward(self, inputs: Tensor, members: Tensor | None = None) -> Tensor:
+    def forward(self, inputs: Tensor, members: Tensor | slice | None = None) -> Tensor:
         weight, bias = self.of(members)
         return torch.baddbmm(bias, inputs, weight)
 
@@ -147,6 +147,13 @@ class EnsembleMLP(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.layers(inputs.expand(self.members, -1, -1))
+
+    def first(self, inputs: Tensor) -> Tensor:
+        """The first member's outputs [batch, outputs], for its cost alone."""
+        values = inputs.unsqueeze(0)
+        for layer in self.layers:
+            values = layer(values, slice(1)) if isinstance(layer, EnsembleLinear) else layer(values)
+        return values.squeeze(0)
 
 
 def orthogonal(module: M, gain: float = math.sqrt(2)) -> M:

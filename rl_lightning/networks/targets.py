@@ -7,11 +7,21 @@ import torch
 from torch import nn
 
 M = TypeVar("M", bound=nn.Module)
+_MODE = "_target_is_training"
 
 
-def target_copy(network: M) -> M:
-    """A copy that gradients never reach."""
-    return copy.deepcopy(network).requires_grad_(False)
+def target_copy(network: M, training: bool = False) -> M:
+    """A copy that gradients never reach. A fit keeps it in evaluation mode, unless `training` says otherwise."""
+    target = copy.deepcopy(network).requires_grad_(False)
+    vars(target)[_MODE] = training
+    return target
+
+
+def set_target_modes(model: nn.Module) -> None:
+    """Put each of a model's target copies into the mode that it was made for."""
+    for module in model.modules():
+        if _MODE in vars(module):
+            module.train(vars(module)[_MODE])
 
 
 @torch.no_grad()

@@ -78,6 +78,11 @@ class Update:
     def _new_graph(self) -> Graph:
         return Traced(self._differentiate, self._replayable, self._in_torch) if self._replayable else self._in_torch
 
+    @property
+    def steps_taken(self) -> int:
+        """The optimiser's steps in this run. The count is saved with the optimiser, so a resume goes on from it."""
+        return self.optimizer.param_groups[0].get("updates", 0)
+
     def clip_to(self, max_grad_norm: float | None) -> None:
         if max_grad_norm != self._max_grad_norm:
             self._max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
@@ -129,6 +134,7 @@ class Update:
         for hook in self._before_step:
             hook(self.optimizer)
         self._step()
+        self.optimizer.param_groups[0]["updates"] = self.steps_taken + 1
         torch.clear_autocast_cache()
 
     def _in_torch(self, batch: Tensors) -> Tensors:

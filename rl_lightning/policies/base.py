@@ -41,6 +41,8 @@ class Policy(nn.Module):
 
     # Whether a run may act through a replay in NumPy.
     may_replay: bool = True
+    # The parts of the memory that the best actions never read, and that an exported policy therefore lacks.
+    exploration_memory: tuple[str, ...] = ()
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
@@ -200,7 +202,9 @@ class Policy(nn.Module):
     def _with_memory(self, columns: Columns, first: Any = None) -> tuple[Tensors, Tensors]:
         count, memory = len(next(iter(columns.values()))), self._own_memory
         if memory and (kept := len(next(iter(memory.values())))) != count:
-            raise ConfigError(f"The policy remembers {kept} envs, and was given {count}. Call reset() in between.")
+            if memory.keys() - self.exploration_memory:
+                raise ConfigError(f"The policy remembers {kept} envs, and was given {count}. Call reset() in between.")
+            memory = None
         starts = np.full(count, memory is None)
         if first is not None:
             if np.size(first) != count:

@@ -1,6 +1,7 @@
 """The policies of the model-free algorithms."""
 
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -8,12 +9,16 @@ from torch import Tensor, nn
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.actor_critic import ActorCritic
 from rl_lightning.networks.critics import QNetwork
-from rl_lightning.networks.distributions import SquashedGaussian, masked
+from rl_lightning.networks.distributions import ActionDistribution, Categoricals, SquashedGaussian, masked
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.factored import AgentNetwork
 from rl_lightning.policies.base import Appraisal, Policy
 from rl_lightning.policies.moments import ValueScale
 from rl_lightning.tracing import traceable
+
+NoiseType = Literal["gaussian", "ou"]
+# The Ornstein-Uhlenbeck process's pull towards 0, and its time step.
+OU_THETA, OU_DT = 0.15, 0.01
 
 
 @traceable
@@ -110,3 +115,49 @@ class SquashedGaussianPolicy(Policy):
 
     def appraise(self, observation: Tensors, memory: Tensors) -> Appraisal:
         return Appraisal(SquashedGaussian(self.actor(observation)))
+
+
+@traceable
+class CategoricalPolicy(Policy):
+    """Draws one legal choice, or takes the likeliest. `actor` maps observations to logits."""
+
+    def __init__(self, spaces: Spaces, actor: nn.Module) -> None:
+        super().__init__(spaces)
+        self.actor = actor
+
+    def choices(self, observation: Tensors) -> Categoricals:
+        return Categoricals(self.actor(observation), self.spaces.action.sizes, observation.get("action_mask"))
+
+    def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
+        choices = self.choices(observation)
+        return choices.mode() if deterministic else choices.sample(), memory
+
+    def appraise(self, observation: Tensors, memory: Tensors) -> Appraisal:
+        return Appraisal(ActionDistribution(self.choices(observation), None))
+
+
+@traceable
+class NoisyActionPolicy(Policy):
+    """Explores by adding noise to `actor`'s action, and clipping the sum to [−1, 1].
+
+    `gaussian` noise is σ·N(0, 1). Each env's `ou` noise starts an episode at 0, and x ← x − θ·x·dt + σ·√dt·N(0, 1).
+    """
+
+    exploration_memory = ("noise",)
+
+    def __init__(self, spaces: Spaces, actor: nn.Module, noise_type: NoiseType, noise_std: float) -> None:
+        super().__init__(spaces)
+        self.actor, self.noise_type, self.noise_std = actor, noise_type, noise_std
+
+    def memory_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"noise": (self.spaces.action.size,)} if self.noise_type == "ou" else {}
+
+    def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
+        action = self.actor(observation)
+        if deterministic:
+            return action, memory
+        noise = self.noise_std * torch.randn_like(action)
+        if self.noise_type == "ou":
+            noise = (1 - OU_THETA * OU_DT) * memory["noise"] + math.sqrt(OU_DT) * noise
+            memory = {"noise": noise}
+        return (action + noise).clamp(-1, 1), memory

@@ -77,12 +77,19 @@ class RewardUnit:
 
 
 class RewardNormalizer:
-    """Divides rewards by the deviation of the discounted return so far (Engstrom et al., 2020)."""
+    """Divides rewards by the deviation of the discounted return so far (Engstrom et al., 2020).
 
-    def __init__(self, num_envs: int, gamma: float) -> None:
+    Given a `limit`, it divides by more where that keeps every return so far within the limit, as FlashSAC does.
+    """
+
+    def __init__(self, num_envs: int, gamma: float, limit: float | None = None) -> None:
         self.moments = RunningMoments()
-        self._gamma = gamma
-        self._returns = np.zeros(num_envs)
+        self._gamma, self._limit = gamma, limit
+        self._returns, self._peak = np.zeros(num_envs), 0.0
+
+    @property
+    def divisor(self) -> float:
+        return max(float(self.moments.std), self._peak / self._limit if self._limit else 0.0)
 
     def update(self, rows: Columns) -> None:
         returns, seen = self._returns.tolist(), []
@@ -92,13 +99,17 @@ class RewardNormalizer:
             seen.append(returns[env])
         self._returns = np.array(returns)
         self.moments.update(np.array(seen))
+        if self._limit:
+            self._peak = ranks.largest(max([self._peak, *map(abs, seen)]))
 
     def __call__(self, reward: Tensor) -> Tensor:
-        return (reward / float(self.moments.std)).clamp(-CLIP, CLIP)
+        return (reward / self.divisor).clamp(-CLIP, CLIP)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {"moments": self.moments.state_dict(), "returns": torch.tensor(self._returns)}
+        peak = torch.tensor(self._peak, dtype=torch.float64)
+        return {"moments": self.moments.state_dict(), "returns": torch.tensor(self._returns), "peak": peak}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self.moments.load_state_dict(state["moments"])
         self._returns = np.resize(state["returns"].numpy(), len(self._returns))
+        self._peak = float(state.get("peak", 0.0))

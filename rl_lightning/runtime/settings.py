@@ -39,7 +39,7 @@ _RELEASED_MODELS = {
     "A2C": _ON_POLICY,
     "PPO": _ON_POLICY,
     "DQN": {"hidden_sizes": "[64, 64]", "orthogonal_init": "False", "tau": "1.0", "target_update_every": "10000"},
-    "SAC": {"orthogonal_init": "False"},
+    "SAC": {"orthogonal_init": "False", "actor_delay": "1", "target_entropy_scale": "0.89"},
 }
 
 

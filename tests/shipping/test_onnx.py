@@ -77,11 +77,13 @@ def test_a_mask_is_obeyed():
     assert session()(inputs)["action"].tolist() == [0, 1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("name", sorted(SMALL.keys() - {"a2c", "dqn", "ppo", "sac", "qmix", "tdmpc"}))
+@pytest.mark.parametrize("name", sorted(SMALL.keys() - {"a2c", "dqn", "ppo", "sac", "ddpg", "tqc", "qmix", "tdmpc"}))
 def test_the_other_kinds_of_policy_pass_the_check(name):
     model = small(name, **{"sampler": "ddim", "sampling_steps": 2} if name == "diffusion" else {})
     quiet_trainer().fit(model, small_data(name, total_steps=0))
-    assert any(name.startswith("next_memory.") for name in export_onnx(shaken(model.policy), "policy.onnx"))
+    remembers = any(name.startswith("next_memory.") for name in export_onnx(shaken(model.policy), "policy.onnx"))
+    # TD3's noise has a memory, which only exploring needs.
+    assert remembers == (name not in ("td3", "xqc"))
 
 
 def test_a_graph_that_acts_otherwise_is_not_written(monkeypatch):
