@@ -42,6 +42,7 @@ _FIXED_AT_THE_START = (
     "model.init_args.std_mode",
     "model.init_args.initial_std",
     "model.init_args.initial_entropy_coef",
+    "model.init_args.noise_type",
     "model.init_args.n_action_steps",
     "data.seed",
     "data.demo_prefill",

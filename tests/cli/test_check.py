@@ -22,7 +22,7 @@ def test_it_gives_known_answers():
         ("Random return", "50 ± 0"),
         ("Seeds", "a seed repeats, so a resume will be exact"),
     }
-    assert set(report.algorithms) == {"A2C", "PPO", "SAC", "DreamerV3", "TDMPC", "TDMPC2"}
+    assert set(report.algorithms) == {"A2C", "PPO", "SAC", "TD3", "DDPG", "TQC", "XQC", "DreamerV3", "TDMPC", "TDMPC2"}
     assert report.faults == report.notes == []
 
 

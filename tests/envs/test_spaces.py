@@ -9,7 +9,7 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from lightning_utilities import apply_to_collection
 
-from rl_lightning import DQN, PPO, SAC, ConfigError, EnvError, load_policy
+from rl_lightning import DQN, PPO, SAC, TD3, ConfigError, EnvError, load_policy
 from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.envs.observations import ObservationCodec
 from rl_lightning.envs.spaces import Spaces
@@ -113,8 +113,9 @@ def test_an_unusable_entry_is_named_with_how_to_drop_it():
     ("algorithm", "actions", "message"),
     [
         (SAC, BOUNDS, r"action\[0\], action\[1\], action\[2\] lacks"),
-        (SAC, spaces.Discrete(2), "DQN for a Discrete"),
-        (DQN, UNIT, "SAC for a Box"),
+        (TD3, spaces.Discrete(2), "Use PPO, A2C, DQN, SAC or DreamerV3"),
+        (SAC, spaces.MultiDiscrete([2, 2]), "Use PPO, A2C or DreamerV3"),
+        (DQN, UNIT, "Use PPO, A2C, SAC, TD3, DDPG, TQC, XQC"),
         (DQN, spaces.MultiDiscrete([2, 2]), "Use PPO"),
         (PPO, spaces.Dict(say=spaces.Text(3)), "action.say is a Text space"),
     ],
