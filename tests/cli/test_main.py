@@ -94,7 +94,7 @@ CARTPOLE = "fit --model PPO --data.env CartPole-v1"
         (f"{CARTPOLE} --trainer.accelerator abacus", "abacus"),
         (f"{CARTPOLE} --trainer.callbacks EarlyStopping", "Add --trainer.callbacks.0.monitor"),
         (f"{CARTPOLE} --init_from a.ckpt --ckpt_path b.ckpt", "without --ckpt_path"),
-        ("fit --model SAC --data.env CartPole-v1", "SAC"),
+        ("fit --model TD3 --data.env CartPole-v1", "TD3 chooses continuous actions"),
     ],
 )
 def test_bad_input_gets_one_line_and_creates_nothing(refused, line, message):
