@@ -53,7 +53,7 @@ def refuse_unused_overrides(model: Any) -> None:
     # The base class steps every loss, and each algorithm of ours only its own.
     if _is_from(learner, "rl_lightning") and learner.__name__ != "Algorithm" and losses.keys() != built_in.keys():
         raise ConfigError(
-            f"{subject}.losses has {list(losses)}, but {learner.__name__}.learn steps {list(built_in)}. "
+            f"{subject}.losses has {list(losses)}, but {ours.__name__}.learn steps {list(built_in)}. "
             "Add your term to one of those, or override learn."
         )
 

@@ -223,6 +223,7 @@ class Policy(nn.Module):
     def deployed_memory(self, count: int) -> Tensors:
         """As `initial_memory`, less what only training needs."""
         unseen = {_FRAMES + name for name in self.spaces.names if name not in self.spaces.actor.names}
+        unseen |= set(self.exploration_memory)
         return {name: value for name, value in self.initial_memory(count).items() if name not in unseen}
 
     def forward(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:

@@ -57,7 +57,6 @@ class FlatPolicy(nn.Module):
         if self.spaces.team:
             inputs["alive"] = np.ones((count, len(self.agents)), bool)
         memory = {name: value.cpu().numpy() for name, value in self.policy.deployed_memory(count).items()}
-        memory = {name: value for name, value in memory.items() if name not in self.policy.exploration_memory}
         memory |= {_STARTED: np.zeros(count, bool)} if memory else {}
         return inputs | {MEMORY + name: value.astype(_narrowed(value.dtype)) for name, value in memory.items()}
 
