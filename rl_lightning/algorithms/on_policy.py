@@ -56,6 +56,7 @@ class OnPolicyAlgorithm(ObservationGroups):
         bound_mean: Pass continuous actions' mean through tanh.
         central_critic: With several agents, the critic sees the global state (MAPPO) and not an agent's view (IPPO).
             It then learns standardised targets.
+        random_first_lengths: Shorten each env's first episode at random, so that many envs do not time out together.
     """
 
     policy: ActorCriticPolicy
@@ -89,6 +90,7 @@ class OnPolicyAlgorithm(ObservationGroups):
         initial_std: float | None = None,
         bound_mean: bool = False,
         central_critic: bool = False,
+        random_first_lengths: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -99,7 +101,7 @@ class OnPolicyAlgorithm(ObservationGroups):
         self.entropy_share = None if shape == "constant" else Schedule(1.0, shape, is_saved=False)
         self.value_coef = checks.number("value_coef", value_coef, 0)
         self.recurrent, self._share_encoder = recurrent, share_encoder
-        self.central_critic = central_critic
+        self.central_critic, self._random_first_lengths = central_critic, random_first_lengths
         self._estimate: Traced | None = None
         self._network_arguments: dict[str, Any] = {
             "encoder": encoder,
@@ -139,7 +141,8 @@ class OnPolicyAlgorithm(ObservationGroups):
         self.policy, self.value_scale = ActorCriticPolicy(spaces, network, scale), scale
 
     def experience(self) -> Rollouts:
-        return Rollouts(self.rollout_steps, ("state",) if self.recurrent else (), self.sequence_length)
+        recorded = ("state",) if self.recurrent else ()
+        return Rollouts(self.rollout_steps, recorded, self.sequence_length, self._random_first_lengths)
 
     def idle_arguments(self) -> dict[str, str]:
         spaces = self.policy.spaces

@@ -41,7 +41,8 @@ def require_continuous(algorithm: object, spaces: Spaces) -> None:
 
 
 def require_bounded(algorithm: object, spaces: Spaces, otherwise: str = "") -> None:
-    if unbounded := spaces.action.unbounded:
+    """A simulator scales its own actions, for a policy that acts from -1 to 1."""
+    if (unbounded := spaces.action.unbounded) and not spaces.is_simulator:
         raise ConfigError(
             f"{type(algorithm).__name__} needs two finite bounds on every action, and {', '.join(unbounded)} lacks "
             f"them. Bound the env's action space, or {otherwise or f'use {_either(spaces)}'}."

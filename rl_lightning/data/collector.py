@@ -1,10 +1,12 @@
 """Steps a policy through envs, and writes down what happened as rows."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
+from rl_lightning.data.columns import concatenate, select
 from rl_lightning.data.episodes import TrainingEpisodes
 from rl_lightning.envs.base import Envs, Step
 from rl_lightning.envs.isolation import outside_lightning
@@ -14,16 +16,6 @@ from rl_lightning.envs.wrappers import set_fire_start
 from rl_lightning.policies.actor import Actor
 from rl_lightning.policies.base import Policy
 from rl_lightning.policies.noise import noise_column
-
-
-def concatenate(tables: Sequence[Columns]) -> Columns:
-    if len(tables) == 1:
-        return tables[0]
-    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
-
-
-def select(table: Columns, rows: np.ndarray) -> Columns:
-    return {name: column[rows] for name, column in table.items()}
 
 
 class Collector:
@@ -71,7 +63,9 @@ class Collector:
     def reset(self) -> None:
         """Start a new episode in every env."""
         with outside_lightning(self._dtype):
-            self.observation = self.envs.reset(self._next_seeds(range(self.envs.num_envs)))
+            self.observation = self.envs.reset(
+                self._next_seeds(range(1 if self.envs.takes_one_seed else self.envs.num_envs))
+            )
         self._first, self._restarting = np.ones_like(self._first), np.zeros_like(self._first)
         self.episodes.abandon()
 
@@ -100,25 +94,31 @@ class Collector:
 
     def collect(self, steps: int, random: bool = False, deterministic: bool = False) -> Columns:
         """Take `steps` steps in every env, restarting episodes as they end. Returns the rows in time order."""
-        tables: list[Columns] = []
         with self.actor:
-            for begun in range(1, steps + 1):
-                self.steps_begun = begun
-                self._restart(self._take_step(tables, random, deterministic), tables)
-        return concatenate(tables)
+            return concatenate(self._take_steps(steps, random, deterministic))
+
+    def _take_steps(self, steps: int, random: bool, deterministic: bool) -> list[Columns]:
+        tables: list[Columns] = []
+        for begun in range(1, steps + 1):
+            self.steps_begun = begun
+            self._restart(self._take_step(tables, random, deterministic), tables)
+        return tables
 
     def _take_step(self, tables: list[Columns], random: bool, deterministic: bool) -> np.ndarray:
         """Adds the step's rows, and returns whose episode is over."""
         row, valid = self._situation(), ~self._restarting
         row["action"], step = self.step(deterministic, random)
-        row["reward"] = step.reward.astype(np.float32)
-        row["terminated"], row["truncated"], row["valid"] = step.terminated, step.truncated, valid
-        if self.more_columns:
-            row |= self.more_columns(row, step)
+        self._complete(row, step, valid)
         tables.append(select(row, valid) if self.envs.restarts_on_step else row)
         over = step.terminated | step.truncated
         self.episodes.add(step, self.reported_reward(step), valid, over)
         return over
+
+    def _complete(self, row: Columns, step: Step, valid: np.ndarray) -> None:
+        row["reward"] = step.reward.astype(np.float32)
+        row["terminated"], row["truncated"], row["valid"] = step.terminated, step.truncated, valid
+        if self.more_columns:
+            row |= self.more_columns(row, step)
 
     def _restart(self, over: np.ndarray, tables: list[Columns]) -> None:
         if self.envs.restarts_on_step:
@@ -127,7 +127,8 @@ class Collector:
             tables.append(select(self.current_rows(), over))
             if not self.envs.restarts_on_step:
                 indices, self._first = np.flatnonzero(over).tolist(), over
-                for name, column in self.envs.restart(indices, self._next_seeds(indices)).items():
+                seeds = [] if self.envs.takes_one_seed else self._next_seeds(indices)
+                for name, column in self.envs.restart(indices, seeds).items():
                     self.observation[name][indices] = column
 
     def _situation(self) -> Columns:
@@ -138,10 +139,13 @@ class Collector:
         """A row per env for the observation that it is at, where no action has been taken."""
         return self._without_action(self._situation())
 
+    def _no_actions(self, count: int) -> Any:
+        return np.zeros((count, self.envs.spaces.action.size), np.float32)
+
     def _without_action(self, situation: Columns) -> Columns:
         count = len(situation["env"])
         return situation | {
-            "action": np.zeros((count, self.envs.spaces.action.size), np.float32),
+            "action": self._no_actions(count),
             "reward": np.zeros(count, np.float32),
             **dict.fromkeys(("terminated", "truncated", "valid"), np.zeros(count, bool)),
             **(self.more_columns(situation, None) if self.more_columns else {}),

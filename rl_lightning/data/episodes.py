@@ -1,8 +1,8 @@
 """Figures about episodes: return, length, success, and whatever a user picks from `info`."""
 
-import operator
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import product
 from statistics import fmean
 from typing import Any
 
@@ -16,21 +16,20 @@ from rl_lightning.envs.infos import BatchedInfos
 from rl_lightning.envs.wrappers import REPEATED_INFOS
 from rl_lightning.errors import ConfigError, EnvError
 
-# Each joins a step's value to those before it.
-REDUCTIONS: dict[str, Callable[[float, float], float]] = {
-    "sum": operator.add,
-    "mean": operator.add,
-    # Python's own would pass over a NaN.
-    "min": lambda old, new: old if old < new or old != old else new,
-    "max": lambda old, new: old if old > new or old != old else new,
+# Each joins a step's values to those before it.
+REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "sum": np.add,
+    "mean": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
     "last": lambda old, new: new,
 }
 # Gymnasium's name, Meta-World's and SMAC's.
 _SUCCESS_KEYS = ("is_success", "success", "battle_won")
 _RECENT_EPISODES = 100
 
-# For each key that an episode has reported, its values so far reduced to one, and their count.
-Tallies = dict[str, tuple[float, int]]
+# By name, a value for each of some episodes, and whether the episode has one.
+Figures = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 def _lookup(info: Mapping[str, Any], key: str) -> float | None:
@@ -60,67 +59,101 @@ def _success(info: Mapping[str, Any]) -> float | None:
 
 
 class InfoFigures:
-    """Reduces an episode's infos. Success is what the env reported last, unless `info_metrics` says otherwise.
+    """Reduces the infos of each env's episode. Success is what it reported last, unless `info_metrics` says otherwise.
 
     Attributes:
         keys: An info that has none of these has nothing to add.
+        tallies: For each key that was ever reported, the values so far reduced to one, and their count: [2, env].
     """
 
-    def __init__(self, info_metrics: Mapping[str, str]) -> None:
+    def __init__(self, num_envs: int, info_metrics: Mapping[str, str]) -> None:
         self.reductions = {"success": "last", **info_metrics}
         self.keys = {REPEATED_INFOS, *_SUCCESS_KEYS, *info_metrics, *(key.partition(".")[0] for key in info_metrics)}
+        self.tallies: dict[str, np.ndarray] = {}
+        self._num_envs = num_envs
 
-    def add(self, tallies: Tallies, info: Mapping[str, Any]) -> None:
-        for each in info.get(REPEATED_INFOS, (info,)):
-            for key, reduction in self.reductions.items():
-                if (value := _success(each) if key == "success" else _lookup(each, key)) is not None:
-                    old, count = tallies.get(key, (value, 0))
-                    tallies[key] = REDUCTIONS[reduction](old, value) if count else value, count + 1
+    def add(self, infos: Sequence[Mapping[str, Any]], active: np.ndarray) -> None:
+        if type(infos) is BatchedInfos:
+            infos = infos.only(self.keys)
+            if isinstance(infos, BatchedInfos) and (numbers := infos.numbers()) is not None:
+                self._add_numbers(numbers, active)
+                return
+        for env in active.nonzero()[0].tolist() if any(infos) else ():
+            if not self.keys.isdisjoint(info := infos[env]):
+                for each, key in product(info.get(REPEATED_INFOS, (info,)), self.reductions):
+                    if (value := _success(each) if key == "success" else _lookup(each, key)) is not None:
+                        tally = self._tally(key)
+                        old, count = tally.item(0, env), tally.item(1, env)
+                        tally[:, env] = REDUCTIONS[self.reductions[key]](old, value) if count else value, count + 1
 
-    def summary(self, tallies: Tallies) -> dict[str, float]:
-        """A key that the episode never reported is left out, except that its sum is 0."""
-        found = {key: tallies.get(key, (0.0, 0)) for key in self.reductions}
-        return {
-            key: value / count if self.reductions[key] == "mean" else value
-            for key, (value, count) in found.items()
-            if count or self.reductions[key] == "sum"
-        }
+    def _add_numbers(self, numbers: Mapping[str, np.ndarray], active: np.ndarray) -> None:
+        for key, reduction in self.reductions.items():
+            names = [f"{each}{part}" for each in _SUCCESS_KEYS for part in ("", ".task")] if key == "success" else [key]
+            if (new := next((numbers[name] for name in names if name in numbers), None)) is not None:
+                values, counts = self._tally(key)
+                np.copyto(values, np.where(counts, REDUCTIONS[reduction](values, new), new), where=active)
+                counts += active
+
+    def _tally(self, key: str) -> np.ndarray:
+        if key not in self.tallies:
+            self.tallies[key] = np.zeros((2, self._num_envs))
+        return self.tallies[key]
+
+    def pop(self, envs: np.ndarray) -> Figures:
+        """Those of these envs' episodes. The sum of nothing is 0."""
+        figures = {}
+        for key, reduction in self.reductions.items():
+            if key in self.tallies:
+                values, counts = self.tallies[key][:, envs]
+                self.tallies[key][:, envs] = 0
+            elif reduction == "sum":
+                values = counts = np.zeros(len(envs))
+            else:
+                continue
+            figures[key] = (
+                values / counts.clip(1) if reduction == "mean" else values,
+                (counts > 0) | (reduction == "sum"),
+            )
+        return figures
 
 
-class EpisodeFigures:
-    """Follows one evaluation episode."""
+class Episodes:
+    """Adds up the episode that each env is in, in raw rewards."""
 
-    def __init__(self, info_metrics: Mapping[str, str]) -> None:
-        self._figures, self._tallies = InfoFigures(info_metrics), Tallies()
-        self.total, self.length = 0.0, 0
+    def __init__(self, num_envs: int, info_metrics: Mapping[str, str] | None = None) -> None:
+        self.figures = InfoFigures(num_envs, info_metrics or {})
+        self._returns, self._lengths = np.zeros(num_envs), np.zeros(num_envs, np.int64)
 
-    @property
-    def reported(self) -> set[str]:
-        return set(self._tallies)
+    def count(self, step: Step, reward: np.ndarray, active: np.ndarray) -> None:
+        np.add(self._returns, reward, out=self._returns, where=active)
+        self._lengths += active
+        self.figures.add(step.infos, active)
 
-    def add(self, reward: float, info: Mapping[str, Any]) -> None:
-        self.total += reward
-        self.length += 1
-        self._figures.add(self._tallies, info)
+    def pop(self, envs: np.ndarray) -> Figures:
+        """End these envs' episodes."""
+        given = np.ones(len(envs), bool)
+        own = {"return": (self._returns[envs], given), "length": (self._lengths[envs], given)}
+        self._returns[envs] = self._lengths[envs] = 0
+        return own | self.figures.pop(envs)
 
-    def summary(self) -> dict[str, float]:
-        return {"return": self.total, "length": self.length, **self._figures.summary(self._tallies)}
+
+def figures_of(figures: Figures, place: int) -> dict[str, float]:
+    return {name: values.item(place) for name, (values, given) in figures.items() if given[place]}
 
 
-class TrainingEpisodes:
-    """Follows the training envs' episodes, in raw rewards. Their figures mean what those of an evaluation do."""
+class TrainingEpisodes(Episodes):
+    """Follows the training envs' episodes. Their figures mean what those of an evaluation do."""
 
     # Set for as long as anyone listens for whole episodes.
     log: EpisodeLog | None = None
 
     def __init__(self, num_envs: int, info_metrics: Mapping[str, str] | None = None) -> None:
-        self._figures = InfoFigures(info_metrics or {})
-        # By env, for the open episodes that have reported anything.
-        self._tallies: dict[int, Tallies] = {}
+        super().__init__(num_envs, info_metrics)
+        # The envs whose episode had a head start, and so counts in no figure. None if there are none.
+        self._shortened: np.ndarray | None = None
         self._reported = ["return", "length"]
-        self._returns, self._lengths = np.zeros(num_envs), np.zeros(num_envs, np.int64)
         self._recent: deque[float] = deque(maxlen=_RECENT_EPISODES)
-        self._unlogged = {name: [0.0, 0] for name in (*self._reported, *self._figures.reductions)}
+        self._unlogged = {name: [0.0, 0] for name in (*self._reported, *self.figures.reductions)}
 
     @property
     def recent(self) -> list[float]:
@@ -131,33 +164,35 @@ class TrainingEpisodes:
         return fmean(self._recent) if self._recent else None
 
     def add(self, step: Step, reward: np.ndarray, valid: np.ndarray, over: np.ndarray) -> None:
-        self._returns += reward * valid
-        self._lengths += valid
+        self.count(step, reward, valid)
         if self.log:
             self.log.add(step, valid)
-        figures = self._figures
-        infos = step.infos.only(figures.keys) if type(step.infos) is BatchedInfos else step.infos
-        if any(infos):
-            for index, info in enumerate(infos):
-                if not figures.keys.isdisjoint(info) and valid[index]:
-                    figures.add(self._tallies.setdefault(index, {}), info)
-        for index in over.nonzero()[0].tolist():
-            episode = {"return": float(self._returns[index]), "length": int(self._lengths[index]), "success": 0.0}
-            if (tallies := self._tallies.pop(index, {})) or len(figures.reductions) > 1:
-                self._reported = list(dict.fromkeys((*self._reported, *tallies)))
-                episode |= figures.summary(tallies)
-            for name, value in episode.items():
-                self._unlogged[name][0] += value
-                self._unlogged[name][1] += 1
-            self._recent.append(episode["return"])
-            if self.log:
-                known = {name: value for name, value in episode.items() if name != "success" or name in self._reported}
-                self.log.finish(index, known, bool(step.terminated[index]))
-            self._returns[index] = self._lengths[index] = 0
+        if self._shortened is not None:
+            self.pop(np.flatnonzero(over & self._shortened))
+            over, left = over & ~self._shortened, self._shortened & ~over
+            self._shortened = left if left.any() else None
+        if np.count_nonzero(over):
+            self._finish(over.nonzero()[0], step.terminated)
 
-    def abandon(self) -> None:
-        self._returns[:] = self._lengths[:] = 0
-        self._tallies = {}
+    def _finish(self, envs: np.ndarray, terminated: np.ndarray) -> None:
+        figures = self.pop(envs)
+        self._reported = list(dict.fromkeys((*self._reported, *self.figures.tallies)))
+        # To report no success is to fail.
+        successes = figures["success"][0] if "success" in figures else np.zeros(len(envs))
+        figures["success"] = successes, figures["return"][1]
+        for name, (values, given) in figures.items():
+            self._unlogged[name][0] += sum(counted := values[given].tolist())
+            self._unlogged[name][1] += len(counted)
+        self._recent.extend(figures["return"][0][-_RECENT_EPISODES:].tolist())
+        if self.log:
+            known = {name: each for name, each in figures.items() if name != "success" or name in self._reported}
+            for place, env in enumerate(envs.tolist()):
+                self.log.finish(env, figures_of(known, place), bool(terminated[env]))
+
+    def abandon(self, are_shortened: bool = False) -> None:
+        """Every env starts anew."""
+        self.pop(np.arange(len(self._returns)))
+        self._shortened = np.ones(len(self._returns), bool) if are_shortened else None
 
     def pop_means(self) -> dict[str, float]:
         """Means over every rank's episodes that ended since the last call, of the figures that an env ever gave."""
@@ -174,14 +209,17 @@ class TrainingEpisodes:
             "lengths": self._lengths.copy(),
             "recent": self._recent.copy(),
             "unlogged": {name: list(tally) for name, tally in self._unlogged.items()},
-            "tallies": {index: dict(own) for index, own in self._tallies.items()},
+            "figures": {key: tally.copy() for key, tally in self.figures.tallies.items()},
+            "shortened": self._shortened,
             "reported": self._reported,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._returns = np.resize(state["returns"], len(self._returns))
         self._lengths = np.resize(state["lengths"], len(self._lengths))
-        self._recent, self._tallies = state["recent"], state.get("tallies", {})
+        self._recent, self._shortened, count = state["recent"], state.get("shortened"), len(self._returns)
+        saved = {key: tally for key, tally in state.get("figures", {}).items() if key in self.figures.reductions}
+        self.figures.tallies = {key: np.resize(tally, (2, count)) for key, tally in saved.items()}
         self._unlogged = {name: state["unlogged"].get(name, [0.0, 0]) for name in self._unlogged}
         self._reported = state.get("reported") or [
             "return",

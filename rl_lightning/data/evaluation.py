@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -13,7 +14,7 @@ from torchmetrics import MeanMetric
 
 from rl_lightning import randomness, ranks
 from rl_lightning.data.collector import Collector
-from rl_lightning.data.episodes import EpisodeFigures
+from rl_lightning.data.episodes import Episodes, figures_of
 from rl_lightning.envs.base import Envs
 from rl_lightning.errors import EnvError, NonFiniteError
 from rl_lightning.policies.base import Policy
@@ -40,6 +41,8 @@ class Evaluation:
     deterministic: bool
     info_metrics: Mapping[str, str]
     heed_signals: Callable[[], None]
+    # Where these are the training envs, it borrows them.
+    borrow: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def __len__(self) -> int:
         return math.ceil(self.episodes / (self.envs.num_envs * ranks.world_size()))
@@ -49,7 +52,7 @@ class Evaluation:
         for batch in range(len(self)):
             start = (batch * ranks.world_size() + self.rank) * self.envs.num_envs
             try:
-                with ranks.together(), randomness.forked(self.policy.like.device):
+                with ranks.together(), self.borrow(), randomness.forked(self.policy.like.device):
                     episodes = self._play(start, self.heed_signals) if start < self.episodes else []
             except (EnvError, NonFiniteError) as error:
                 error.args = (f"{error} (in a {self.stage} episode).",)
@@ -68,22 +71,21 @@ class Evaluation:
         self._play(0, look)
 
     def _play(self, start: int, look: Callable[[], None]) -> list[Episode]:
-        numbers = range(start, start + self.envs.num_envs)
-        seeds = [randomness.episode_seed(self.seed, self.stage, number) for number in numbers]
-        randomness.seed_globals(seeds[0])
-        collector = Collector(self.envs, lambda index, _: seeds[index])
+        def seed_of(env: int, episode: int = 0) -> int:
+            return randomness.episode_seed(self.seed, self.stage, start + env * (not self.envs.takes_one_seed))
+
+        randomness.seed_globals(seed_of(0))
+        collector = Collector(self.envs, seed_of)
         collector.attach(self.policy)
         collector.reset()
         look()
-        active = np.array(numbers) < self.episodes
-        figures = [EpisodeFigures(self.info_metrics) for _ in range(active.sum())]
+        active = start + np.arange(self.envs.num_envs) < self.episodes
+        episodes, played = Episodes(self.envs.num_envs, self.info_metrics), np.flatnonzero(active)
         with collector.actor:
             for _ in range(self.max_steps):
                 _, step = collector.step(self.deterministic, active=active)
                 look()
-                reward = collector.reported_reward(step)
-                for index in active.nonzero()[0].tolist():
-                    figures[index].add(float(reward[index]), step.infos[index])
+                episodes.count(step, collector.reported_reward(step), active)
                 active &= ~(step.terminated | step.truncated)
                 if not active.any():
                     break
@@ -93,10 +95,13 @@ class Evaluation:
                     "`cut`, and scores only that part. Give the env a time limit, or raise eval_max_steps.",
                     stacklevel=1,
                 )
-        self._unreported.difference_update(*(each.reported for each in figures))
-        rows = [each.summary() | ({"cut": 1.0} if active[index] else {}) for index, each in enumerate(figures)]
-        used = seeds[:1] * len(seeds) if self.envs.takes_one_seed else seeds
-        return [{"episode": start + index, "seed": used[index], **row} for index, row in enumerate(rows)]
+        self._unreported.difference_update(episodes.figures.tallies)
+        figures = episodes.pop(played)
+        return [
+            {"episode": start + env, "seed": seed_of(env), **figures_of(figures, env)}
+            | ({"cut": 1.0} if active[env] else {})
+            for env in played.tolist()
+        ]
 
 
 @dataclass

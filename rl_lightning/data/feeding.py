@@ -58,6 +58,7 @@ class FeedFactory:
             if self.buffer is not None:
                 self.buffer.take_defaults(buffer)
                 buffer = self.buffer
+            self._place(buffer, collector)
             # A second fit's buffer has its memory already.
             if policy is not self._last_policy:
                 needs.append(filling_need(policy, experience, buffer, self.total_steps))
@@ -99,8 +100,14 @@ class FeedFactory:
             return OfflineFeed(loader, experience.batch_size, *shared)
         collector.attach(policy, experience.recorded)
         buffer = self._choose_buffer(policy, experience, earlier)
+        self._place(buffer, collector)
         replay = experience, buffer, randomness.derive_seed(seed, "buffer", rank), collector, *shared
         return MixedFeed(loader, demos, *replay) if loader else ReplayFeed(*replay)
+
+    @staticmethod
+    def _place(buffer: ReplayBuffer, collector: TrainingCollector) -> None:
+        device = collector.envs.device
+        buffer.env_device = str(device) if device and device.type != "cpu" and not buffer.directory else None
 
     def _choose_buffer(self, policy: Policy, experience: Replay, earlier: Feed | None) -> ReplayBuffer:
         if self.buffer is None:

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 
 from rl_lightning import ranks
 from rl_lightning.data.buffers import ReplayBuffer
-from rl_lightning.data.collector import concatenate, select
+from rl_lightning.data.columns import concatenate, select
 from rl_lightning.data.layout import Replay, Rollouts, is_observation
 from rl_lightning.data.training_collector import TrainingCollector
 from rl_lightning.envs.observations import Columns
@@ -21,6 +22,7 @@ from rl_lightning.plain import pack, unpack
 from rl_lightning.policies.base import Policy
 from rl_lightning.policies.moments import FIRST_LOOK
 from rl_lightning.policies.reward_scaling import RewardNormalizer
+from rl_lightning.transfers import fetch, send
 
 _AT_BOUND = 0.99
 
@@ -91,12 +93,21 @@ class CollectingFeed(Feed):
         self.collector = collector
         actions = collector.envs.spaces.action
         self._bounded = len(actions.sizes) + np.flatnonzero(actions.is_bounded)
-        self._saturation = np.zeros(2)
+        self._at_bound: Any = 0
+        self._bounded_values = 0
 
     def pop_saturation(self) -> np.ndarray:
         """How many of the policy's bounded values were at a bound since the last call, and how many there were."""
-        counts, self._saturation = self._saturation, np.zeros(2)
+        counts = np.array([float(self._at_bound), self._bounded_values])
+        self._at_bound = self._bounded_values = 0
         return counts
+
+    @contextmanager
+    def lending(self, step: int) -> Iterator[None]:
+        """Let the block use the training envs. Their open episodes end as truncated."""
+        with self.collector.lending(step) as final_rows:
+            self._close_episodes(final_rows)
+            yield
 
     def round_steps(self, steps: int) -> int:
         return self.steps_per_env * self.collector.envs.num_envs * ranks.world_size()
@@ -104,8 +115,13 @@ class CollectingFeed(Feed):
     def _collect(self, random: bool = False) -> Columns:
         rows = self.collector.collect(self.steps_per_env, random)
         if len(self._bounded) and not random:
-            self._saturation[0] += np.count_nonzero(np.abs(rows["action"][:, self._bounded]) >= _AT_BOUND)
-            self._saturation[1] += np.count_nonzero(rows["valid"]) * len(self._bounded)
+            index = (
+                self._bounded
+                if isinstance(action := rows["action"], np.ndarray)
+                else send(self._bounded, action.device)
+            )
+            self._at_bound += (abs(action[:, index]) >= _AT_BOUND).sum()
+            self._bounded_values += int(np.count_nonzero(rows["valid"])) * len(self._bounded)
         if self._clip_rewards:
             rows["reward"] = np.sign(rows["reward"])
         self.policy.reward_unit.update(rows, self._look)
@@ -123,7 +139,7 @@ class CollectingFeed(Feed):
 
     @abstractmethod
     def _close_episodes(self, final_rows: Columns) -> None:
-        """End the episodes that a resumed run could not continue."""
+        """End the episodes that cannot go on."""
 
 
 class RolloutFeed(CollectingFeed):
@@ -132,6 +148,8 @@ class RolloutFeed(CollectingFeed):
     def __init__(self, experience: Rollouts, *args: Any) -> None:
         super().__init__(*args)
         self.steps_per_env = experience.steps
+        if experience.head_starts:
+            self.collector.give_head_starts()
         # The rows that the next rollout's frame stacks reach back to.
         self._earlier: list[Columns] = []
 
@@ -142,10 +160,10 @@ class RolloutFeed(CollectingFeed):
         rows, normalizer = self._collect(), self.policy.normalizer
         # The batch is scaled as the policy saw it when it acted, unless that scaling was provisional.
         if is_new := normalizer.is_new:
-            normalizer.update(rows)
+            normalizer.update(rows, digests=self.collector.digests)
         batch = self.prepare(self._arrange(rows))
         if not is_new:
-            normalizer.update(rows)
+            normalizer.update(rows, digests=self.collector.digests)
         return [batch]
 
     def _arrange(self, rows: Columns) -> Columns:
@@ -165,7 +183,10 @@ class RolloutFeed(CollectingFeed):
             distance = last[table["env"][order]] - np.arange(len(order))
             self._earlier = [select(table, order[(distance > 0) & (distance < frame_stack)])]
         del table["env"]
-        return {name: column[frames if is_observation(name) else index] for name, column in table.items()}
+        if frames is index:
+            return select(table, index)
+        stacked = {name: table.pop(name) for name in list(table) if is_observation(name)}
+        return select(stacked, frames) | select(table, index)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"earlier": pack(self._earlier)}
@@ -193,7 +214,8 @@ class ReplayFeed(CollectingFeed):
         self.steps_per_env = math.ceil(experience.round_steps / num_envs)
         self._steps, self._every_rank_can_sample = 0, False
         window = replace(experience.window, frame_stack=self.policy.spaces.frame_stack)
-        example = select(self.collector.current_rows(), np.arange(1))
+        example = fetch(select(self.collector.current_rows(), np.arange(1)))
+        self.collector.envs.require_final_observations("Replay")
         self.collector.more_columns = buffer.connect(self.collector.envs, self._clip_rewards)
         buffer.configure(window, example, num_envs=num_envs, seed=seed)
 
@@ -227,7 +249,7 @@ class ReplayFeed(CollectingFeed):
                 f"The buffer's capacity of {self.buffer.capacity:,} is full of open episodes, which are overwritten "
                 "before they end. Raise it to 2 × num_envs × an episode's steps, or lower num_envs."
             )
-        self.policy.normalizer.update(self.buffer.typical_rows(rows), self._look)
+        self.policy.normalizer.update(self.buffer.typical_rows(rows), self._look, self.collector.digests)
         if not self._every_rank_can_sample:
             self._every_rank_can_sample = not ranks.total(not self.buffer.can_sample)
         self._steps = steps + self.round_steps(steps)

@@ -63,11 +63,13 @@ class Rollouts:
         steps: Steps per env in a round.
         recorded: Parts of the policy's memory that become columns, as they were before each row's action.
         multiple: Where one round would dwarf the run's budget, `steps` is cut to a multiple of this.
+        head_starts: Shorten each env's first episode at random, so that a rollout sees every phase of an episode.
     """
 
     steps: int
     recorded: tuple[str, ...] = ()
     multiple: int = 1
+    head_starts: bool = False
 
 
 @dataclass(frozen=True)

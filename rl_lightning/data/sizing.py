@@ -66,7 +66,9 @@ def feeding_needs(policy: Policy, experience: Experience, num_envs: int) -> list
 def filling_need(policy: Policy, experience: Replay, buffer: ReplayBuffer, total_steps: int) -> Need:
     """The memory that the run will fill. The buffer checks its whole capacity for itself."""
     rows = min(buffer.capacity, total_steps // ranks.world_size())
-    return buffer_need(0 if buffer.directory or buffer.device else rows * _row_bytes(policy, experience)[1])
+    return buffer_need(
+        0 if buffer.directory or buffer.device or buffer.env_device else rows * _row_bytes(policy, experience)[1]
+    )
 
 
 def _row_bytes(policy: Policy, experience: Experience) -> tuple[int, int]:

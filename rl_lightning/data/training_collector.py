@@ -1,22 +1,26 @@
 """The collector of a run, which can be saved after any round, even once an env has failed in the next."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from rl_lightning import randomness, ranks
-from rl_lightning.data.collector import Collector, select
+from rl_lightning.data.collector import Collector
+from rl_lightning.data.columns import select
 from rl_lightning.data.episode_log import EpisodeLog
 from rl_lightning.data.episodes import TrainingEpisodes
 from rl_lightning.envs.base import Envs, Step
 from rl_lightning.envs.journal import Journal
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.statistics import Statistics, pooled, read_statistics, write_statistics
+from rl_lightning.envs.terms import Terms
 from rl_lightning.errors import EnvError, NonFiniteError
 from rl_lightning.plain import pack, unpack
+from rl_lightning.policies.moments import Digest
+from rl_lightning.transfers import fetch
 
 # With no episode finished between them, an env is broken rather than unreliable.
 MAX_FAILURES_IN_A_ROW = 10
@@ -34,6 +38,7 @@ class TrainingCollector(Collector):
 
     Attributes:
         fire_start: Whether Atari lives begin with FIRE, as they have since the run began.
+        digests: The moments of those of the last round's columns that the host cannot read.
     """
 
     def __init__(
@@ -49,6 +54,8 @@ class TrainingCollector(Collector):
         self._has_statistics = bool(envs.ask(read_statistics)[0])
         self._failed_at: list[int] = []
         self._goes_on, self._failures_in_a_row = False, 0
+        self._has_head_starts = False
+        self.digests: dict[str, Digest] = {}
 
     def log_episodes(self) -> None:
         self.episodes.log = EpisodeLog(self.envs.num_envs)
@@ -74,10 +81,33 @@ class TrainingCollector(Collector):
 
     def _next_seeds(self, indices: Sequence[int]) -> list[int]:
         seeds = super()._next_seeds(indices)
-        # A vector env seeds its own later episodes, so only a reset of all, which comes as a range, begins one.
-        if isinstance(indices, range) or not self.envs.takes_one_seed:
-            self.journal.begin(indices, seeds)
+        self.journal.begin(indices, seeds)
         return seeds
+
+    def give_head_starts(self) -> None:
+        """Shorten each env's first episode at random, now and whenever all start anew."""
+        self._has_head_starts = True
+        self.journal.give_head_starts()
+        self.episodes.abandon(are_shortened=True)
+
+    def reset(self) -> None:
+        super().reset()
+        if self._has_head_starts:
+            self.give_head_starts()
+
+    @contextmanager
+    def lending(self, step: int) -> Iterator[Columns]:
+        """The block may use the envs. It gets the final rows of the episodes that this cuts, and new ones follow it.
+
+        Their seed goes by the run's `step`, so that a validation which a resume repeats changes nothing.
+        """
+        terms, self.envs.terms = self.envs.terms, Terms()
+        try:
+            with self.journal.undisturbed():
+                yield self._final_rows(self._situation(), self._restarting)
+        finally:
+            self._started[0], self.envs.terms = step, terms
+            self.reset()
 
     def step(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Step]:
         seen = self.observation
@@ -143,7 +173,7 @@ class TrainingCollector(Collector):
 
     def state_dict(self) -> dict[str, Any]:
         own = {
-            "situation": self._situation(),
+            "situation": fetch(self._situation()),
             "restarting": self._restarting,
             "started": self._started,
             "memory": self.actor.memory,
@@ -162,6 +192,9 @@ class TrainingCollector(Collector):
         self.fire_start = own.get("fire_start", False)
         super()._take_fire_start(self.fire_start)
         if not (cause := self.journal.restore(state["envs"], situation)):
+            if self.envs.terms:
+                # Those of the replayed steps are on the curves already.
+                self.envs.terms.pop()
             self.observation = {name: situation[name] for name in self.observation}
             self._first, self._restarting, self.actor.memory = situation["first"], own["restarting"], own["memory"]
             return None

@@ -8,6 +8,7 @@ import numpy as np
 
 from rl_lightning.envs.observations import Columns, check_finite
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.terms import Terms
 from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
 
 # Its square must fit into a float32.
@@ -31,7 +32,10 @@ class Envs(ABC):
         identity: What `describe_env` says of the first env.
         restarts_on_step: An env whose episode ended spends its next `step` on starting a new one, and
             `restart` is not used.
-        takes_one_seed: `reset` uses the first seed alone, for all the envs.
+        takes_one_seed: `reset` uses the first seed alone, for all the envs, and `restart` none.
+        device: Where a tensor env lives.
+        is_singular: No second copy can exist in the process.
+        terms: What a simulator has logged, if it is one.
     """
 
     num_envs: int
@@ -39,6 +43,9 @@ class Envs(ABC):
     identity: dict[str, Any]
     restarts_on_step = False
     takes_one_seed = False
+    device: Any = None
+    is_singular = False
+    terms: Terms | None = None
 
     def reset(self, seeds: Sequence[int]) -> Columns:
         """Start an episode in every env, one seed each."""
@@ -65,6 +72,9 @@ class Envs(ABC):
 
     def ask_all(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         return self.apply(function, dict.fromkeys(range(1 if self.takes_one_seed else self.num_envs), arguments))
+
+    def require_final_observations(self, user: str) -> None:  # noqa: B027
+        """Refuse now, or at the first time-out, if the envs lose what it ended on. Only a tensor env may."""
 
     def revive(self) -> bool:
         """Make the envs anew if any has been lost, and say so."""

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 
 class BatchedInfos(Sequence[Mapping[str, Any]]):
     """Each env's info is unbatched only on demand. Where an episode ended within the step, it is the final one.
@@ -35,6 +37,10 @@ class BatchedInfos(Sequence[Mapping[str, Any]]):
         info = {name: self._info[name] for key in kept for name in (key, f"_{key}") if name in self._info}
         return BatchedInfos(info, self._count) if info else ()
 
+    def numbers(self) -> dict[str, np.ndarray] | None:
+        """Every column [env] by its dotted key, or None if there is more to these infos than plain numbers."""
+        return _numbers(self._info, self._count) if isinstance(self._info, Mapping) else None
+
     def _unbatch(self, info: Mapping[Any, Any], index: int) -> dict[str, Any]:
         """What is not by env, such as a simulator's own log, is left out."""
         return {
@@ -48,6 +54,20 @@ class BatchedInfos(Sequence[Mapping[str, Any]]):
     def _is_by_env(self, value: Any) -> bool:
         shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", ())
         return tuple(shape[:1]) == (self._count,)
+
+
+def _numbers(info: Mapping[Any, Any], count: int, prefix: str = "") -> dict[str, np.ndarray] | None:
+    columns: dict[str, np.ndarray] = {}
+    for key, value in info.items():
+        if key == "final_info" or str(key).startswith("_"):
+            return None
+        if isinstance(value, Mapping) and (inner := _numbers(value, count, f"{prefix}{key}.")) is not None:
+            columns |= inner
+        elif isinstance(value, np.ndarray) and value.shape == (count,) and value.dtype.kind in "biuf":
+            columns[f"{prefix}{key}"] = value
+        else:
+            return None
+    return columns
 
 
 def row_of(batch: Any, index: int) -> Any:

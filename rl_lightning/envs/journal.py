@@ -6,22 +6,23 @@ answers agree. It is kept beside the learner, so it outlives a worker.
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from rl_lightning.envs.base import Envs, Step
-from rl_lightning.envs.layers import assign, declared, has, layers
+from rl_lightning.envs.head_starts import give_head_starts
+from rl_lightning.envs.layers import assign, declared, found, has, layers
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.statistics import normalizers
 from rl_lightning.envs.tape import Tape, checksums
 from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
 from rl_lightning.plain import snapshot, unpack, with_arrays, with_tensors
 
-# The `attributes` that callbacks have set, and the env's `own` state.
+# The `attributes` that callbacks have set, the env's `own` state, and the seed of any `head_start`.
 Change = dict[str, Any]
 
 # An episode that never ends must not grow memory for ever.
@@ -31,9 +32,24 @@ _BEFORE_RESET = -1
 _DIFFERS = "replaying their seeds and actions led to other observations or rewards"
 
 
+class _Curriculum:
+    """Keeps the count of steps that Isaac Lab's and mjlab's curricula and events go by."""
+
+    NAME = "common_step_counter"
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def state_dict(self) -> int:
+        return int(found(self._env, self.NAME))
+
+    def load_state_dict(self, state: int) -> None:
+        assign(self._env, self.NAME, state)
+
+
 def _stateful(env: Any) -> list[Any]:
     own = [layer for layer in layers(env) if has(layer, "state_dict") and has(layer, "load_state_dict")]
-    return own + normalizers(env)
+    return own + normalizers(env) + [_Curriculum(env)] * (found(env, _Curriculum.NAME) is not None)
 
 
 def _read_state(env: Any) -> list[Any]:
@@ -50,6 +66,8 @@ def _write_state(env: Any, change: Change) -> None:
             assign(env, name, unpack(value))
     for layer, own in zip(_stateful(env), change["own"], strict=False):
         layer.load_state_dict(unpack(own))
+    if "head_start" in change:
+        give_head_starts(env, change["head_start"])
 
 
 @dataclass
@@ -74,6 +92,8 @@ class Journal:
         self._refusal = "" if replay else "replay_on_resume is off"
         if not envs.ask(declared).is_deterministic:
             self._refusal = "their spec says that they are nondeterministic"
+        elif envs.device is not None and envs.device.type != "cpu":
+            self._refusal = "a simulator on a GPU does not repeat itself"
         self._keeps_state = bool(envs.ask(_read_state))
         self._width = envs.spaces.action.size * envs.num_envs // len(self._units)
         self._longest = min(MAX_JOURNAL_STEPS, MAX_JOURNAL_BYTES // (4 * self._width))
@@ -92,9 +112,31 @@ class Journal:
         if self._keeps_state or self._attributes:
             self._note(units, self._attributes, before_reset=True)
 
+    def give_head_starts(self) -> None:
+        """Call just after a reset of all."""
+        for episode in self._episodes:
+            episode.changes[0] = (
+                {"attributes": {}, "own": []} | episode.changes.get(0, {}) | {"head_start": episode.seed}
+            )
+        self._envs.apply(give_head_starts, {unit: (each.seed,) for unit, each in enumerate(self._episodes)})
+
+    @property
+    def is_recording(self) -> bool:
+        """A batch of envs has one record, which is of no more use once it is too long."""
+        return not self._refusal and (not self._envs.takes_one_seed or self._is_kept(self._episodes[0]))
+
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Whatever the block does with the envs, their own state is afterwards as it was."""
+        states = self._own_states(self._units)
+        try:
+            yield
+        finally:
+            self._change({unit: {"attributes": {}, "own": own} for unit, own in enumerate(states)})
+
     def record(self, observation: Columns, actions: np.ndarray, reward: np.ndarray) -> None:
         """One step of every env, with the observations that it was taken from."""
-        if not self._refusal and self._tape.append(observation, actions, reward):
+        if self.is_recording and self._tape.append(observation, actions, reward):
             starts = [each.start for each in (*self._episodes, *self._mark[1]) if self._is_kept(each)]
             self._tape.forget_before(min(starts, default=self._tape.length))
 
@@ -136,11 +178,12 @@ class Journal:
             if not self._is_kept(episode):
                 episode.changes.clear()
             moment = _BEFORE_RESET if before_reset else self._tape.length - episode.start
-            earlier = episode.changes.get(moment, {}).get("attributes", {})
-            episode.changes[moment] = {"attributes": earlier | attributes, "own": own}
+            earlier = episode.changes.get(moment, {"attributes": {}})
+            episode.changes[moment] = earlier | {"attributes": earlier["attributes"] | attributes, "own": own}
 
     def _last_noted(self) -> list[Change]:
-        latest: list[Any] = [each.changes[max(each.changes)]["own"] if each.changes else [] for each in self._episodes]
+        noted = ([each.changes[at]["own"] for at in sorted(each.changes)] for each in self._episodes)
+        latest: list[Any] = [next(filter(None, reversed(own)), []) for own in noted]
         return [{"attributes": dict(self._attributes), "own": own, "is_old": True} for own in latest]
 
     def revive(self) -> None:

@@ -4,21 +4,22 @@ import copy
 from typing import Any, NamedTuple
 
 from gymnasium import ObservationWrapper
-from gymnasium.vector import VectorEnv, VectorObservationWrapper
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorObservationWrapper
 from gymnasium.wrappers import FrameStackObservation
 
 from rl_lightning.errors import ConfigError, did_you_mean
 
+DECLARE_AUTORESET = "Set metadata['autoreset_mode'] to one of gymnasium.vector.AutoresetMode"
 # The names under which envs and wrappers keep a time limit.
-_LIMITS = ("_max_episode_steps", "max_episode_steps", "max_steps", "max_cycles", "horizon")
+_LIMITS = ("_max_episode_steps", "max_episode_steps", "max_episode_length", "max_steps", "max_cycles", "horizon")
 
 
 def layers(env: Any) -> list[Any]:
     """The env's wrappers from the outside in, then the env itself."""
     if env is getattr(env, "unwrapped", env):
         return [env]
-    # PettingZoo's converters keep what they wrap under another name.
-    inner = next((vars(env)[name] for name in ("env", "aec_env") if name in vars(env)), env.unwrapped)
+    # PettingZoo's converters and ManiSkill's vector env keep what they wrap under other names.
+    inner = next((vars(env)[name] for name in ("env", "aec_env", "_env") if name in vars(env)), env.unwrapped)
     return [env, *layers(inner)]
 
 
@@ -42,10 +43,15 @@ def has(layer: Any, name: str) -> bool:
 def owner(env: Any, name: str) -> Any:
     """The outermost layer that has an attribute."""
     for layer in layers(env):
-        if has(layer, name) or (layer is env.unwrapped and hasattr(layer, name)):
+        if has(layer, name) or (layer is getattr(env, "unwrapped", env) and hasattr(layer, name)):
             return layer
     known = {known for layer in layers(env) for known in dir(layer)}
     raise ConfigError(f"The env has no attribute or method {name!r}.{did_you_mean(name, known)}")
+
+
+def found(env: Any, name: str) -> Any:
+    """The outermost layer's attribute of that name, or None."""
+    return next((getattr(layer, name) for layer in layers(env) if has(layer, name)), None)
 
 
 def assign(env: Any, name: str, value: Any) -> None:
@@ -58,6 +64,17 @@ def assign(env: Any, name: str, value: Any) -> None:
 
 def bare_ids(env: Any) -> set[int]:
     return {id(stack[-1]) for stack in stacks(env)}
+
+
+def declared_autoreset(env: Any) -> AutoresetMode | None:
+    # Gymnasium's vector envs write their mode into metadata that every env of the class shares.
+    metadata = getattr(env, "metadata", None) or {}
+    given = getattr(layers(env)[-1], "autoreset_mode", None) or metadata.get("autoreset_mode")
+    spelled = "".join(filter(str.isalpha, str(getattr(given, "value", given)))).lower()
+    mode = next((each for each in AutoresetMode if each.value.lower() == spelled), None)
+    if given and not mode:
+        raise ConfigError(f"The vector env's autoreset mode, {given!r}, is unknown. {DECLARE_AUTORESET}.")
+    return mode
 
 
 class Declared(NamedTuple):

@@ -1,5 +1,6 @@
 """From what a user calls an env to running copies of it."""
 
+import inspect
 import io
 import re
 import warnings
@@ -24,6 +25,7 @@ from rl_lightning.envs.masks import keep_wrapped_masks
 from rl_lightning.envs.multi_agent import TeamEnv
 from rl_lightning.envs.native import NativeEnvs
 from rl_lightning.envs.quirks import mend, mend_joint_types, with_codes_declared
+from rl_lightning.envs.simulators import adapt_simulator, envpool, is_batched, is_tensor_env
 from rl_lightning.envs.smac import adapt_smac
 from rl_lightning.envs.tasks import TASKS
 from rl_lightning.envs.wrappers import ActionRepeat, FireStart
@@ -73,12 +75,12 @@ class EnvRecipe:
             makers.append(locate(self.env) if isinstance(self.env, str) else self.env)
         return Isolation(crc32(self.purpose.encode(), seed), first_index, makers)
 
-    def make(self, num_envs: int = 1) -> gym.Env | VectorEnv:
-        """One env. `num_envs` matters only to a registered native vector env."""
+    def make(self, num_envs: int | None = None) -> Any:
+        """One env, or a batch of them. `num_envs` is for a maker that takes it."""
         wrappers = [own_copy(resolve_factory(wrapper, "wrapper")) for wrapper in self.wrappers]
         try:
-            env = adapt_smac(self._make_bare(num_envs))
-            if isinstance(env, VectorEnv):
+            env = adapt_simulator(adapt_smac(self._make_bare(num_envs)), num_envs)
+            if is_batch := is_batched(env):
                 if self.atari or self.action_repeat > 1:
                     raise ConfigError("atari and action_repeat wrap single envs. Set them in the vector env itself.")
             elif not isinstance(env, gym.Env) and not is_pettingzoo(env):
@@ -89,12 +91,13 @@ class EnvRecipe:
                 env = FireStart(gym.wrappers.AtariPreprocessing(env))
             for wrapper in wrappers:
                 env = call_checked(wrapper, "A wrapper", env)
-            if is_pettingzoo(env) or (isinstance(env, gym.Env) and has_tuple_of_agents(env, self.multi_agent)):
+            is_single = isinstance(env, gym.Env) and not is_batch
+            if is_pettingzoo(env) or (is_single and has_tuple_of_agents(env, self.multi_agent)):
                 env = TeamEnv(env, self.drop, self.team_reward, self.use_global_state)
-            elif isinstance(env, gym.Env):
+            elif is_single:
                 env = with_codes_declared(env)
                 keep_wrapped_masks(env)
-            if self.image_size and isinstance(env, TeamEnv | VectorEnv):
+            if self.image_size and (is_batch or isinstance(env, TeamEnv | VectorEnv)):
                 raise ConfigError("image_size is for single envs with one agent. Resize with a wrapper instead.")
         except RLLightningError:
             raise
@@ -105,7 +108,7 @@ class EnvRecipe:
         env = ActionRepeat(env, self.action_repeat) if self.action_repeat > 1 else env
         return ResizeImages(env, self.image_size) if self.image_size else env
 
-    def _make_bare(self, num_envs: int) -> Any:
+    def _make_bare(self, num_envs: int | None) -> Any:
         target, kwargs = (
             locate(self.env) if isinstance(self.env, str) else own_copy(self.env),
             own_copy({**self.kwargs}),
@@ -114,16 +117,26 @@ class EnvRecipe:
         if callable(target):
             if self.native_vector:
                 raise ConfigError("native_vector needs a Gymnasium id. A callable can return a vector env itself.")
-            return call_checked(target, f"The env {self.env}", **kwargs)
+            return call_checked(target, f"The env {self.env}", **_size_for(target, num_envs) | kwargs)
+        if target.startswith(envpool.PREFIX):
+            return envpool.make_pool(target, num_envs or 1, kwargs)
         if self.native_vector:
             # ALE's would clip rewards, and so the reported returns. `clip_rewards` clips only what is learned from.
             raw = {"reward_clipping": False} if target.startswith("ALE/") else {}
-            return gym.make_vec(target, num_envs, "vector_entry_point", **raw | kwargs)
+            return gym.make_vec(target, num_envs or 1, "vector_entry_point", **raw | kwargs)
         # The preprocessing skips frames itself, so that it can take the brighter of the last two.
         kwargs = {"frameskip": 1, **kwargs} if self.atari else kwargs
         # Every step is checked here anyway, with errors where Gymnasium's checker only warns.
         env = gym.make(target, **{"disable_env_checker": True, **kwargs})
         return mend(env)
+
+
+def _size_for(maker: Callable[..., Any], num_envs: int | None) -> dict[str, int]:
+    """The `num_envs` of a callable that names it. Where none was asked for, its default holds."""
+    with suppress(KeyError, ValueError):
+        if inspect.signature(maker).parameters["num_envs"].default is inspect.Parameter.empty or num_envs:
+            return {"num_envs": num_envs or 1}
+    return {}
 
 
 def _cause(error: Exception) -> str:
@@ -136,6 +149,8 @@ def locate(name: str) -> str | Callable[..., Any]:
     """A callable, or an id that is now registered."""
     if name in TASKS:
         return task_class(name)
+    if name.startswith(envpool.PREFIX):
+        return name
     module_name, _, name = name.rpartition(":")
     if module_name:
         module = import_user_module(module_name, "env")
@@ -174,14 +189,18 @@ def making_seed() -> int:
     return crc32(np.random.get_state()[1], np.random.get_state()[2])  # type: ignore[index]
 
 
-def start_envs(recipe: EnvRecipe, num_envs: int, drop: Sequence[str] = ()) -> Envs:
-    """`num_envs` copies in this process. A callable's vector env brings its own number."""
+def start_envs(recipe: EnvRecipe, num_envs: int | None, drop: Sequence[str] = ()) -> Envs:
+    """`num_envs` copies in this process, by default one. A callable's batch of envs may bring its own number."""
     isolation = recipe.isolation(making_seed())
     made = [isolation.make(recipe.make, num_envs)]
     try:
+        if is_tensor_env(made[0]):
+            from rl_lightning.envs.simulators.tensor_envs import TensorEnvs
+
+            return TensorEnvs(made[0], isolation, drop)
         if isinstance(made[0], VectorEnv):
             return NativeEnvs(made[0], isolation, drop)
-        made.extend(isolation.make(recipe.make) for _ in range(1, num_envs))
+        made.extend(isolation.make(recipe.make, num_envs) for _ in range(1, num_envs or 1))
         return EnvGroup(made, isolation, drop)
     except BaseException:
         for env in made:

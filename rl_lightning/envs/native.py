@@ -1,44 +1,40 @@
 """A Gymnasium vector env, in any of its three autoreset modes."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rl_lightning.envs.answers import FINAL_KEYS, RESET, STEP, as_numbers, blame, read_reset, read_step, several_values
-from rl_lightning.envs.base import Envs, Step, check_arrival, check_rewards
-from rl_lightning.envs.identity import describe_env
+from rl_lightning.envs.base import Step, check_arrival, check_rewards
+from rl_lightning.envs.batched import BatchedEnvs
 from rl_lightning.envs.infos import BatchedInfos, row_of
 from rl_lightning.envs.isolation import Isolation
-from rl_lightning.envs.layers import changes_observations, owner
+from rl_lightning.envs.layers import DECLARE_AUTORESET, changes_observations, declared_autoreset
 from rl_lightning.envs.masks import MASK_METHODS, MASKS_COME_AND_GO, given_mask, mask_method
 from rl_lightning.envs.observations import Columns
+from rl_lightning.envs.simulators.envpool import SeededPool
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.envs.statistics import normalizers
 from rl_lightning.envs.tape import checksums
-from rl_lightning.errors import ConfigError, EnvError
-
-_DECLARE = "Set metadata['autoreset_mode'] to one of gymnasium.vector.AutoresetMode"
+from rl_lightning.errors import EnvError
 
 
-class NativeEnvs(Envs):
-    """The vector env is seeded once, and seeds its later episodes itself.
+class NativeEnvs(BatchedEnvs):
+    """One that declares no autoreset mode shows it when an episode first ends.
 
-    One that declares no autoreset mode shows it when an episode first ends: a final observation in its info means
-    that it has started anew in the same step.
+    A final observation in its info then means that it has started anew in the same step.
     """
 
-    takes_one_seed = True
-
     def __init__(self, env: VectorEnv, isolation: Isolation, drop: Sequence[str] = ()) -> None:
-        self.env, self.identity, self._isolation = env, describe_env(env), isolation
-        self.num_envs = env.num_envs
-        self.spaces = Spaces.of(env.single_observation_space, env.single_action_space, drop)
-        self._mode = _declared_mode(env)
+        super().__init__(env, isolation)
+        spaces = Spaces.of(env.single_observation_space, env.single_action_space, drop)
+        self.spaces = replace(spaces, is_simulator=isinstance(env.unwrapped, SeededPool))
+        self._mode = declared_autoreset(env)
         self.restarts_on_step = self._mode in (None, AutoresetMode.NEXT_STEP)
-        self._holds_single_envs = hasattr(env.unwrapped, "call")
         self._mask_method = mask_method(env) or self._inner_mask_method()
         self._masked: bool | None = None
         self._current: Columns = {}
@@ -65,9 +61,9 @@ class NativeEnvs(Envs):
         start = int(checksums([self._current], 1)[0, 0])
         if self._starts.setdefault(seed, start) != start and not normalizers(self.env):
             warnings.warn(
-                "The vector env started differently from the same seed. If it ignores reset's seed, as EnvPool does, "
-                "validations play different episodes, a resume is not exact, and a test may repeat training's "
-                "starts. Seed it as it is made, with np.random.randint(2**31), which differs by run and stage.",
+                "The vector env started differently from the same seed. If it ignores reset's seed, validations play "
+                "different episodes, a resume is not exact, and a test may repeat training's starts. Seed it as it is "
+                "made, with np.random.randint(2**31), which differs by run and stage.",
                 stacklevel=1,
             )
 
@@ -112,7 +108,9 @@ class NativeEnvs(Envs):
         finals = self._final_observations(infos, over)
         if finals and self._mode is not AutoresetMode.SAME_STEP and changes_observations(self.env):
             if self._mode is None:
-                raise EnvError(f"its observation wrapper has not seen the final observations in its info. {_DECLARE}")
+                raise EnvError(
+                    f"its observation wrapper has not seen the final observations in its info. {DECLARE_AUTORESET}"
+                )
             finals = {}
         if self._mode is not AutoresetMode.SAME_STEP:
             if not finals:
@@ -149,7 +147,7 @@ class NativeEnvs(Envs):
             self._presumed_restarting = over
             warnings.warn(
                 "The vector env declares no autoreset mode and gives no final observations, so it is taken to spend "
-                f"the step after an episode on resetting. {_DECLARE}.",
+                f"the step after an episode on resetting. {DECLARE_AUTORESET}.",
                 stacklevel=1,
             )
 
@@ -157,12 +155,12 @@ class NativeEnvs(Envs):
         restarting, self._presumed_restarting = self._presumed_restarting, None
         if reward[restarting].any() or over[restarting].any():
             raise EnvError(
-                f"it declares no autoreset mode, and the step after an episode's end was no mere reset. {_DECLARE}, "
-                "and under SAME_STEP put the final observations into info['final_obs']"
+                f"it declares no autoreset mode, and the step after an episode's end was no mere reset. "
+                f"{DECLARE_AUTORESET}, and under SAME_STEP put the final observations into info['final_obs']"
             )
 
     def restart(self, indices: Sequence[int], seeds: Sequence[int]) -> Columns:
-        return {name: column[list(indices)] for name, column in self._current.items()}
+        return {name: column[np.asarray(indices)] for name, column in self._current.items()}
 
     def _read(self, observation: Any, info: Any, excused: np.ndarray | None = None) -> Columns:
         columns, action = self.spaces.observation.allocate(self.num_envs), self.spaces.action
@@ -190,26 +188,3 @@ class NativeEnvs(Envs):
         if batch is None and self._mask_method:
             batch = self._isolation.run(0, self._mask_method)
         return None if batch is None else [row_of(batch, index) for index in range(self.num_envs)]
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[bool, list[Any]]:
-        if self._holds_single_envs:
-            # Gymnasium does not say which it was.
-            return True, list(self._isolation.call(0, self.env.unwrapped.call, (name, *args), kwargs))  # type: ignore[attr-defined]
-        value = getattr(owner(self.env, name), name)
-        return callable(value), [self._isolation.call(0, value, args, kwargs) if callable(value) else value]
-
-    def apply(self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        return [function(self.env, *own) for own in arguments.values()]
-
-    def close(self) -> None:
-        self.env.close()
-
-
-def _declared_mode(env: VectorEnv) -> AutoresetMode | None:
-    # Gymnasium's vector envs write their mode into metadata that every env of the class shares.
-    given = getattr(env.unwrapped, "autoreset_mode", None) or (env.metadata or {}).get("autoreset_mode")
-    spelled = "".join(filter(str.isalpha, str(getattr(given, "value", given)))).lower()
-    mode = next((each for each in AutoresetMode if each.value.lower() == spelled), None)
-    if given and not mode:
-        raise ConfigError(f"The vector env's autoreset mode, {given!r}, is unknown. {_DECLARE}.")
-    return mode

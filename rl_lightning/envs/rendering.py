@@ -65,7 +65,9 @@ class Camera:
         except Exception as error:
             reason = first_line(error) or "it has no render()"
             raise ConfigError(f"The env cannot render ({reason}). Mend that, or leave video off.") from error
-        frame = np.asarray(frame[0] if isinstance(frame, list | tuple) and np.ndim(frame[0]) == 3 else frame)
+        frame = frame.numpy(force=True) if hasattr(frame, "detach") else frame
+        is_batch = np.ndim(frame[0]) == 3 if isinstance(frame, list | tuple) else np.ndim(frame) == 4
+        frame = np.asarray(frame[0] if is_batch else frame)
         if frame.ndim not in (2, 3) or frame.dtype.kind not in "biuf":
             raise ConfigError(
                 "The env's render() gives no image. For video, it must take render_mode='rgb_array' and return an "

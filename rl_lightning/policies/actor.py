@@ -55,13 +55,17 @@ class Actor:
             outputs = replay.function(self._with_memory(observation))
             self.memory = {name: torch.from_numpy(outputs[_MEMORY + name]) for name in self.memory}
             return outputs["action"]
+        return self.decide_on_device(observation, deterministic, random).cpu().numpy()
+
+    def decide_on_device(self, observation: Columns | Tensors, deterministic: bool, random: bool) -> Tensor:
+        """The same, left on the policy's device."""
         if not self._is_acting:
             self._is_acting = True
             self._enter(acting(self._policy.modules()))
         # Only for the decision, since an env may need gradients. The public wrapper takes 3% of a small one.
         with torch._C._InferenceMode(True):
             action, self.memory = self._run(self._policy.as_tensors(observation), self.memory, deterministic, random)
-        return action.cpu().numpy()
+        return action
 
     def _run(self, seen: Tensors, memory: Tensors, deterministic: bool, random: bool) -> tuple[Tensor, Tensors]:
         policy = self._policy

@@ -20,6 +20,7 @@ from rl_lightning.policies.noise import NoiseSource, noise_column
 from rl_lightning.policies.normalizers import ObservationNormalizer
 from rl_lightning.policies.reading import is_batch, read_actions, read_batch, read_one, row_of
 from rl_lightning.policies.reward_scaling import RewardUnit
+from rl_lightning.transfers import send
 
 _FRAMES = "frames."
 _QUESTIONS = {"distribution": "log_prob_of", "value": "value_of", "action_values": "action_values_of"}
@@ -294,7 +295,7 @@ class Policy(nn.Module):
             dtype = like.dtype if tensor.dtype.is_floating_point else tensor.dtype
             # Even a `to` that changes nothing costs more than these comparisons.
             is_ready = tensor.dtype is dtype and tensor.is_cpu and like.is_cpu
-            tensors[name] = tensor if is_ready else tensor.to(like.device, dtype)
+            tensors[name] = tensor if is_ready else send(tensor, like.device, dtype)
         return tensors
 
 

@@ -1,17 +1,33 @@
 """Running statistics."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rl_lightning import ranks
 from rl_lightning.tracing import traceable
+from rl_lightning.transfers import fill
 
 # Standardised values are cut here.
 CLIP = 10.0
 # The steps that `auto` looks at before it decides.
 FIRST_LOOK = 256
 EPSILON, _SMALLEST_VALUE_STD = 1e-8, 0.1
+
+
+class Digest(NamedTuple):
+    """What the host learns of a column that stays on a device."""
+
+    rows: int
+    mean: np.ndarray
+    variance: np.ndarray
+
+    def stand_ins(self) -> np.ndarray:
+        """Two rows with the column's mean and variance."""
+        deviation = np.sqrt(self.variance, dtype=np.float64)
+        return np.stack([self.mean - deviation, self.mean + deviation])
 
 
 class RunningMoments:
@@ -27,11 +43,11 @@ class RunningMoments:
     def std(self) -> np.ndarray:
         return np.sqrt(self.variance + EPSILON)
 
-    def update(self, values: np.ndarray) -> None:
-        """Add values [batch, *shape]."""
+    def update(self, values: np.ndarray, weight: float = 1) -> None:
+        """Add values [batch, *shape], each `weight` times."""
         offsets = values - self.mean
         local = np.full(self.mean.shape, len(values)), offsets.sum(0), np.square(offsets).sum(0)
-        counts, total, squares = ranks.total(local)
+        counts, total, squares = ranks.total(local if weight == 1 else np.multiply(local, weight))
         count = self.count + counts.flat[0]
         if count > self.count:
             shift = total / count
@@ -56,8 +72,8 @@ class RunningScale(nn.Module):
         self.std = nn.Buffer(torch.ones(shape), persistent=False)
 
     def refresh(self) -> None:
-        self.mean.copy_(torch.from_numpy(np.array(self.moments.mean)))
-        self.std.copy_(torch.from_numpy(np.array(self.moments.std)))
+        fill(self.mean, self.moments.mean)
+        fill(self.std, self.moments.std)
 
     def get_extra_state(self) -> Tensor:
         return self.moments.state_dict()

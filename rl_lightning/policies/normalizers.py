@@ -1,6 +1,7 @@
 """Standardises observations by running statistics: every value of an entry, or those far from unit scale."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from rl_lightning import ranks
 from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Columns, Entry, has_channels_last
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.policies.moments import CLIP, FIRST_LOOK, RunningMoments, RunningScale
+from rl_lightning.policies.moments import CLIP, FIRST_LOOK, Digest, RunningMoments, RunningScale
 from rl_lightning.tracing import traceable
+from rl_lightning.transfers import fill
 
 # A value is far from unit scale if it is larger than this, or varies by less than that.
 _LARGE, _SMALL = 30.0, 0.01
@@ -55,9 +57,9 @@ class _Standardizer(RunningScale):
     def forward(self, values: Tensor) -> Tensor:
         return ((values - self.mean) / self.std).clamp(-CLIP, CLIP)
 
-    def update(self, values: np.ndarray, seen: np.ndarray, look: int) -> None:
-        """Add those of the values [..., *entry shape] that are `seen` [...]."""
-        self.moments.update(self._samples(values[seen]))
+    def update(self, values: np.ndarray, seen: np.ndarray, look: int, weight: float = 1) -> None:
+        """Add those of the values [..., *entry shape] that are `seen` [...], each `weight` times."""
+        self.moments.update(self._samples(values[seen]), weight)
         self.refresh()
 
     def _samples(self, values: np.ndarray) -> np.ndarray:
@@ -94,15 +96,15 @@ class _FarStandardizer(_Standardizer):
     def forward(self, values: Tensor) -> Tensor:
         return ((values - self.mean) / self.std).clamp(-self.high, self.high)
 
-    def update(self, values: np.ndarray, seen: np.ndarray, look: int) -> None:
+    def update(self, values: np.ndarray, seen: np.ndarray, look: int, weight: float = 1) -> None:
         moments = self.moments
         if not self.is_active:
-            rows, huge = ranks.sums(int(np.count_nonzero(seen)), int(np.count_nonzero(abs(values) > _HUGE)))
+            rows, huge = ranks.sums(weight * int(np.count_nonzero(seen)), int(np.count_nonzero(abs(values) > _HUGE)))
             if not huge:
                 # The first look stands for these rows too, so that one wild reading chooses nothing.
                 moments.count += rows * self._samples_per_row
                 return
-        moments.update(self._samples(values[seen]))
+        moments.update(self._samples(values[seen]), weight)
         size = np.hypot(moments.mean, np.sqrt(moments.variance))
         self._chosen = self._chosen | (size > _HUGE)
         if not self._is_settled and moments.count >= max(1, look) * self._samples_per_row:
@@ -122,9 +124,9 @@ class _FarStandardizer(_Standardizer):
         chosen = self._chosen
         self.is_active = bool(chosen.any()) or not self._is_settled
         free = np.finfo(np.float32).max if self._is_settled else _SWAMPING
-        self.mean.copy_(torch.from_numpy(np.where(chosen, self.moments.mean, 0)))
-        self.std.copy_(torch.from_numpy(np.where(chosen, self._spread(), 1)))
-        self.high.copy_(torch.from_numpy(np.where(chosen, CLIP, free)))
+        fill(self.mean, np.where(chosen, self.moments.mean, 0))
+        fill(self.std, np.where(chosen, self._spread(), 1))
+        fill(self.high, np.where(chosen, CLIP, free))
 
     def get_extra_state(self) -> Tensor:
         choices = np.stack([self._chosen, np.full_like(self._chosen, self._is_settled)])
@@ -183,11 +185,16 @@ class ObservationNormalizer(nn.Module):
         active = [each for each in self._standardizers if each.is_active and each.name in columns]
         return columns | {each.name: each(columns[each.name]) for each in active}
 
-    def update(self, rows: Columns, look: int = FIRST_LOOK) -> None:
-        """Add the `valid` rows of the columns that are there. `auto` decides once it has seen `look` of them."""
+    def update(self, rows: Columns, look: int = FIRST_LOOK, digests: Mapping[str, Digest] | None = None) -> None:
+        """Add the `valid` rows of the columns that are there. `auto` decides once it has seen `look` of them.
+
+        A column that has one of the `digests` is not read.
+        """
         for standardizer in self._standardizers:
             seen = rows["valid"]
             if standardizer.name in self._by_agent:
                 seen = seen[:, None] & rows["observation.alive"]
-            if standardizer.name in rows:
+            if digests and (digest := digests.get(standardizer.name)):
+                standardizer.update(digest.stand_ins(), np.ones(2, bool), look, digest.rows / 2)
+            elif standardizer.name in rows:
                 standardizer.update(rows[standardizer.name], seen, look)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from rl_lightning.policies.moments import CLIP, FIRST_LOOK, RunningMoments
 
 # The usual benchmarks, which default settings were tuned on, lie between these sizes.
 SMALL_REWARD, LARGE_REWARD = 0.02, 20.0
+_FEW_ROWS = 32
 
 
 @dataclass
@@ -63,10 +65,11 @@ class RewardUnit:
 
     def update(self, rows: Columns, look: int = FIRST_LOOK) -> None:
         """`look` is the number of steps to see before settling."""
-        # Most rounds are a few steps, for which NumPy's calls cost more than this.
-        own = [reward * reward for reward in rows["reward"].tolist() if reward]
-        count = int(np.count_nonzero(rows["valid"]))
-        steps, paid, squares, peak = ranks.sums(count, len(own), sum(own), max(own, default=0.0))
+        own = np.square(rows["reward"], dtype=np.float64)
+        counts = (int(np.count_nonzero(each)) for each in (rows["valid"], own))
+        # Most rounds are a few steps, for which Python's own functions cost less than NumPy's.
+        totals = (own.sum(), own.max()) if len(own) > _FEW_ROWS else (sum(few := own.tolist()), max(few, default=0))
+        steps, paid, squares, peak = ranks.sums(*counts, *map(float, totals))
         self.steps, self.paid, self.squares = self.steps + steps, self.paid + paid, self.squares + squares
         self.peak, size = max(self.peak, math.sqrt(peak)), self.size
         if size and not self.is_fixed and (not self.is_settled or size > LARGE_REWARD * self.unit):
@@ -92,15 +95,15 @@ class RewardNormalizer:
         return max(float(self.moments.std), self._peak / self._limit if self._limit else 0.0)
 
     def update(self, rows: Columns) -> None:
-        returns, seen = self._returns.tolist(), []
-        steps = (rows[name][rows["valid"]].tolist() for name in ("env", "first", "reward"))
-        for env, first, reward in zip(*steps, strict=True):
-            returns[env] = reward if first else returns[env] * self._gamma + reward
-            seen.append(returns[env])
-        self._returns = np.array(returns)
-        self.moments.update(np.array(seen))
+        envs, firsts, rewards = (rows[name][rows["valid"]] for name in ("env", "first", "reward"))
+        seen, decays = rewards.astype(np.float64), np.where(firsts, 0, self._gamma)
+        # Within a run of rising indices no env comes twice, so each run is one operation.
+        for start, end in pairwise([0, *(np.flatnonzero(envs[1:] <= envs[:-1]) + 1).tolist(), len(envs)]):
+            run = start if end == start + 1 else slice(start, end)
+            seen[run] = self._returns[envs[run]] = self._returns[envs[run]] * decays[run] + seen[run]
+        self.moments.update(seen)
         if self._limit:
-            self._peak = ranks.largest(max([self._peak, *map(abs, seen)]))
+            self._peak = ranks.largest(float(np.abs(seen).max(initial=self._peak)))
 
     def __call__(self, reward: Tensor) -> Tensor:
         return (reward / self.divisor).clamp(-CLIP, CLIP)

@@ -60,10 +60,7 @@ class StepClock:
         self._users: dict[str, Any] = {name: getattr(trainer, name, 1.0) for name in (*names, "num_sanity_val_steps")}
         trainer.num_sanity_val_steps = 0
 
-        interval = self._users["val_check_interval"]
-        if isinstance(interval, int) or interval != 1.0:
-            val_every = interval if isinstance(interval, int) else math.ceil(interval * total_steps)
-        self._val_every = val_every
+        self.validate_every(val_every)
         self._log_every = self._users["log_every_n_steps"]
         if self._log_every == _DEFAULT_LOG_INTERVAL:
             wanted = min(_WANTED_LOG_INTERVAL, self._last_step // _FEWEST_POINTS)
@@ -73,12 +70,19 @@ class StepClock:
         self._trainer.log_every_n_steps = False
         by_time = self._trainer._val_check_time_interval is not None
         self._by_steps = not by_time and not self._trainer.fast_dev_run
-        self.validates = bool(trainer.limit_val_batches) and (val_every > 0 or by_time)
+        self.validates = bool(trainer.limit_val_batches) and (self._val_every > 0 or by_time)
         if self.validates:
             # This also tells EarlyStopping and ModelCheckpoint to act after each validation.
             self._trainer.check_val_every_n_epoch = None
         else:
             self._trainer.limit_val_batches = 0
+
+    def validate_every(self, steps: int) -> None:
+        """The Trainer's `val_check_interval` wins, if it has one."""
+        interval = self._users["val_check_interval"]
+        if isinstance(interval, int) or interval != 1.0:
+            steps = interval if isinstance(interval, int) else math.ceil(interval * self.total_steps)
+        self._val_every = steps
 
     @property
     def steps_left(self) -> int:

@@ -17,7 +17,7 @@ from rl_lightning.data.rounds import Round
 from rl_lightning.errors import ConfigError, NonFiniteError, Stopped
 from rl_lightning.memory import keep_freed_memory
 from rl_lightning.optim.optimization import Optimization, should_compile
-from rl_lightning.runtime import ending, identity, persistence
+from rl_lightning.runtime import ending, gpus, identity, persistence
 from rl_lightning.runtime.briefing import Briefing
 from rl_lightning.runtime.changes import ChangeGuard, change_again, changed_arguments
 from rl_lightning.runtime.checkpoint import KEY, AtomicCheckpointIO
@@ -82,6 +82,8 @@ class RunCoordinator(Callback):
             self.clock = StepClock(trainer, data.total_steps, data.validation_interval)
             self._opened.callback(self.clock.release)
         data.open(stage, evaluates=stage != "fit" or self.clock.validates)
+        if stage == "fit":
+            self.clock.validate_every(data.validation_interval)
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
@@ -156,6 +158,7 @@ class RunCoordinator(Callback):
     def on_train_start(self, trainer: Any, model: Any) -> None:
         keep_freed_memory()
         self._learned, self._has_ended_early, self._is_torn = model.steps, False, False
+        self._checked, self._checks_late = model.steps, trainer.datamodule.steps_on_device
         model.prepare_to_train()
         self._optimization.configure()
         self._follow_schedules(model)
@@ -184,8 +187,8 @@ class RunCoordinator(Callback):
         for round in [first] if alone or self._is_watched else model.trainer.train_dataloader.starting_with(first):
             model.steps = round.end
             yield round
-            for update in model.updates.values():
-                update.check_finite(model.steps)
+            if not self._checks_late or self.clock.needs_trainer:
+                self.check_losses(model)
             self._learned = model.steps
             if self._episode_log:
                 for episode, hook in product(self._episode_log.pop_finished(), episode_hooks(model.trainer)):
@@ -195,6 +198,16 @@ class RunCoordinator(Callback):
                 if not self.clock.validation_due:
                     self.diagnosis.examine(self.clock.progress)
             self._follow_schedules(model)
+
+    def check_losses(self, model: Any) -> None:
+        """It waits for the device. A tensor env's collector does too, so there it is left until something is due."""
+        try:
+            for update in model.updates.values():
+                update.check_finite(model.steps)
+        except NonFiniteError:
+            self._learned = min(self._learned, self._checked)
+            raise
+        self._checked = model.steps
 
     def _follow_schedules(self, model: Any) -> None:
         self._lr_share = model.follow_schedules(self.clock.progress)
@@ -215,6 +228,7 @@ class RunCoordinator(Callback):
         if trainer.state.fn != "fit":
             show_steps(trainer, model.steps)
         else:
+            self.check_losses(model)
             trainer.datamodule.share_env_setup()
 
     def on_validation_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
@@ -239,6 +253,8 @@ class RunCoordinator(Callback):
             self._curves.restart_stopwatch()
 
     def save(self, model: Any, checkpoint: dict[str, Any]) -> None:
+        if self._is_training:
+            self.check_losses(model)
         model.trainer.datamodule.share_env_setup()
         persistence.save(model, checkpoint)
         if checkpoint.get("optimizer_states") and (data := model.trainer.datamodule.snapshot()):
@@ -247,6 +263,7 @@ class RunCoordinator(Callback):
                 "ranks": ranks.gather_on_first(own),
                 "compiled": any(update.compiled for update in model.updates.values()),
                 "threads": self._threads,
+                "arithmetic": gpus.arithmetic(self._device),
                 "changed": changed_arguments(model),
                 "callbacks": persistence.callback_settings(model.trainer),
                 "owes_validation": self._has_ended_early and self.clock.validation_due,
@@ -258,6 +275,7 @@ class RunCoordinator(Callback):
     # 5. Close: the ranks, the envs and the Trainer's settings.
 
     def on_fit_end(self, trainer: Any, model: Any) -> None:
+        self.check_losses(model)
         self._is_training = False
         trainer.datamodule.share_env_setup()
         self._refuse_idling(trainer)
@@ -288,6 +306,8 @@ class RunCoordinator(Callback):
             # A hook failed between collecting a round and learning from it.
             with suppress(Exception):
                 _call_strategy_hook(trainer, "training_step", rounds.latest)
+        if self._checks_late:
+            self.check_losses(model)
         self._has_ended_early, self._is_torn = True, rounds.is_torn or self._learned < self.clock.steps
         if not self._is_torn:
             trainer.datamodule.keep_run()

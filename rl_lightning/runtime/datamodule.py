@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from os import PathLike, fspath
@@ -14,6 +15,7 @@ from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.demonstrations.cameras import Augmentation
 from rl_lightning.data.demonstrations.held_out import HeldOut
 from rl_lightning.data.demonstrations.source import HELD_OUT_SHARE, Demonstrations
+from rl_lightning.data.device_collector import DeviceCollector
 from rl_lightning.data.episodes import REDUCTIONS, TrainingEpisodes
 from rl_lightning.data.evaluation import Evaluation, Joined
 from rl_lightning.data.feeding import FeedFactory
@@ -27,6 +29,7 @@ from rl_lightning.envs.journal import Journal
 from rl_lightning.envs.layers import bare_ids, declared
 from rl_lightning.envs.making import EnvRecipe, start_envs
 from rl_lightning.envs.setup import EnvSetup
+from rl_lightning.envs.sharing import second_or_same
 from rl_lightning.envs.spaces import Normalization, Spaces
 from rl_lightning.envs.tasks import TASKS
 from rl_lightning.envs.workers import WorkerPool
@@ -45,6 +48,8 @@ MAX_WORKERS = 512
 MAX_FRAME_STACK = 256
 MAX_EPISODES = 1_000_000
 _VALIDATIONS_PER_RUN = 10
+# A validation that borrows the training envs cuts their episodes, and takes as long as one.
+_EPISODES_BETWEEN_LOANS = 5
 _ENV_TIMEOUT, _EVAL_MAX_STEPS = 300.0, 30_000
 
 
@@ -53,10 +58,12 @@ class EnvDataModule(LightningDataModule):
 
     Args:
         env: A built-in task, a Gymnasium id, a callable, or `module:name` for a callable or an id of that module.
-            A callable returns an env, a vector env or a PettingZoo parallel env. Demonstrations need none.
+            A callable returns an env, a vector env, a robot simulator or a PettingZoo parallel env. `envpool/ID` is
+            EnvPool's. Demonstrations need none.
         total_steps: The run's length: decisions, summed over envs and ranks. The last round is finished. An update
             on demonstrations alone counts as one.
-        num_envs: Training envs per rank. By default one for each worker, or as many as a vector env has.
+        num_envs: Training envs per rank. By default one for each worker, or as many as a vector env has. A callable
+            with an argument of this name is given it.
         num_env_workers: Processes to spread each rank's envs over. Results are the same for any number.
         env_timeout: Seconds that one call to an env may take before it is reported as hung. The default applies
             only to workers.
@@ -293,7 +300,24 @@ class EnvDataModule(LightningDataModule):
         """Steps between validations, or 0 for none."""
         if not (self.has_env or self.demonstrations.val_fraction):
             return 0
-        return max(1, self.total_steps // _VALIDATIONS_PER_RUN) if self.val_every is None else self.val_every
+        if self.val_every is not None:
+            return self.val_every
+        shortest = 0
+        if self._shares_envs and (envs := self._train_envs):
+            shortest = _EPISODES_BETWEEN_LOANS * envs.ask(declared).time_limit * envs.num_envs * self.trainer.world_size
+        return max(1, shortest, self.total_steps // _VALIDATIONS_PER_RUN)
+
+    @property
+    def _shares_envs(self) -> bool:
+        return self._eval_envs is self._train_envs is not None
+
+    @property
+    def has_singular_env(self) -> bool:
+        return self._shares_envs or bool(self._eval_envs and self._eval_envs.is_singular)
+
+    @property
+    def steps_on_device(self) -> bool:
+        return isinstance(self._feed, CollectingFeed) and self._feed.collector.envs.device is not None
 
     def open(self, stage: str, evaluates: bool) -> None:
         """Start a stage's envs, and set `spaces`."""
@@ -320,7 +344,12 @@ class EnvDataModule(LightningDataModule):
         episodes = self.test_episodes if stage == "test" else self.val_episodes
         count = self.num_eval_envs or min(self._wanted_envs, math.ceil(episodes / self.trainer.world_size))
         self.eval_recipe = replace(self.eval_recipe, purpose="test" if stage == "test" else "val")
-        self._eval_envs = self._start(self.eval_recipe, count, min(self.num_env_workers, count))
+        start = partial(self._start, self.eval_recipe, count, min(self.num_env_workers, count))
+        if self._train_envs and self._train_envs.device:
+            is_alike = replace(self.eval_recipe, purpose=self._recipe.purpose) == self._recipe
+            self._eval_envs = second_or_same(self._train_envs, start, is_alike)
+        else:
+            self._eval_envs = start()
         if stage != "fit":
             self.spaces = self.prepared(self._eval_envs.spaces, masked=False)
         else:
@@ -342,8 +371,17 @@ class EnvDataModule(LightningDataModule):
         self._recipe = replace(self._recipe, purpose=f"rank {self.trainer.global_rank}")
         envs = self._train_envs = self.open_envs()
         if self.num_envs not in (None, envs.num_envs):
-            raise ConfigError(f"num_envs is {self.num_envs}, but the vector env has {envs.num_envs}. Leave it out.")
-        self._collector = TrainingCollector(envs, self._training_seed, self.replay_on_resume, self.info_metrics)
+            raise ConfigError(
+                f"num_envs is {self.num_envs}, but the vector env has {envs.num_envs}. Leave it out, or "
+                "give the env's callable a num_envs argument."
+            )
+        if envs.device and envs.device.type != "cpu" and envs.device != (own := self.trainer.strategy.root_device):
+            raise ConfigError(
+                f"The env's tensors are on {envs.device}, but the model trains on {own}. Give the env the device "
+                "'cuda', which is each rank's own, and the run a GPU with --resources.num_gpus 1."
+            )
+        collector = DeviceCollector if envs.device else TrainingCollector
+        self._collector = collector(envs, self._training_seed, self.replay_on_resume, self.info_metrics)
         if episode_hooks(self.trainer):
             self._collector.log_episodes()
         self._collector.reset()
@@ -357,7 +395,7 @@ class EnvDataModule(LightningDataModule):
         if workers:
             devices = self.worker_devices and self.worker_devices[:workers]
             return WorkerPool(recipe, count, workers, self.drop_observations, self.env_timeout, devices)
-        envs = start_envs(recipe, count, self.drop_observations)
+        envs = start_envs(recipe, count if self.num_envs or count > 1 else None, self.drop_observations)
         # A timer costs as much as a quick env's step.
         if self.env_timeout != _ENV_TIMEOUT:
             envs.ask_all(set_timeout, self.env_timeout)
@@ -409,7 +447,8 @@ class EnvDataModule(LightningDataModule):
         if self._train_envs and not isinstance(feed, CollectingFeed):
             # They have given their spaces, which is all that imitation asks of them.
             self._closed_identities = {"train": self._train_envs.identity}
-            self._train_envs.close()
+            if not self._shares_envs:
+                self._train_envs.close()
             self._train_envs = None
         self.refuse_shared_envs(self._train_envs, self._eval_envs)
         if continues:
@@ -417,7 +456,7 @@ class EnvDataModule(LightningDataModule):
         self._is_fitting, self._finished_state = True, {}
 
     def refuse_shared_envs(self, training: Envs | None, evaluating: Envs | None) -> None:
-        if training and evaluating and not self.num_env_workers:
+        if training and evaluating and training is not evaluating and not self.num_env_workers:
             train, evaluation = (set().union(*envs.ask_all(bare_ids)) for envs in (training, evaluating))
             if train & evaluation:
                 raise ConfigError(
@@ -439,7 +478,8 @@ class EnvDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Rounds:
         coordinator = RunCoordinator.of(self.trainer)
-        return Rounds(self.feed, coordinator.clock, coordinator.before_first_round)
+        check_losses = partial(coordinator.check_losses, self.trainer.lightning_module)
+        return Rounds(self.feed, coordinator.clock, coordinator.before_first_round, check_losses)
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         """A round puts each of its batches on the device as it is sampled."""
@@ -479,7 +519,12 @@ class EnvDataModule(LightningDataModule):
             deterministic=self.eval_deterministic,
             info_metrics=self.info_metrics,
             heed_signals=partial(heed_signals, self.trainer),
+            borrow=self._lend_envs if envs is self._train_envs else nullcontext,
         )
+
+    def _lend_envs(self) -> AbstractContextManager[None]:
+        assert isinstance(self._feed, CollectingFeed)
+        return self._feed.lending(self.trainer.global_step)
 
     def snapshot(self) -> dict[str, Any]:
         """This rank's share of the run. A buffer's columns are not copied."""
@@ -513,7 +558,7 @@ class EnvDataModule(LightningDataModule):
         self._is_fitting = False
         if self._feed:
             self._feed.close()
-        for envs in filter(None, opened):
+        for envs in filter(None, dict.fromkeys(opened)):
             envs.close()
 
 

@@ -1,7 +1,9 @@
-"""Which of a machine's GPUs go to the learner, and which to each env worker."""
+"""Which of a machine's GPUs go to the learner and to each env worker, and how they compute."""
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +17,38 @@ ROUNDING = 1e-9
 
 def count() -> int:
     return torch.cuda.device_count()
+
+
+@contextmanager
+def tf32() -> Iterator[None]:
+    # Not `fp32_precision`: once that is set, torch refuses the question that Lightning asks of every GPU.
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.allow_tf32, True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before
+
+
+def arithmetic(device: torch.device) -> dict[str, Any]:
+    """All that decides how a device rounds."""
+    if device.type != "cuda":
+        return {"device": device.type}
+    return {
+        "device": torch.cuda.get_device_name(device),
+        "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+
+
+def why_inexact(before: dict[str, Any] | None, now: dict[str, Any]) -> str:
+    """Why a run that computed as `before` would not go on bit for bit. An old checkpoint does not say how it did."""
+    for name, value in now.items():
+        if before and before.get(name) != value:
+            return f"its {name} was {before.get(name)}, and is {value}"
+    if now["device"] != "cpu" and not now.get("deterministic"):
+        return "some GPU kernels vary from run to run. A run that starts with --trainer.deterministic true avoids them"
+    return ""
 
 
 def names() -> list[str]:

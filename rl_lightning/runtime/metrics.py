@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+import numpy as np
 import torch
 
 from rl_lightning import ranks
@@ -35,6 +36,7 @@ class Curves:
         self._taken.update(metrics)
         for name, mean in played.items():
             metrics[f"train/info_{name}" if f"train/{name}" in self._taken else f"train/{name}"] = mean
+        metrics |= {f"env/{name}": mean for name, mean in _pooled_terms(model.trainer.datamodule).items()}
         # `self.log` costs more per key than a small update does.
         model.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
         for logger in model.loggers:
@@ -43,6 +45,15 @@ class Curves:
 
     def _rate(self) -> dict[str, float]:
         return {"train/lr": float(self._model.trainer.optimizers[0].param_groups[0]["lr"])}
+
+
+def _pooled_terms(data: Any) -> dict[str, float]:
+    """Means of what every rank's simulator has logged since the last point."""
+    if not data.training_episodes or (terms := data.feed.collector.envs.terms) is None:
+        return {}
+    shares = ranks.gather(terms.pop())
+    totals = {name: np.sum([each[name] for each in shares if name in each], 0) for name in sorted(set().union(*shares))}
+    return {name: float(total / weight) for name, (total, weight) in totals.items() if weight}
 
 
 def report_episodes(model: Any, stage: str) -> None:

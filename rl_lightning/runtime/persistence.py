@@ -23,7 +23,7 @@ from rl_lightning.networks.encoders import ObservationEncoder, first_form
 from rl_lightning.plain import pack, unpack
 from rl_lightning.policies.moments import ValueScale
 from rl_lightning.policies.reward_scaling import RewardUnit
-from rl_lightning.runtime import identity
+from rl_lightning.runtime import gpus, identity
 from rl_lightning.runtime.artifacts import trackers
 from rl_lightning.runtime.checkpoint import FORMAT, KEY, check_format, check_integrity, is_remote, saved_config
 from rl_lightning.runtime.config import class_path, describe_arguments, run_config
@@ -164,6 +164,9 @@ def restore(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, Any]:
             *before,
             *now,
         )
+    doubt = gpus.why_inexact(run.get("arithmetic"), gpus.arithmetic(trainer.strategy.root_device))
+    if doubt and trainer.is_global_zero:
+        log.warning(f"The run continues, but not exactly: {doubt}.")
     own = run["ranks"][trainer.global_rank % len(run["ranks"])]
     if subclass_state := {key: own["data"][key] for key in own["data"].keys() - {"seed", "steps", "feed"}}:
         # 0.1.0 kept the `state_dict` of a DataModule's subclass here.

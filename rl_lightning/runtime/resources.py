@@ -37,12 +37,14 @@ class Resources:
             workers see what the learner sees.
         fake_gpus: Train on a CPU rank for each GPU asked for, to try data-parallel training without the hardware.
         local_mode: Run everything in this process and on the CPU, for a debugger.
+        tf32: Multiply float32 matrices in TF32 on a GPU that has it, which is faster and keeps ten bits of each.
     """
 
     num_gpus: float | None = None
     num_gpus_per_worker: float | None = None
     fake_gpus: bool = False
     local_mode: bool = False
+    tf32: bool = False
 
     def __post_init__(self) -> None:
         for name in ("num_gpus", "num_gpus_per_worker"):
@@ -85,9 +87,9 @@ class Resources:
         accelerator, devices = self._learner(given)
         strategy = given.get("strategy", "ddp")
         is_ours = accelerator in _ACCELERATORS and strategy == "ddp"
-        if not is_ours and (self.num_gpus_per_worker is not None or self._memory_share):
+        if not is_ours and (self.num_gpus_per_worker is not None or self._memory_share or self.tf32):
             raise ConfigError(
-                "Fractions and num_gpus_per_worker need the default strategy, on CPUs or CUDA GPUs. Remove them, "
+                "Fractions, tf32 and num_gpus_per_worker need the default strategy, on CPUs or CUDA GPUs. Remove them, "
                 "or the Trainer's strategy and accelerator."
             )
         if accelerator not in _ACCELERATORS or (not isinstance(strategy, str) and self == Resources()):
@@ -167,6 +169,8 @@ class Resources:
             if self._memory_share:
                 torch.cuda.set_per_process_memory_fraction(float(self._memory_share), devices[0])
                 undo.callback(torch.cuda.set_per_process_memory_fraction, 1.0, devices[0])
+            if self.tf32:
+                undo.enter_context(gpus.tf32())
             if "OMP_NUM_THREADS" not in os.environ:
                 # A worker has one thread.
                 spare, threads = cluster.cores_per_rank(len(devices)) - workers, torch.get_num_threads()

@@ -21,8 +21,11 @@ class Rounds:
         is_torn: A round failed in a way that could not be taken back.
     """
 
-    def __init__(self, feed: Feed, clock: StepClock, before_first: Callable[[], None]) -> None:
+    def __init__(
+        self, feed: Feed, clock: StepClock, before_first: Callable[[], None], check_losses: Callable[[], None]
+    ) -> None:
         self._feed, self.clock, self.before_first = feed, clock, before_first
+        self._check_losses = check_losses
         self.latest: Round | None = None
         self.is_torn = False
         self._length = feed.count_rounds(clock.steps, clock.steps + clock.steps_left)
@@ -52,6 +55,8 @@ class Rounds:
         except BaseException as error:
             self.is_torn = not (collector and collector.journal.is_rewound)
             if collector and isinstance(error, EnvError | NonFiniteError):
+                # Weights that are no longer numbers would have been the cause.
+                self._check_losses()
                 step = clock.steps + collector.steps_begun * collector.envs.num_envs * ranks.world_size()
                 error.args = (f"{error} (at step {step:,}).",)
             raise

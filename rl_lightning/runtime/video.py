@@ -34,6 +34,8 @@ class VideoRecorder(Callback):
         data = trainer.datamodule
         if not data.has_env or (stage == "fit" and not RunCoordinator.of(trainer).clock.validates):
             raise ConfigError("video films validation and test episodes, and this run has none. Set env and val_every.")
+        if data.has_singular_env:
+            raise ConfigError("video films in an env of its own, and this simulator allows only one. Use its recorder.")
         if trainer.is_global_zero:
             with randomness.forked(pl_module.device), closing(Camera(data.eval_recipe, data.spaces)) as camera:
                 camera.envs.reset([0] * camera.envs.num_envs)

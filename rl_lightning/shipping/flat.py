@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl_lightning.envs import trees
 from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.envs.observations import Columns, Entry, ObservationCodec
+from rl_lightning.envs.tensor_codecs import TensorActions
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Policy
 
@@ -69,7 +69,9 @@ class FlatPolicy(nn.Module):
         action, kept = self.policy(columns, memory, deterministic=True)
         outputs: Tensors = {}
         for agent, vector in zip(self.agents, self._split(action), strict=True):
-            outputs |= dict(zip(agent.action_names(), _decode(agent.action, vector), strict=True))
+            outputs |= dict(
+                zip(agent.action_names(), TensorActions(agent.action, vector.device).leaves(vector), strict=True)
+            )
         outputs |= {NEXT_MEMORY + name: kept[name] for name in memory}
         return outputs | ({NEXT_MEMORY + _STARTED: torch.ones_like(columns["first"])} if memory else {})
 
@@ -149,26 +151,3 @@ def _widened(mask: Tensor | None, legal: np.ndarray, agent: Agent, alive: Tensor
     is_own = legal & (rank < agent.action.mask_size)
     own = mask[:, np.where(is_own, rank, 0).tolist()]
     return everything & (own | ~(_constant(is_own, alive) & alive[:, None]))
-
-
-def _decode(codec: ActionCodec, vectors: Tensor) -> Iterator[Tensor]:
-    """As `ActionCodec.decode` does, for each leaf: [batch, *its shape]."""
-    for part in codec.parts:
-        values, space, dtype = vectors[:, part.place].float(), part.space, _narrowed(part.space.dtype)
-        if isinstance(space, spaces.Box):
-            low, high = (_constant(bound, values) for bound in _float32_within(part.low, part.high))  # type: ignore[union-attr]
-            values = _constant(part.centre, values) + _constant(part.radius, values) * values  # type: ignore[union-attr]
-            values = values.maximum(low).minimum(high)
-        else:
-            values = values + _constant(part.start, values)  # type: ignore[union-attr]
-        values = values if dtype.kind == "f" else values.round().to(getattr(torch, dtype.name))
-        yield values.reshape(values.shape[0], *space.shape)
-
-
-def _float32_within(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Bounds rounded inwards, so that a clipped action is still in a float64 space."""
-    with np.errstate(over="ignore"):
-        lower, upper = low.astype(np.float32), high.astype(np.float32)
-    return np.where(lower < low, np.nextafter(lower, upper), lower), np.where(
-        upper > high, np.nextafter(upper, lower), upper
-    )

@@ -17,7 +17,7 @@ from pettingzoo import ParallelEnv
 from pettingzoo.utils import BaseParallelWrapper
 
 from rl_lightning import A2C, ConfigError, EnvError, load_policy, make_policy, rollout
-from rl_lightning.data.episodes import EpisodeFigures
+from rl_lightning.data.episodes import InfoFigures, figures_of
 from rl_lightning.data.training_collector import TrainingCollector
 from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.envs.making import EnvRecipe, start_envs
@@ -169,8 +169,8 @@ def test_act_names_the_pair_that_reset_returns():
     ],
 )
 def test_a_success_flag_never_stops_a_run(info, success):
-    (figures := EpisodeFigures({})).add(0, info)
-    assert figures.summary().get("success") == success
+    (figures := InfoFigures(1, {})).add([info], np.ones(1, bool))
+    assert figures_of(figures.pop(np.arange(1)), 0).get("success") == success
 
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])

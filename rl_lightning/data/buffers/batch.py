@@ -48,10 +48,14 @@ def to_array(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def read_batch(rows: Mapping[str, Any], storage_unit: str) -> Batch:
+def read_batch(rows: Mapping[str, Any], storage_unit: str, staying: Arrays | None = None) -> Batch:
+    """A tensor with rows that `staying` has the schema of stays where it is, and is not read."""
     if not hasattr(rows, "items"):
         raise ConfigError(f"Add a mapping of column names to rows, not a {type(rows).__name__}.")
-    columns = {name: to_array(name, values) for name, values in rows.items()}
+    columns = {
+        name: values if staying and _fits(values, staying.get(name)) else to_array(name, values)
+        for name, values in rows.items()
+    }
     lengths = columns.pop("seq_lens", None) if storage_unit == "sequences" else None
     count = _count_rows(columns)
     envs = columns.pop("env", None)
@@ -64,6 +68,13 @@ def read_batch(rows: Mapping[str, Any], storage_unit: str) -> Batch:
     elif storage_unit == "sequences":
         lengths = _sequence_lengths(lengths, count)
     return Batch(columns, [0] * count if envs is None else envs.tolist(), lengths)
+
+
+def _fits(values: Any, like: np.ndarray | None) -> bool:
+    """Flags are needed on the host."""
+    if not isinstance(values, torch.Tensor) or like is None or (like.ndim == 1 and like.dtype == bool):
+        return False
+    return not values.requires_grad and values.dtype == torch.from_numpy(like).dtype
 
 
 def _count_rows(columns: Arrays) -> int:
@@ -105,8 +116,10 @@ def conform(batch: Batch, schema: Arrays, given: Mapping[str, Any]) -> list[str]
     for name, values in batch.columns.items():
         held = schema[name]
         if values.shape[1:] != held.shape[1:]:
-            raise ConfigError(f"Column {name!r} changed shape: its rows are {held.shape[1:]}, not {values.shape[1:]}.")
-        if values.dtype == held.dtype:
+            raise ConfigError(
+                f"Column {name!r} changed shape: its rows are {held.shape[1:]}, not {tuple(values.shape[1:])}."
+            )
+        if isinstance(values, torch.Tensor) or values.dtype == held.dtype:
             continue
         with np.errstate(invalid="ignore", over="ignore"):
             cast = values.astype(held.dtype)

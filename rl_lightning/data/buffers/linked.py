@@ -93,9 +93,8 @@ class LinkedRing(Ring):
         self._live_added[0] = self.added
         self.items += len(changes.gained) - len(changes.lost)
         self._write_newest(batch.columns, len(batch))
-        for slot in map(self._slot, cut_short):
-            if slot != MISSING:
-                self.table.columns["truncated"][slot] = True
+        if cut := [slot for slot in map(self._slot, cut_short) if slot != MISSING]:
+            self.table.write(np.array(cut), {"truncated": np.ones(len(cut), bool)})
         return changes
 
     def state_dict(self) -> dict[str, Any]:

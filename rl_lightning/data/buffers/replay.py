@@ -47,6 +47,8 @@ class ReplayBuffer:
     can_rewrite = True
     # Whether it samples only from finished episodes, with other rewards than were collected.
     relabels = False
+    # A tensor env's accelerator, where the columns are kept unless the buffer names another place.
+    env_device: str | None = None
 
     def __init__(
         self,
@@ -137,7 +139,7 @@ class ReplayBuffer:
         An integer `env` column tells interleaved envs apart, and is not stored. A batch that is refused
         changes nothing.
         """
-        batch = read_batch(rows, self.storage_unit)
+        batch = read_batch(rows, self.storage_unit, self._schema if self.device or self.env_device else None)
         if not len(batch):
             return
         if self._store is None:
@@ -249,7 +251,8 @@ class ReplayBuffer:
             return self._store.table
         if self.directory is not None:
             return MappedTable(schema, capacity, self.directory)
-        return Table(schema, capacity) if self.device is None else DeviceTable(schema, capacity, self.device)
+        device = self.device or self.env_device
+        return DeviceTable(schema, capacity, device) if device else Table(schema, capacity)
 
     def _restore(self, schema: Arrays, state: Mapping[str, Any]) -> Any:
         """A store with the saved bookkeeping, whose table is ready for the saved columns."""

@@ -14,6 +14,7 @@ import torch
 from rl_lightning import room
 from rl_lightning.data.buffers.batch import Arrays
 from rl_lightning.errors import ConfigError
+from rl_lightning.transfers import send
 
 # The most that links, item sizes and priorities take for a row. They always stay in memory.
 BOOKKEEPING_BYTES = 36
@@ -144,7 +145,7 @@ class DeviceTable(Table):
 
     def place(self, values: np.ndarray) -> Any:
         # The copy gives torch what it insists on: writable memory and positive strides.
-        return torch.from_numpy(values.copy()).to(self.device)
+        return send(values.copy() if isinstance(values, np.ndarray) else values, self.device)
 
     def view(self, rows: int) -> dict[str, torch.Tensor]:
         # torch.save writes all the storage behind a slice. Through DLPack the slice gets a storage to itself.
@@ -154,7 +155,7 @@ class DeviceTable(Table):
 
     def _require_room(self, columns: int, bookkeeping: int) -> None:
         if self.device.type == "cuda":
-            room.require_cuda_memory([buffer_need(columns, "leave its device unset")], self.device)
+            room.require_cuda_memory([buffer_need(columns, "give it the device cpu")], self.device)
             columns = 0
         room.require_memory([buffer_need(columns + bookkeeping)])
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from rl_lightning import checks, randomness
-from rl_lightning.data.collector import Collector, concatenate, select
+from rl_lightning.data.collector import Collector
+from rl_lightning.data.columns import concatenate, select
 from rl_lightning.data.demonstrations.recording import require
 from rl_lightning.data.demonstrations.writer import DatasetWriter
 from rl_lightning.envs import trees
@@ -134,6 +135,7 @@ def collect(
     is_scripted = isinstance(policy, str) and policy == "scripted"
     resolved, label = None if is_scripted else resolve_policy(policy), name_of_policy(policy)
     with closing(data.open_envs()) as envs, randomness.forked(torch.device("cpu")):
+        envs.require_final_observations("A dataset")
         player = _Script(envs) if is_scripted else policy_for(envs.spaces, resolved)
         randomness.seed_globals(seed)
         description = f"Episodes of a {label} policy with action noise {noise:g}, recorded by rl-lightning."

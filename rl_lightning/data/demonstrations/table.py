@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from rl_lightning.data.collector import concatenate, select
+from rl_lightning.data.columns import concatenate, select
 from rl_lightning.data.demonstrations.cameras import Camera
 from rl_lightning.data.demonstrations.episodes import EpisodeReader
 from rl_lightning.data.layout import Imitation, Replay, is_observation

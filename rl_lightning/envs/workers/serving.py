@@ -10,11 +10,11 @@ from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import VectorEnv
 
 from rl_lightning.envs.answers import blame
 from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.observations import Columns
+from rl_lightning.envs.simulators import is_batched
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.envs.workers.channel import Channel
 from rl_lightning.envs.workers.handover import Handover
@@ -67,7 +67,7 @@ class Server:
                 raise
             except Exception as error:
                 raise blame(f"Making env {index}", error)  # noqa: B904
-            if isinstance(env, VectorEnv):
+            if is_batched(env):
                 env.close()
                 raise ConfigError(NO_VECTOR_ENVS)
             self._envs.append(env)
