@@ -1,6 +1,6 @@
 """Run the same works in rl-lightning, Stable-Baselines3, SBX and TorchRL, in turn, and print medians and ratios.
 
-    python -m venv peers && peers/bin/pip install stable-baselines3 sbx-rl torchrl 'gymnasium[mujoco,atari,other]'
+    python -m venv peers && peers/bin/pip install sb3-contrib sbx-rl torchrl 'gymnasium[mujoco,atari,other]'
     python scripts/benchmark_speed.py --peer-python peers/bin/python [--device cuda] [--works ppo dqn]
 
 It needs Linux and an idle machine. `speed/works.py` says what is run, and `speed/turns.py` how it is timed.
@@ -19,8 +19,8 @@ from speed.works import WORKS, Work
 
 OURS = ["ours", "ours-eager"]
 PEERS = ["sb3", "sbx", "torchrl"]
-# SBX has no A2C.
-MISSING = {("sbx", "a2c")}
+# SBX has no A2C, and no TorchRL script is written for the other two.
+MISSING = {("sbx", "a2c"), ("torchrl", "td3"), ("torchrl", "tqc")}
 SCRIPTS = str(Path(__file__).resolve().parent)
 
 

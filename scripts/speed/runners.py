@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-from speed.works import BUFFER_CAPACITY, DQN_TARGET_UPDATE_STEPS, WARMUP_STEPS, WORKS, Work, make_env
+import numpy as np
+from speed.works import BUFFER_CAPACITY, DQN_TARGET_UPDATE_STEPS, TD3_NOISE, WARMUP_STEPS, WORKS, Work, make_env
 
 MakeEnv = Callable[[], gym.Env]
 
@@ -28,6 +29,8 @@ def ours(work: Work, env: MakeEnv, seed: int, device: str, is_eager: bool = Fals
         ),
         "dqn": partial(rl.DQN, target_update_every=DQN_TARGET_UPDATE_STEPS, **replay),
         "sac": partial(rl.SAC, **replay),
+        "td3": partial(rl.TD3, noise_std=TD3_NOISE, **replay),
+        "tqc": partial(rl.TQC, **replay),
     }[work.algorithm]()
     data = rl.EnvDataModule(
         env,
@@ -35,7 +38,7 @@ def ours(work: Work, env: MakeEnv, seed: int, device: str, is_eager: bool = Fals
         num_env_workers=work.cores if work.is_atari else 0,
         total_steps=work.total_steps,
         frame_stack=4 if work.is_atari else 1,
-        buffer=rl.ReplayBuffer(BUFFER_CAPACITY) if work.algorithm in ("dqn", "sac") else None,
+        buffer=rl.ReplayBuffer(BUFFER_CAPACITY) if isinstance(model, rl.ReplayAlgorithm) else None,
         val_every=0,
     )
     trainer: Any = rl.make_trainer(accelerator=device, devices=1)
@@ -45,6 +48,7 @@ def ours(work: Work, env: MakeEnv, seed: int, device: str, is_eager: bool = Fals
 
 
 def stable_baselines(work: Work, env: MakeEnv, seed: int, device: str, package: str) -> None:
+    from stable_baselines3.common.noise import NormalActionNoise
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
 
     arguments: dict[str, Any] = {"learning_rate": work.lr, "seed": seed, "device": device}
@@ -62,7 +66,10 @@ def stable_baselines(work: Work, env: MakeEnv, seed: int, device: str, package: 
         "ppo": {"n_steps": work.round_steps, "batch_size": work.batch_size, "n_epochs": work.updates},
         "dqn": replay | {"target_update_interval": DQN_TARGET_UPDATE_STEPS},
         "sac": replay,
+        "td3": replay | {"action_noise": NormalActionNoise(np.zeros(1), np.full(1, TD3_NOISE))},
+        "tqc": replay,
     }[work.algorithm]
+    package = "sb3_contrib" if (package, work.algorithm) == ("stable_baselines3", "tqc") else package
     algorithm = getattr(__import__(package), work.algorithm.upper())
     algorithm("CnnPolicy" if work.is_atari else "MlpPolicy", envs, **arguments).learn(work.total_steps)
     envs.close()

@@ -58,11 +58,14 @@ WORKS = {
     "ppo-long": Work("PPO CartPole, 1 × 2048", "ppo", "CartPole-v1", 1, 2048, 9, 1, 64, 10, 3e-4),
     "dqn": Work("DQN CartPole", "dqn", "CartPole-v1", 1, 4, 5000, 300, 64, 1, 1e-3),
     "sac": Work("SAC Pendulum", "sac", "Pendulum-v1", 1, 1, 3000, 120, 256, 1, 3e-4, width=256),
+    "td3": Work("TD3 Pendulum", "td3", "Pendulum-v1", 1, 1, 3000, 120, 256, 1, 1e-3, width=256),
+    "tqc": Work("TQC Pendulum", "tqc", "Pendulum-v1", 1, 1, 3000, 120, 256, 1, 3e-4, width=256),
     "halfcheetah": Work("PPO HalfCheetah, 8 × 256", "ppo", "HalfCheetah-v5", 8, 256, 5, 1, 64, 10, 3e-4, cores=2),
     "pong": Work("PPO Pong, 8 × 128", "ppo", "ALE/Pong-v5", 8, 128, 3, 1, 256, 4, 2.5e-4, cores=2),
 }
 WARMUP_STEPS = 100
 DQN_TARGET_UPDATE_STEPS = 500
+TD3_NOISE = 0.1
 BUFFER_CAPACITY = 100_000
 
 
