@@ -20,11 +20,13 @@ RENAMED = {
     "activation_fn": "model.activation",
     "ortho_init": "model.orthogonal_init",
     "n_critics": "model.num_critics",
+    "policy_delay": "model.actor_delay",
+    "target_policy_noise": "model.target_noise_std",
+    "n_quantiles": "model.num_quantiles",
+    "top_quantiles_to_drop_per_net": "model.dropped_quantiles",
     "features_dim": "model.image_features",
     "cnn_output_dim": "model.image_features",
     "share_features_extractor": "model.share_encoder",
-    "n_sampled_goal": "data.buffer.num_goals",
-    "goal_selection_strategy": "data.buffer.strategy",
     "n_envs": "data.num_envs",
     "n_timesteps": "data.total_steps",
     "total_timesteps": "data.total_steps",
@@ -40,6 +42,8 @@ _COUNTERPARTS = RENAMED | {
     "buffer_size": "data.buffer.capacity",
     "replay_buffer_class": "data.buffer",
     "replay_buffer_kwargs": "data.buffer",
+    "n_sampled_goal": "data.buffer.num_goals",
+    "goal_selection_strategy": "data.buffer.strategy",
     "copy_info_dict": "data.buffer.info_keys (only for keys that a reward reads now and then)",
     "policy": "model.encoder (which follows from the observation space unless you set it)",
     "policy_kwargs": "the model's own arguments, such as model.hidden_sizes and model.activation",
@@ -47,6 +51,9 @@ _COUNTERPARTS = RENAMED | {
     "features_extractor_class": "model.encoder",
     "features_extractor_kwargs": "model.encoder.init_args",
     "log_std_init": "model.initial_std (which is no logarithm)",
+    "use_sde": "model.sde_period (in SAC, TQC, PPO and A2C)",
+    "sde_sample_freq": "model.sde_period",
+    "action_noise": "model.noise_type and model.noise_std (in TD3 and DDPG)",
     "optimizer_class": "the method configure_optimizers",
     "optimizer_kwargs": "model.weight_decay or the method configure_optimizers",
     "lstm_hidden_size": "model.recurrent_size and model.recurrent",
@@ -59,7 +66,7 @@ _COUNTERPARTS = RENAMED | {
     "save_freq": "checkpoint_every (which counts the steps of all envs)",
     "tensorboard_log": "trainer.logger",
 }
-_ABSENT = ("use_sde", "sde_sample_freq", "use_sde_at_warmup", "clip_range_vf", "action_noise", "optimize_memory_usage")
+_ABSENT = ("use_sde_at_warmup", "clip_range_vf", "optimize_memory_usage")
 
 
 def sb3_hint(name: str) -> str:

@@ -13,12 +13,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from sb3_contrib import TQC, TRPO, MaskablePPO, RecurrentPPO
-from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
+from sb3_contrib import QRDQN, TQC, TRPO, MaskablePPO, RecurrentPPO
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.her import GoalSelectionStrategy
 from torch import nn
 
 from tests.sb3.envs import STEPS, Masked, Noise
@@ -40,7 +43,8 @@ def sample(algorithm: Any, kind: str, *wrappers: Any, policy: str = "Mlp", net: 
     if policy in ("Cnn", "MultiInput"):
         net["features_extractor_kwargs"] = {"features_dim" if policy == "Cnn" else "cnn_output_dim": 6}
     short = {"n_steps": 16, "batch_size": 8} if algorithm in (PPO, MaskablePPO) else {}
-    short |= {"buffer_size": 500, "learning_starts": 16, "batch_size": 8} if algorithm in (DQN, SAC) else {}
+    if issubclass(algorithm, OffPolicyAlgorithm):
+        short = {"buffer_size": 500, "learning_starts": 16, "batch_size": 8}
     return algorithm(f"{policy}Policy", env, policy_kwargs=net, seed=0, **short | settings)
 
 
@@ -51,6 +55,11 @@ def supported() -> dict[str, Any]:
     tuned = {"learning_rate": LinearSchedule(1e-3, 0, 1), "clip_range": 0.3, "n_epochs": 3, "ent_coef": 0.01}
     replay = {"train_freq": 4, "gradient_steps": 2, "envs": 2, "gamma": 0.9, "n_steps": 3}
     clipped = partial(VecNormalize, norm_obs_keys=["far"], clip_obs=1.5, epsilon=1e-4, norm_reward=False)
+    drifting = {"action_noise": OrnsteinUhlenbeckActionNoise(np.zeros(2), np.full(2, 0.5)), "envs": 2}
+    smoothed = {"policy_delay": 3, "target_policy_noise": 0.3, "target_noise_clip": 0.4}
+    goals = {"n_sampled_goal": 3, "goal_selection_strategy": GoalSelectionStrategy.FINAL}
+    hindsight = {"policy": "MultiInput", "replay_buffer_class": HerReplayBuffer}
+    lean = {"net_arch": [], "use_expln": True}
     return {
         "ppo-control": sample(PPO, "control", net=uneven | {"activation_fn": nn.ELU}, envs=2, **tuned),
         "ppo-angles": sample(PPO, "angles", learning_rate=lambda left: 1e-3 * left, clip_range_vf=0.5),
@@ -81,14 +90,28 @@ def supported() -> dict[str, Any]:
         "sac-normalized-far": sample(SAC, "far", VecNormalize, ent_coef=0.2),
         "sac-planes": sample(SAC, "planes", policy="Cnn", net={"share_features_extractor": True}),
         "sac-mixed_control": sample(SAC, "mixed_control", policy="MultiInput"),
+        "td3-control": sample(TD3, "control", net={"net_arch": {"pi": [8], "qf": [6, 5]}}, **drifting, **smoothed),
+        "td3-mixed_control": sample(TD3, "mixed_control", policy="MultiInput"),
+        "ddpg-control": sample(DDPG, "control", action_noise=NormalActionNoise(np.zeros(2), np.full(2, 0.25))),
+        "ddpg-her-goal": sample(DDPG, "goal", net={"n_critics": 2}, **hindsight),
+        "tqc-control": sample(TQC, "control", net={"n_quantiles": 5}, top_quantiles_to_drop_per_net=1),
+        "tqc-her-normalized-goal": sample(TQC, "goal", VecNormalize, replay_buffer_kwargs=goals, **hindsight),
+        "qrdqn-vector": sample(QRDQN, "vector", net={"n_quantiles": 4}),
+        "ppo-sde-control": sample(PPO, "control", use_sde=True, sde_sample_freq=4),
+        "ppo-sde-squashed-control": sample(PPO, "control", net={"squash_output": True}, use_sde=True),
+        "a2c-sde-stacked-table_control": sample(
+            A2C, "table_control", stacked, net=lean | {"full_std": False}, use_sde=True
+        ),
+        "sac-sde-control": sample(SAC, "control", use_sde=True, **replay),
+        "tqc-sde-stacked-table_control": sample(TQC, "table_control", stacked, net=lean, use_sde=True),
     }
 
 
 def unsupported() -> dict[str, Any]:
     return {
-        **{each.__name__: sample(each, "control") for each in (TD3, DDPG, TQC, TRPO)},
+        "TRPO": sample(TRPO, "control"),
         "RecurrentPPO": sample(RecurrentPPO, "vector", policy="MlpLstm", net={"lstm_hidden_size": 2}),
-        "gSDE": sample(PPO, "control", use_sde=True),
+        "clip_mean": sample(SAC, "control", net={"clip_mean": 3.0}, use_sde=True),
         "Doubling": sample(PPO, "vector", net={"features_extractor_class": Doubling}),
     }
 
@@ -112,10 +135,22 @@ def inspect(model: Any, observation: Any) -> torch.Tensor:
     seen = policy.obs_to_tensor(observation)[0]
     if isinstance(model, DQN):
         return torch.cat([policy.q_net(seen), policy.q_net_target(seen)], 1)
-    if isinstance(model, SAC):
-        action, log_std = policy.actor(seen, deterministic=True), policy.actor.get_action_dist_params(seen)[1]
-        return torch.cat([log_std, *policy.critic(seen, action), *policy.critic_target(seen, action)], 1)
-    return torch.stack([policy.predict_values(seen)[:, 0], policy.get_distribution(seen).entropy()], 1)
+    if isinstance(model, QRDQN):
+        return torch.cat(
+            [network(seen).mT.flatten(1) for network in (policy.quantile_net, policy.quantile_net_target)], 1
+        )
+    if isinstance(model, OffPolicyAlgorithm):
+        action = policy._predict(seen, deterministic=True)
+        is_td3 = isinstance(model, TD3)
+        own = policy.actor_target(seen) if is_td3 else policy.actor.action_dist.distribution.stddev.log()
+        values = [network(seen, action) for network in (policy.critic, policy.critic_target)]
+        return torch.cat(
+            [own, *(each.flatten(1) if isinstance(model, TQC) else torch.cat(each, 1) for each in values)], 1
+        )
+    distribution = policy.get_distribution(seen)
+    # That of a squashed one is taken before tanh.
+    entropy = distribution.distribution.entropy().sum(1) if model.use_sde else distribution.entropy()
+    return torch.stack([policy.predict_values(seen)[:, 0], entropy], 1)
 
 
 def answers(model: Any) -> dict[str, np.ndarray]:

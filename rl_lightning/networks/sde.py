@@ -20,6 +20,8 @@ from rl_lightning.tracing import traceable
 # In a policy's memory: W in units of σ, which learning goes on changing, and the steps for which it still holds.
 SDE_MEMORY = _WEIGHTS, _STEPS_LEFT = "sde_weights", "sde_steps_left"
 MAX_SQUASHED_MEAN = 2.0
+# The steps are counted in a float32.
+MAX_SDE_PERIOD = 2**24
 _LEAST_VARIANCE = 1e-6
 
 
@@ -93,8 +95,7 @@ class StateDependentHead(nn.Module):
 
 
 def check_period(period: int | None) -> int | None:
-    """The count of steps is kept in a float32."""
-    return None if period is None else checks.count("sde_period", period, maximum=2**24)
+    return None if period is None else checks.count("sde_period", period, maximum=MAX_SDE_PERIOD)
 
 
 def sde_shapes(network: nn.Module, agent_axes: tuple[int, ...] = ()) -> dict[str, tuple[int, ...]]:

@@ -17,9 +17,11 @@ import torch
 from torch import Tensor
 
 from rl_lightning.errors import CheckpointError, first_line
+from rl_lightning.networks.sde import MAX_SQUASHED_MEAN
 from rl_lightning.runtime.checkpoint import SB3_MARK
 
-SUPPORTED = ("PPO", "A2C", "DQN", "SAC", "MaskablePPO")
+OFF_POLICY = ("DQN", "QRDQN", "SAC", "TQC", "TD3", "DDPG")
+SUPPORTED = ("PPO", "A2C", "MaskablePPO", *OFF_POLICY)
 # By the module of the policy's class. The file does not name its algorithm.
 _FAMILIES = {
     "stable_baselines3.common.policies": "A2C",
@@ -57,8 +59,9 @@ class Archive:
         archive = cls(path, json.loads(members["data"]), {}, {})
         if archive.algorithm not in SUPPORTED:
             archive.refuse(f"holds {archive.algorithm}. It reads {', '.join(SUPPORTED)}")
-        if archive.fields.get("use_sde"):
-            archive.refuse("explores with gSDE (use_sde), which has no counterpart here")
+        clip = archive.fields["policy_kwargs"].get("clip_mean", MAX_SQUASHED_MEAN)
+        if archive.fields.get("use_sde") and clip != MAX_SQUASHED_MEAN:
+            archive.refuse(f"has a clip_mean of {clip}, where gSDE here always has {MAX_SQUASHED_MEAN:g}")
         extractor = class_in(archive.fields["policy_kwargs"].get("features_extractor_class"))
         if extractor and extractor not in [f"stable_baselines3.common.torch_layers.{name}" for name in _EXTRACTORS]:
             archive.refuse(f"has a features extractor of its own, {extractor}, whose code is not plain data")

@@ -18,7 +18,7 @@ from rl_lightning.runtime.checkpoint import KEY, write_atomically
 from rl_lightning.runtime.config import describe_data, describe_model
 from rl_lightning.runtime.datamodule import EnvDataModule
 from rl_lightning.runtime.trainer import local_path
-from rl_lightning.sb3.archive import SUPPORTED, Archive, class_in
+from rl_lightning.sb3.archive import OFF_POLICY, SUPPORTED, Archive, class_in
 from rl_lightning.sb3.settings import Translation, our_activation, saved_settings
 from rl_lightning.sb3.spaces import Input, translate_spaces
 from rl_lightning.sb3.statistics import Statistics
@@ -116,7 +116,7 @@ def _statistics(archive: Archive, path: Any, trust: bool, notes: list[str]) -> S
             raise CheckpointError(f"{path} is a pickle. If you trust it, add --trust_checkpoint, or trust=True.")
         return Statistics.read(local_path("vecnormalize", path))
     mend = "add --vecnormalize FILE --trust_checkpoint"
-    if path is None and archive.algorithm in ("DQN", "SAC"):
+    if path is None and archive.algorithm in OFF_POLICY:
         notes.append(f"{archive.algorithm} does not record VecNormalize. If it was trained under one, {mend}.")
     elif path is None and archive.fields.get("_last_original_obs"):
         raise ConfigError(

@@ -1,6 +1,7 @@
 """Their weights as ours. Differences of order and of units go into the first and the last layer."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,14 @@ from torch import Tensor, nn
 from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.networks.encoders import ObservationEncoder
 from rl_lightning.networks.layers import EnsembleLinear
+from rl_lightning.networks.sde import StateDependentHead
 from rl_lightning.sb3.archive import Archive
 from rl_lightning.sb3.spaces import Input
 
 # A weight [outputs, inputs, ...] and its bias.
 Layer = tuple[Tensor, Tensor]
+# Turns a weight [outputs, inputs] on their encoded observation into one on ours.
+Reorder = Callable[[Tensor], Tensor]
 
 # Where each network's extractor and layers are. Before version 1.8, actor and critic could share their first layers.
 _ON_POLICY: dict[str, tuple[str, ...]] = {
@@ -23,7 +27,11 @@ _ON_POLICY: dict[str, tuple[str, ...]] = {
 }
 _PLACES: dict[str, dict[str, tuple[str, ...]]] = {
     "DQN": {"actor": ("q_net.features_extractor", "q_net.q_net")},
-    "SAC": {"actor": ("actor.features_extractor", "actor.latent_pi", "actor.mu"), "critic": ("", "critic.qf0")},
+    "QRDQN": {"actor": ("quantile_net.features_extractor", "quantile_net.quantile_net")},
+    **dict.fromkeys(
+        ("SAC", "TQC", "TD3", "DDPG"),
+        {"actor": ("actor.features_extractor", "actor.latent_pi", "actor.mu"), "critic": ("", "critic.qf0")},
+    ),
 }
 
 
@@ -58,36 +66,66 @@ class Weights:
         if self._places is _ON_POLICY:
             shares = self._archive.fields["policy_kwargs"].get("share_features_extractor", True)
             arguments["share_encoder"] = shares and any(networks)
+        elif "critic" in self._places:
+            arguments["num_critics"] = len({name.split(".")[1] for name in self._state if name.startswith("critic.qf")})
         return arguments
 
     @torch.no_grad()
     def copy_to(self, model: Any) -> None:
         policy, algorithm = model.policy, self._archive.algorithm
-        if algorithm == "DQN":
-            for ours, name in ((policy.network, "q_net"), (model.target, "q_net_target")):
-                self._fill(ours, f"{name}.features_extractor", self._layers(f"{name}.q_net"))
-            model.epsilon.value.fill_(self._archive.fields.get("exploration_rate", model.epsilon.end))
-        elif algorithm == "SAC":
-            self._copy_sac(model)
+        if algorithm in ("DQN", "QRDQN"):
+            self._copy_dqn(model, "quantile_net" if model.num_quantiles else "q_net")
+        elif algorithm in _PLACES:
+            self._copy_actor_critic(model)
         else:
             (extractor, *actor), (critic_extractor, *critic) = _ON_POLICY.values()
             *hidden, output = self._layers(*actor)
-            self._fill(policy.network.actor, extractor, [*hidden, _in_our_actions(output, policy.spaces.action)])
+            gaussian, actions = policy.network.actor.head.continuous, policy.spaces.action
+            # With squash_output, their mean spans the bounds as ours does.
+            is_scaled = bool(gaussian and gaussian.bound_mean)
+            layers = [*hidden, output if is_scaled else _in_our_actions(output, actions)]
+            reorder = self._fill(policy.network.actor, extractor, layers)
             self._fill(policy.network.critic, critic_extractor, self._layers(*critic))
-            if gaussian := policy.network.actor.head.continuous:
-                gaussian.log_std.copy_(self._state["log_std"] - _radius(policy.spaces.action).log())
+            if gaussian:
+                log_std = self._log_std("log_std", gaussian, None if hidden else reorder)
+                gaussian.log_std.copy_(log_std if is_scaled else log_std - _radius(actions).log())
 
-    def _copy_sac(self, model: Any) -> None:
-        *hidden, mean, log_std = self._layers("actor.latent_pi", "actor.mu", "actor.log_std")
-        output = torch.cat([mean[0], log_std[0]]), torch.cat([mean[1], log_std[1]])
-        self._fill(model.policy.actor, "actor.features_extractor", [*hidden, output])
+    def _copy_dqn(self, model: Any, name: str) -> None:
+        for ours, theirs in ((model.policy.network, name), (model.target, f"{name}_target")):
+            *hidden, (weight, bias) = self._layers(f"{theirs}.{name}")
+            # Their outputs are [quantiles, actions], and ours [actions, quantiles].
+            order = torch.arange(len(bias)).view(model.num_quantiles or 1, -1).T.flatten()
+            self._fill(ours, f"{theirs}.features_extractor", [*hidden, (weight[order], bias[order])])
+        model.epsilon.value.fill_(self._archive.fields.get("exploration_rate", model.epsilon.end))
+
+    def _copy_actor_critic(self, model: Any) -> None:
+        actors = {"actor": model.policy.actor, "actor_target": getattr(model, "target_actor", None)}
+        for name, ours in actors.items():
+            if ours is not None:
+                self._copy_actor(ours, name)
         for ours, name in ((model.critic, "critic"), (model.target, "critic_target")):
             members = [self._layers(f"{name}.qf{index}") for index in range(model.num_critics)]
             self._fill(ours, f"{name}.features_extractor", *members)
         if "log_ent_coef" in self._archive.variables:
             model.log_temperature.copy_(self._archive.variables["log_ent_coef"].reshape(()))
 
-    def _fill(self, network: nn.Module, extractor: str, *members: list[Layer]) -> None:
+    def _copy_actor(self, ours: nn.Sequential, name: str) -> None:
+        *hidden, mean = self._layers(f"{name}.latent_pi", f"{name}.mu")
+        weights, biases = zip(mean, *self._layers(f"{name}.log_std"), strict=True)
+        reorder = self._fill(ours, f"{name}.features_extractor", [*hidden, (torch.cat(weights), torch.cat(biases))])
+        if isinstance(head := ours[-1], StateDependentHead):
+            head.log_std.copy_(self._log_std(f"{name}.log_std", head, None if hidden else reorder))
+
+    def _log_std(self, name: str, head: Any, reorder: Reorder | None) -> Tensor:
+        """`reorder` is for a head that has no hidden layer, so that gSDE's features are the inputs themselves."""
+        log_std = self._state[name]
+        if not isinstance(head, StateDependentHead):
+            return log_std
+        if self._archive.fields["policy_kwargs"].get("use_expln"):
+            log_std = torch.where(log_std > 0, log_std.clamp_min(0).log1p().log1p(), log_std)
+        return reorder(log_std.exp().T).T.log() if reorder else log_std
+
+    def _fill(self, network: nn.Module, extractor: str, *members: list[Layer]) -> Reorder:
         """Fill a network's encoder, and then its other layers in order, with a list for each member of an ensemble."""
         encoder = next(module for module in network.modules() if isinstance(module, ObservationEncoder))
         places, scales, convolutional = list[int](), list[float](), list[Any]()
@@ -100,12 +138,17 @@ class Weights:
                 order, scale = np.arange(len(rest[-1][1])), 1
             places += (order + len(places)).tolist()
             scales += [scale] * len(order)
-        dense = [layer for layer in _with_weights(network) if layer not in convolutional]
-        for member, ((weight, bias), *rest) in enumerate(members):
+
+        def reorder(weight: Tensor) -> Tensor:
             # A critic's action follows the observation.
             first = weight.clone()
             first[:, places] = weight[:, : len(places)] * torch.tensor(scales)
-            _copy(dense, [(first, bias), *rest], member)
+            return first
+
+        dense = [layer for layer in _with_weights(network) if layer not in convolutional]
+        for member, ((weight, bias), *rest) in enumerate(members):
+            _copy(dense, [(reorder(weight), bias), *rest], member)
+        return reorder
 
     def _convolutions(self, extractor: str, each: Input) -> list[Layer]:
         place = extractor if each.key is None else f"{extractor}.extractors.{each.key}"

@@ -32,6 +32,8 @@ SPACES = {
     "picture": (_PICTURE, Discrete(3)),
     "planes": (Box(0, 255, (2, 36, 44), np.uint8), _LOPSIDED),
     "heights": (Box(0, 1, (2, 36, 36)), Discrete(3)),
+    "goal": (Dict(observation=_FAR, achieved_goal=_VECTOR, desired_goal=_VECTOR), _LOPSIDED),
+    "table_control": (Box(-1, 1, (2, 3)), _LOPSIDED),
     "mixed": (_MIXED, Discrete(3)),
     "mixed_control": (_MIXED, _LOPSIDED),
 }
@@ -63,6 +65,9 @@ class Noise(gym.Env):
     def step(self, action):
         self._steps += 1
         return self._draw(self.observation_space), float(np.sum(action)), False, self._steps % EPISODE == 0, {}
+
+    def compute_reward(self, achieved, desired, info):
+        return -np.abs(achieved - desired).sum(-1)
 
 
 class Masked(Noise):

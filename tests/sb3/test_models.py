@@ -11,7 +11,18 @@ import onnxruntime
 import pytest
 import torch
 
-from rl_lightning import DQN, PPO, SAC, Algorithm, CheckpointError, EnvDataModule, convert, export_onnx, load_policy
+from rl_lightning import (
+    DQN,
+    PPO,
+    SAC,
+    TD3,
+    Algorithm,
+    CheckpointError,
+    EnvDataModule,
+    convert,
+    export_onnx,
+    load_policy,
+)
 from rl_lightning.runtime.checkpoint import read_checkpoint, saved_config
 from tests.sb3.conftest import RECORDED
 from tests.sb3.envs import EPISODE, STEPS, Masked, Noise
@@ -45,13 +56,21 @@ def episodes(env):
 def inspect(model, seen):
     """As the recording script does."""
     if isinstance(model, DQN):
-        return torch.cat([model.policy.network(seen), model.target(seen)], 1)
-    if isinstance(model, SAC):
-        gaussian = model.policy.actor(seen)
-        values = [network(seen, gaussian.mean.tanh()).T for network in (model.critic, model.target)]
-        return torch.cat([gaussian.log_std, *values], 1)
+        networks = model.policy.network, model.target
+        return torch.cat(
+            [each.quantiles(seen).flatten(1) if model.num_quantiles else each(seen) for each in networks], 1
+        )
+    if isinstance(model, SAC | TD3):
+        output = model.policy.actor(seen)
+        action, own = (
+            (output, model.target_actor(seen)) if isinstance(model, TD3) else (output.mean.tanh(), output.log_std)
+        )
+        return torch.cat(
+            [own, *(each(seen, action).transpose(0, 1).flatten(1) for each in (model.critic, model.target))], 1
+        )
     distribution, value, _ = model.policy.network({name: seen[name] for name in seen if name != "action_mask"})
-    return torch.stack([value, distribution.entropy() + np.log(model.policy.spaces.action.radius).sum()], 1)
+    stretch = 0 if model.hparams.get("bound_mean") else np.log(model.policy.spaces.action.radius).sum()
+    return torch.stack([value, distribution.entropy() + stretch], 1)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -100,6 +119,11 @@ def test_a_stacked_policy_starts_alike_when_tested_and_exported(saved, cli):
     assert result["test/return"] == pytest.approx(expected[:EPISODE].sum(), abs=1e-3)
 
 
+def hindsight(num_goals, strategy):
+    arguments = {"capacity": 500, "num_goals": num_goals, "strategy": strategy}
+    return {"class_path": "rl_lightning.HindsightReplayBuffer", "init_args": arguments}
+
+
 @pytest.mark.parametrize(
     ("name", "wanted"),
     [
@@ -111,6 +135,16 @@ def test_a_stacked_policy_starts_alike_when_tested_and_exported(saved, cli):
         ("dqn-vector", {"epsilon_end": 0.1, "warmup_steps": 16, "gamma": 0.9, "batch_size": 8}),
         ("sac-control", {"num_critics": 3, "entropy_coef": None, "target_entropy": -2}),
         ("sac-normalized-far", {"entropy_coef": 0.2, "target_entropy": None}),
+        ("td3-control", {"actor_delay": 3, "target_noise_std": 0.3, "target_noise_clip": 0.4}),
+        ("td3-control", {"noise_type": "ou", "noise_std": 0.5, "round_steps": 2, "replay_ratio": 0.5}),
+        ("ddpg-control", {"noise_type": "gaussian", "noise_std": 0.25, "target_noise_std": 0, "num_critics": 1}),
+        ("ddpg-her-goal", {"noise_std": 0.1, "num_critics": 2, "buffer": hindsight(4, "future")}),
+        ("tqc-control", {"num_quantiles": 5, "dropped_quantiles": 1, "sde_period": None}),
+        ("tqc-her-normalized-goal", {"num_quantiles": 25, "buffer": hindsight(3, "final")}),
+        ("qrdqn-vector", {"num_quantiles": 4, "max_grad_norm": None, "lr": 5e-5, "epsilon_end": 0.01}),
+        ("ppo-sde-control", {"sde_period": 4, "bound_mean": False}),
+        ("ppo-sde-squashed-control", {"sde_period": 16, "bound_mean": True}),
+        ("sac-sde-control", {"sde_period": 4, "round_steps": 8}),
     ],
 )
 def test_settings_are_kept(name, wanted, saved):
@@ -122,6 +156,8 @@ def test_settings_are_kept(name, wanted, saved):
 
 def test_only_what_is_lost_is_named(saved):
     assert [convert(saved(name), "model.ckpt") for name in ("a2c-vector", "ppo-control", "maskable-cell")] == [[]] * 3
+    for name in ("td3-control", "ddpg-control", "tqc-control", "qrdqn-vector", "sac-sde-control"):
+        assert convert(saved(name), "model.ckpt", vecnormalize=False) == []
     notes = convert(saved("ppo-angles"), "model.ckpt", Noise, env_kwargs={"kind": "angles"})
     assert [note.split()[:3] for note in notes] == [
         ["learning_rate", "is", "a"],
@@ -141,7 +177,9 @@ def test_ppo_goes_on_learning(saved, cli):
     assert returns[1] > 2 * returns[0]
 
 
-@pytest.mark.parametrize("name", ["ppo-unscaled-far", "sac-normalized-far", "ppo-stacked-table", "dqn-vector"])
+@pytest.mark.parametrize(
+    "name", ["ppo-unscaled-far", "sac-normalized-far", "ppo-stacked-table", "dqn-vector", "td3-control"]
+)
 def test_a_new_run_keeps_the_units_and_the_weights(name, saved):
     saved(name)
     model, env = converted(name, with_env=True)
@@ -158,7 +196,7 @@ def test_a_new_run_keeps_the_units_and_the_weights(name, saved):
     assert 0 < max((weight - before[key]).abs().max() for key, weight in model.policy.named_parameters("policy")) < 0.05
 
 
-@pytest.mark.parametrize("name", ["TD3", "DDPG", "TQC", "TRPO", "RecurrentPPO", "gSDE", "Doubling"])
+@pytest.mark.parametrize("name", ["TRPO", "RecurrentPPO", "clip_mean", "Doubling"])
 def test_what_is_unsupported_is_refused_by_name(name, saved, refused):
     Path(saved(f"refused-{name}")).rename("model.zip")
     error = refused("convert model.zip --output a.ckpt", 1)

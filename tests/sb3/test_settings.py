@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rl_lightning import DQN, PPO, SAC, ConfigError, EnvDataModule, convert, make_policy
+from rl_lightning import DQN, PPO, TD3, TQC, ConfigError, EnvDataModule, convert, make_policy
 from rl_lightning.naming import parameters
 from rl_lightning.sb3_names import RENAMED
 
@@ -28,6 +28,7 @@ Pendulum-v1:
   clip_range: lin_0.1
   ent_coef: 1e-2
   use_sde: True
+  use_sde_at_warmup: True
   normalize: "{'norm_obs': True, 'norm_reward': False, 'gamma': 0.5}"
   callback: "open('evaluated', 'w')"
   env_wrapper:
@@ -42,6 +43,21 @@ MountainCarContinuous-v0:
   gradient_steps: 16
   ent_coef: auto_0.1
   policy_kwargs: "dict(net_arch=[40, 30], n_critics=3)"
+FetchReach-v4:
+  policy: MultiInputPolicy
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: "dict(goal_selection_strategy='episode', n_sampled_goal=2, copy_info_dict=True)"
+  use_sde: True
+  sde_sample_freq: 8
+  train_freq: 64
+  top_quantiles_to_drop_per_net: 5
+  policy_kwargs: "dict(log_std_init=0)"
+Hopper-v5:
+  policy: MlpPolicy
+  noise_type: ornstein-uhlenbeck
+  noise_std: 0.5
+  train_freq: [1, episode]
+  gradient_steps: -1
 """
 
 
@@ -62,11 +78,11 @@ def test_an_entry_becomes_a_config_and_nothing_is_evaluated(translated):
     wanted = {"lr": 1e-3, "lr_schedule": "linear", "clip_range": 0.1, "clip_range_schedule": "linear", "gamma": 0.9}
     wanted |= {"rollout_steps": 32, "entropy_coef": 0.01, "orthogonal_init": False, "activation": "leaky_relu"}
     wanted |= {"hidden_sizes": [32], "critic_hidden_sizes": [16, 8], "env": "Pendulum-v1", "total_steps": 200_000}
-    wanted |= {"num_envs": 4, "normalize_observations": True, "normalize_rewards": False}
+    wanted |= {"sde_period": 32, "num_envs": 4, "normalize_observations": True, "normalize_rewards": False}
     wanted |= {"wrappers": [{"class_path": "gymnasium.wrappers.TimeLimit", "init_args": {"max_episode_steps": 9}}]}
     assert wanted.items() <= found.items()
-    assert sorted(lost) == ["callback", "env_wrapper", "normalize", "optimizer_class", "use_sde"]
-    assert "# No counterpart: use_sde True" in Path("ours.yaml").read_text()
+    assert sorted(lost) == ["callback", "env_wrapper", "normalize", "optimizer_class", "use_sde_at_warmup"]
+    assert "# No counterpart: use_sde_at_warmup True" in Path("ours.yaml").read_text()
     assert not Path("evaluated").exists()
 
 
@@ -75,6 +91,21 @@ def test_replay_settings_count_the_steps_of_all_envs(translated):
     wanted = {"round_steps": 32, "replay_ratio": 0.5, "initial_entropy_coef": 0.1, "num_critics": 3}
     assert wanted.items() <= found.items()
     assert (found["buffer"]["init_args"]["capacity"], found["critic_hidden_sizes"], lost) == (50_000, [40, 30], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "wanted", "lost"),
+    [
+        ("tqc", "FetchReach-v4", {"sde_period": 8, "initial_std": 1, "dropped_quantiles": 5}, []),
+        ("ddpg", "Hopper-v5", {"noise_type": "ou", "noise_std": 0.5, "replay_ratio": 1}, ["train_freq"]),
+        ("qrdqn", "Acrobot-v1", {"num_quantiles": 200, "max_grad_norm": None, "lr": 1e-3, "epsilon_end": 0.01}, []),
+    ],
+)
+def test_exploration_quantiles_and_hindsight_carry_over(name, env, wanted, lost, translated):
+    found, named = translated(f"{name}.yml", f"--data.env {env}")
+    assert ({key: found[key] for key in wanted}, named) == (wanted, lost)
+    if name == "tqc":
+        assert {"num_goals": 2, "strategy": "episode"}.items() <= found["buffer"]["init_args"].items()
 
 
 def test_a_game_takes_the_atari_entry(translated):
@@ -87,7 +118,7 @@ def test_a_game_takes_the_atari_entry(translated):
     [
         ("ppo.yml", ZOO, None, "Choose one"),
         ("ppo.yml", ZOO, "Pendulum-v0", "Did you mean 'Pendulum-v1'"),
-        ("tqc.yml", ZOO, "Pendulum-v1", "not of tqc"),
+        ("trpo.yml", ZOO, "Pendulum-v1", "not of trpo"),
         ("ppo.yml", "model: PPO", None, "not a zoo file"),
         ("ppo.yml", "a: !!python/name:os.getcwd", None, "not plain YAML"),
         ("ppo.yml", "A-v0: {policy: MlpPolicy, gamma: 7}", None, "gamma"),
@@ -103,7 +134,7 @@ def test_a_file_that_cannot_be_converted_gets_one_line(name, text, env, words):
 
 
 def test_every_counterpart_exists():
-    known = {f"model.{name}" for each in (PPO, DQN, SAC) for name in parameters(each)}
+    known = {f"model.{name}" for each in (PPO, DQN, TD3, TQC) for name in parameters(each)}
     assert set(RENAMED.values()) <= known | {f"data.{name}" for name in parameters(EnvDataModule)}
 
 
@@ -115,7 +146,8 @@ def test_every_counterpart_exists():
         ("--data.buffer.buffer_size 8", "data.buffer.capacity"),
         ("--n_envs 8", "data.num_envs"),
         ("--config theirs.yaml", "model.replay_ratio"),
-        ("--model.use_sde true", "no counterpart"),
+        ("--model.use_sde true", "model.sde_period"),
+        ("--model.optimize_memory_usage true", "no counterpart"),
     ],
 )
 def test_their_name_in_a_flag_or_a_file_gets_ours(flags, ours, refused):
