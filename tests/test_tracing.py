@@ -46,6 +46,8 @@ CASES = {
     "wide-sac": ("sac", {"hidden_sizes": [128, 128]}, {}, 2),
     "fixed-sac": ("sac", {"entropy_coef": 0.1, "n_step": 2}, {}, 2),
     "discrete-sac": ("sac", {}, {"env": Masked}, 2),
+    "sde-sac": ("sac", {"sde_period": 3}, {}, 2),
+    "sde-ppo": ("ppo", {"sde_period": 3}, {"env": "Pendulum-v1"}, 3),
     "td3": ("td3", {}, {}, 2),
     "ddpg": ("ddpg", {}, {}, 2),
     "tqc": ("tqc", {"n_step": 2}, {}, 2),

@@ -54,6 +54,8 @@ class OnPolicyAlgorithm(ObservationGroups):
         std_mode: Whether continuous actions' deviation is `independent` of the state, `conditioned` or `fixed`.
         initial_std: Where that deviation starts. Bounded actions span -1 to 1.
         bound_mean: Pass continuous actions' mean through tanh.
+        sde_period: Explore with state-dependent noise (gSDE), whose weights each env redraws after this many steps.
+            `initial_std` is then each weight's.
         central_critic: With several agents, the critic sees the global state (MAPPO) and not an agent's view (IPPO).
             It then learns standardised targets.
         random_first_lengths: Shorten each env's first episode at random, so that many envs do not time out together.
@@ -89,6 +91,7 @@ class OnPolicyAlgorithm(ObservationGroups):
         std_mode: StdMode = "independent",
         initial_std: float | None = None,
         bound_mean: bool = False,
+        sde_period: int | None = None,
         central_critic: bool = False,
         random_first_lengths: bool = False,
         **kwargs: Any,
@@ -117,6 +120,7 @@ class OnPolicyAlgorithm(ObservationGroups):
             "std_mode": std_mode,
             "initial_std": initial_std,
             "bound_mean": bound_mean,
+            "sde_period": sde_period,
         }
 
     def build(self, spaces: Spaces) -> None:
@@ -151,7 +155,8 @@ class OnPolicyAlgorithm(ObservationGroups):
             idle_image_sizes(self)
             | idle_if(not self.entropy_coef, "with an entropy_coef of 0", "entropy_coef_schedule")
             | idle_if(not self.recurrent, "without recurrent", "recurrent_size", "sequence_length")
-            | idle_if(is_discrete, "with no continuous action", "std_mode", "initial_std", "bound_mean")
+            | idle_if(is_discrete, "with no continuous action", "std_mode", "initial_std", "bound_mean", "sde_period")
+            | idle_if(self._network_arguments["sde_period"], "with sde_period", "std_mode")
             | idle_if(self.central_critic and self._share_encoder, "with a central_critic", "share_encoder")
             | idle_if(sees_apart and self._share_encoder, "when the critic observes other keys", "share_encoder")
         )

@@ -19,6 +19,7 @@ from rl_lightning.networks.critics import DiscreteQEnsemble
 from rl_lightning.networks.encoders import ObservationEncoder, Tensors
 from rl_lightning.networks.heads import GaussianHead
 from rl_lightning.networks.layers import MLP
+from rl_lightning.networks.sde import StateDependentHead, check_period
 from rl_lightning.policies.base import Policy
 from rl_lightning.policies.model_free import CategoricalPolicy, SquashedGaussianPolicy
 from rl_lightning.tracing import traceable
@@ -33,6 +34,8 @@ class SAC(OffPolicyActorCritic):
         initial_entropy_coef: Where the learned temperature starts.
         target_entropy: The entropy that it aims for in a Box. By default, minus the number of action dimensions.
         target_entropy_scale: For a Discrete action, it aims for this share of a uniform legal choice's entropy.
+        sde_period: Explore with state-dependent noise (gSDE), whose weights each env redraws after this many steps.
+        initial_std: Where the deviation of each of those weights starts. By default e⁻³, about 0.05.
     """
 
     policy: Any
@@ -45,12 +48,15 @@ class SAC(OffPolicyActorCritic):
         initial_entropy_coef: float = 1.0,
         target_entropy: float | None = None,
         target_entropy_scale: float = 0.89,
+        sde_period: int | None = None,
+        initial_std: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.entropy_coef = None if entropy_coef is None else checks.number("entropy_coef", entropy_coef, 0)
         self.target_entropy = None if target_entropy is None else checks.number("target_entropy", target_entropy)
         self.target_entropy_scale = checks.fraction("target_entropy_scale", target_entropy_scale)
+        self._sde_period, self._initial_std = check_period(sde_period), initial_std
         initial = checks.positive("initial_entropy_coef", initial_entropy_coef)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(initial)))
 
@@ -68,7 +74,12 @@ class SAC(OffPolicyActorCritic):
             logits = MLP(encoder.size, self.hidden_sizes, self.activation, spaces.action.mask_size)
             self.start_weights(actor := nn.Sequential(encoder, logits), logits[-1], gain=0.01)
             return CategoricalPolicy(spaces, actor)
-        head = GaussianHead(encoder.size, spaces.action.size, self.hidden_sizes, self.activation, "conditioned")
+        network = encoder.size, spaces.action.size, self.hidden_sizes, self.activation
+        head = (
+            StateDependentHead(*network, self._sde_period, self._initial_std, squashed=True)
+            if self._sde_period
+            else GaussianHead(*network, "conditioned")
+        )
         self.start_weights(actor := nn.Sequential(encoder, head), head.mlp[-1], gain=0.01)
         return SquashedGaussianPolicy(spaces, actor)
 
@@ -83,6 +94,8 @@ class SAC(OffPolicyActorCritic):
             super().idle_arguments()
             | idle_if(self.is_discrete, "for a Discrete action, which has target_entropy_scale", "target_entropy")
             | idle_if(not self.is_discrete, "for continuous actions, which have target_entropy", "target_entropy_scale")
+            | idle_if(self.is_discrete, "for a Discrete action", "sde_period")
+            | idle_if(not self._sde_period, "without sde_period", "initial_std")
             | idle_if(self.entropy_coef is not None, "with a fixed entropy_coef", *learned)
         )
 

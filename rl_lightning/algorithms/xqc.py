@@ -13,6 +13,7 @@ from rl_lightning.algorithms.off_policy_actor_critic import OffPolicyActorCritic
 from rl_lightning.algorithms.sac import SAC
 from rl_lightning.data.layout import Replay
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import ObservationEncoder, Tensors
 from rl_lightning.networks.normalized import CategoricalEnsemble, NormalizedActor
 from rl_lightning.networks.targets import target_copy
@@ -71,6 +72,8 @@ class XQC(SAC):
         if critic_hidden_sizes is None:
             self._critic_sizes = checks.widths("critic_hidden_sizes", [2 * width for width in self.hidden_sizes])
         self.bound_returns = bound_returns
+        if self._sde_period:
+            raise ConfigError("XQC has no state-dependent exploration. Leave sde_period out, or use SAC or TQC.")
 
     def build_policy(self, spaces: Spaces, encoder: ObservationEncoder) -> SquashedGaussianPolicy:
         actor = NormalizedActor(encoder, spaces.action.size, self.hidden_sizes, self.activation)

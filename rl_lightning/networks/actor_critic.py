@@ -17,6 +17,7 @@ from rl_lightning.networks.encoders import ObservationEncoder, Tensors, hidden_w
 from rl_lightning.networks.heads import ActionHead, StdMode
 from rl_lightning.networks.layers import MLP, orthogonal
 from rl_lightning.networks.recurrence import Recurrence
+from rl_lightning.networks.sde import check_period
 from rl_lightning.tracing import traceable
 
 _USUAL_WIDTHS = (128, 128, 64)
@@ -84,6 +85,7 @@ class ActorCritic(nn.Module):
         std_mode: Whether continuous actions' deviation is `independent` of the state, `conditioned` or `fixed`.
         initial_std: Where that deviation starts.
         bound_mean: Pass continuous actions' mean through tanh.
+        sde_period: Make their noise state-dependent (gSDE). A policy keeps its weights for this many steps.
         critic_input_size: Give the critic an MLP on the column `observation.critic`, which the actor never sees.
             A team's rollout [env × agents, time] may have `team_state` [env, time, size] in its place.
     """
@@ -107,6 +109,7 @@ class ActorCritic(nn.Module):
         std_mode: StdMode = "independent",
         initial_std: float | None = None,
         bound_mean: bool = False,
+        sde_period: int | None = None,
         critic_input_size: int = 0,
     ) -> None:
         super().__init__()
@@ -140,7 +143,8 @@ class ActorCritic(nn.Module):
         else:
             critic_trunk = actor_trunk if self.share_encoder else trunk(spaces.critic, critic_sizes)
         width, critic_width = (module.size + (memory if gru else 0) for module, gru in (actor_trunk, critic_trunk))
-        actor = start(ActionHead(width, spaces.action, actor_head, activation, std_mode, initial_std, bound_mean))
+        noise = std_mode, initial_std, bound_mean, check_period(sde_period)
+        actor = start(ActionHead(width, spaces.action, actor_head, activation, *noise))
         critic = start(MLP(critic_width, critic_head, activation, 1))
         # A near-uniform first policy matters more than most settings do (Andrychowicz et al., 2021).
         for layer in actor.output_layers:

@@ -12,6 +12,7 @@ from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.networks.custom import ModuleSpec
 from rl_lightning.networks.distributions import ActionDistribution, Categoricals, Gaussian, full_precision
 from rl_lightning.networks.layers import MLP
+from rl_lightning.networks.sde import StateDependentHead
 from rl_lightning.tracing import traceable
 
 StdMode = Literal["independent", "conditioned", "fixed"]
@@ -75,15 +76,19 @@ class ActionHead(nn.Module):
         std_mode: StdMode = "independent",
         initial_std: float | None = None,
         bound_mean: bool = False,
+        sde_period: int | None = None,
     ) -> None:
         super().__init__()
         self.sizes = actions.sizes
         self.discrete = MLP(inputs, hidden_sizes, activation, actions.mask_size) if actions.sizes else None
-        self.continuous = (
-            GaussianHead(inputs, actions.num_continuous, hidden_sizes, activation, std_mode, initial_std, bound_mean)
-            if actions.num_continuous
-            else None
-        )
+        self.continuous: GaussianHead | StateDependentHead | None = None
+        if actions.num_continuous:
+            network = inputs, actions.num_continuous, hidden_sizes, activation
+            self.continuous = (
+                StateDependentHead(*network, sde_period, initial_std, bound_mean=bound_mean)
+                if sde_period
+                else GaussianHead(*network, std_mode, initial_std, bound_mean)
+            )
 
     @property
     def output_layers(self) -> list[nn.Module]:

@@ -12,6 +12,7 @@ from rl_lightning.networks.critics import QNetwork
 from rl_lightning.networks.distributions import ActionDistribution, Categoricals, SquashedGaussian, masked
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.factored import AgentNetwork
+from rl_lightning.networks.sde import SDE_MEMORY, hold_noise, sde_shapes
 from rl_lightning.policies.base import Appraisal, Policy
 from rl_lightning.policies.moments import ValueScale
 from rl_lightning.tracing import traceable
@@ -25,21 +26,27 @@ OU_THETA, OU_DT = 0.15, 0.01
 class ActorCriticPolicy(Policy):
     """Samples from the actor. Values and log-probabilities wait for the rollout's end, where one pass does all."""
 
+    exploration_memory = SDE_MEMORY
+
     def __init__(self, spaces: Spaces, network: ActorCritic, central_scale: ValueScale | None = None) -> None:
         super().__init__(spaces)
         # A central critic's scale is saved with the algorithm, so it is no submodule here.
         self.network, self._central_scales = network, [central_scale] if central_scale else []
 
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"state": (*self.spaces.agent_axes, self.network.state_size)} if self.network.state_size else {}
+        agents, size = self.spaces.agent_axes, self.network.state_size
+        return ({"state": (*agents, size)} if size else {}) | sde_shapes(self.network, agents)
 
     def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         # A critic with a GRU of its own has to keep up too.
         keeps_up = self.network.has_two_memories and self.network.critic.encoder.can_read(observation)
         compute = self.network if keeps_up else self.network.compute_actor
         distribution, *_, state = compute(observation, memory.get("state"))
-        memory = {} if state is None else {"state": state}
-        return distribution.mode() if deterministic else distribution.sample(), memory
+        memory = memory if state is None else memory | {"state": state}
+        if deterministic:
+            return distribution.mode(), memory
+        memory = hold_noise(distribution.continuous, memory)
+        return distribution.sample(), memory
 
     def appraise(self, observation: Tensors, memory: Tensors) -> Appraisal:
         if not self._central_scales and self.network.critic.encoder.can_read(observation):
@@ -105,12 +112,18 @@ def epsilon_greedy(values: Tensor, mask: Tensor | None, epsilon: Tensor | None) 
 class SquashedGaussianPolicy(Policy):
     """Passes a Gaussian through tanh. `actor` maps observations to that Gaussian."""
 
+    exploration_memory = SDE_MEMORY
+
     def __init__(self, spaces: Spaces, actor: nn.Module) -> None:
         super().__init__(spaces)
         self.actor = actor
 
+    def memory_shapes(self) -> dict[str, tuple[int, ...]]:
+        return sde_shapes(self.actor)
+
     def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         gaussian = self.actor(observation)
+        memory = memory if deterministic else hold_noise(gaussian, memory)
         return (gaussian.mode() if deterministic else gaussian.sample()).tanh(), memory
 
     def appraise(self, observation: Tensors, memory: Tensors) -> Appraisal:

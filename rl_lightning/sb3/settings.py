@@ -63,6 +63,9 @@ def saved_settings(archive: Archive) -> dict[str, Any]:
             settings[name] = _saved_schedule(archive, "lr_schedule" if name == "learning_rate" else name)
     if isinstance(settings.get("action_noise"), dict):
         settings |= _saved_noise(settings.pop("action_noise"))
+    if isinstance(settings.get("target_entropy"), dict):
+        # Only the automatic one is a NumPy number, and so a pickle.
+        settings["target_entropy"] = "auto"
     if "train_freq" in fields:
         # A named tuple has no plain fields.
         words = archive.literals("train_freq")

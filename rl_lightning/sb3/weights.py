@@ -25,13 +25,14 @@ _ON_POLICY: dict[str, tuple[str, ...]] = {
     "actor": ("pi_features_extractor", "mlp_extractor.shared_net", "mlp_extractor.policy_net", "action_net"),
     "critic": ("vf_features_extractor", "mlp_extractor.shared_net", "mlp_extractor.value_net", "value_net"),
 }
+_ACTOR_CRITIC: dict[str, tuple[str, ...]] = {
+    "actor": ("actor.features_extractor", "actor.latent_pi", "actor.mu"),
+    "critic": ("", "critic.qf0"),
+}
 _PLACES: dict[str, dict[str, tuple[str, ...]]] = {
     "DQN": {"actor": ("q_net.features_extractor", "q_net.q_net")},
     "QRDQN": {"actor": ("quantile_net.features_extractor", "quantile_net.quantile_net")},
-    **dict.fromkeys(
-        ("SAC", "TQC", "TD3", "DDPG"),
-        {"actor": ("actor.features_extractor", "actor.latent_pi", "actor.mu"), "critic": ("", "critic.qf0")},
-    ),
+    **dict.fromkeys(("SAC", "TQC", "TD3", "DDPG"), _ACTOR_CRITIC),
 }
 
 

@@ -53,6 +53,8 @@ def cases():
         "native": ("a2c", {}, {"native_vector": True}),
         "prioritised": ("sac", {"n_step": 2}, {"buffer": PrioritizedReplayBuffer(60), "frame_stack": 2}),
         "hindsight": ("dqn", {}, NORMALISED | {"env": Costly, "buffer": HindsightReplayBuffer(60), "frame_stack": 2}),
+        "sde": ("tqc", {"sde_period": 7}, {}),
+        "sde-ppo": ("ppo", {"sde_period": 7}, {"env": "Pendulum-v1"}),
         "reservoir": ("dqn", {}, {"buffer": ReservoirReplayBuffer(80)}),
     }
 

@@ -90,7 +90,9 @@ def test_it_acts_and_values_alike(name, saved):
         actions.append(policy.spaces.action.decode_batch(action.numpy()))
     assert len(np.unique(expected["actions"], axis=0)) > 1
     np.testing.assert_allclose(np.concatenate(np.stack(actions, 1)), expected["actions"], rtol=0, atol=1e-5)
-    np.testing.assert_allclose(np.concatenate(np.stack(inspected, 1)), expected["inspected"], rtol=1e-5, atol=1e-5)
+    # The floor under gSDE's variance is in half-ranges of the action here, and in the env's units there.
+    slack = 1e-4 if "sde" in name else 1e-5
+    np.testing.assert_allclose(np.concatenate(np.stack(inspected, 1)), expected["inspected"], rtol=1e-5, atol=slack)
 
 
 def test_an_envs_order_of_keys_changes_nothing(saved):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rl_lightning import DQN, PPO, TD3, TQC, ConfigError, EnvDataModule, convert, make_policy
+from rl_lightning import DQN, PPO, SAC, TD3, TQC, ConfigError, EnvDataModule, convert, make_policy
 from rl_lightning.naming import parameters
 from rl_lightning.sb3_names import RENAMED
 
