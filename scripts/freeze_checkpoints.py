@@ -42,6 +42,8 @@ RUNS = {
     "dqn-reservoir": f"--model dqn {REPLAY} --data.env Acrobot-v1 --data.buffer ReservoirReplayBuffer "
     "--data.buffer.capacity 50",
     "sac": f"--model sac {REPLAY} --data.env Pendulum-v1 --data.buffer.capacity 50",
+    "sac-hindsight": f"--model sac {REPLAY} --model.sde_period 3 --data.env FetchReach-v4 --data.buffer "
+    "HindsightReplayBuffer --data.buffer.capacity 50 --data.env_kwargs.max_episode_steps 7",
     "sac-discrete": f"--model sac {REPLAY} --data.env CartPole-v1 --data.buffer.capacity 50",
     "td3": f"--model td3 {REPLAY} --model.noise_type ou --data.env Pendulum-v1 --data.buffer.capacity 50",
     "ddpg": f"--model ddpg {REPLAY} --data.env Pendulum-v1 --data.buffer.capacity 50",

@@ -66,6 +66,8 @@ def saved_settings(archive: Archive) -> dict[str, Any]:
     if isinstance(settings.get("target_entropy"), dict):
         # Only the automatic one is a NumPy number, and so a pickle.
         settings["target_entropy"] = "auto"
+    if "n_quantiles" in fields["policy_kwargs"]:
+        settings.pop("n_quantiles", None)
     if "train_freq" in fields:
         # A named tuple has no plain fields.
         words = archive.literals("train_freq")
