@@ -10,7 +10,7 @@ import numpy as np
 from rl_lightning.envs.answers import as_numbers
 from rl_lightning.envs.base import MAX_REWARD
 from rl_lightning.envs.infos import row_of
-from rl_lightning.envs.layers import has, layers, stacks
+from rl_lightning.envs.layers import has, stacks
 from rl_lightning.envs.observations import Columns, ObservationCodec
 from rl_lightning.envs.quirks import moves_its_goal_when_asked
 from rl_lightning.errors import ConfigError, RLLightningError
@@ -18,7 +18,6 @@ from rl_lightning.errors import ConfigError, RLLightningError
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 # They describe the goal that the episode really had.
 _SUCCESS_KEYS = ("is_success", "success")
-_SIGNATURE = "compute_reward(achieved_goal, desired_goal, info)"
 
 
 class GoalJudge:
@@ -49,7 +48,10 @@ class GoalJudge:
             )
         self._ask = ask
         if not ask(_offers_rewards):
-            raise ConfigError(f"Hindsight replay recomputes rewards, but the env has no {_SIGNATURE}. Add that method.")
+            raise ConfigError(
+                "Hindsight replay recomputes rewards, but the env has no compute_reward(achieved_goal, desired_goal, "
+                "info). Add that method. If an AsyncVectorEnv hides it, use single envs and num_env_workers."
+            )
 
     def __call__(
         self, achieved: Sequence[np.ndarray], desired: Sequence[np.ndarray], infos: Columns
@@ -91,10 +93,7 @@ def _method(env: Any, name: str) -> Callable[..., Any] | None:
     """That of the outermost layer that has one, so that a wrapper which changes rewards can say how."""
     if (layer := next((layer for layer in stacks(env)[0] if has(layer, name)), None)) is not None:
         return None if name == "compute_terminated" and moves_its_goal_when_asked(layer) else getattr(layer, name)
-    bare = layers(env)[-1]
-    if isinstance(bare, gym.vector.AsyncVectorEnv) and all(bare.call("has_wrapper_attr", name)):
-        return lambda *arguments: bare.call(name, *arguments)[0]
-    return getattr(bare, name, None)
+    return getattr(env.unwrapped, name, None)
 
 
 def _offers_rewards(env: Any) -> bool:
