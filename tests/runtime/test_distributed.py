@@ -5,8 +5,10 @@ import os
 import signal
 import time
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import lightning as L
 import psutil
 import pytest
@@ -19,6 +21,7 @@ from rl_lightning import (
     CheckpointError,
     ConfigError,
     EnvError,
+    HindsightReplayBuffer,
     NonFiniteError,
     RankError,
     make_trainer,
@@ -28,6 +31,7 @@ from rl_lightning.optim.compiling import has_compiler
 from rl_lightning.optim.update import Update
 from rl_lightning.runtime import lifeline
 from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
+from tests.goals import BitFlipping
 from tests.probes import Constant, Counter, Faulty
 from tests.runtime.two_ranks import on_ranks, results
 from tests.support import quiet_trainer, same_weights, small, small_data
@@ -70,6 +74,17 @@ def same_state(first, second):
     if isinstance(first, list | tuple):
         return len(first) == len(second) and all(map(same_state, first, second))
     return torch.equal(first, second) if isinstance(first, torch.Tensor) else first == second
+
+
+def test_ranks_agree_in_hindsight_though_their_episodes_end_at_other_steps():
+    def run(rank):
+        model, buffer = small("dqn", warmup_steps=0), HindsightReplayBuffer(100)
+        env = partial(gym.wrappers.TimeLimit, BitFlipping(), 3 + 4 * rank)
+        return train(stock(), "dqn", model=model, env=env, num_envs=1, buffer=buffer, **NORMALISED), len(buffer)
+
+    (first, items), (second, other_items) = results(run)
+    assert same_weights(first, second)
+    assert (items, other_items) == (48, 42)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
