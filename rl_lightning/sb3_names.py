@@ -51,6 +51,7 @@ _COUNTERPARTS = RENAMED | {
     "features_extractor_class": "model.encoder",
     "features_extractor_kwargs": "model.encoder.init_args",
     "log_std_init": "model.initial_std (which is no logarithm)",
+    "clip_range_vf": "model.value_clip_range (which keeps the larger of the clipped and the plain error)",
     "use_sde": "model.sde_period (in SAC, TQC, PPO and A2C)",
     "sde_sample_freq": "model.sde_period",
     "action_noise": "model.noise_type and model.noise_std (in TD3 and DDPG)",
@@ -66,7 +67,7 @@ _COUNTERPARTS = RENAMED | {
     "save_freq": "checkpoint_every (which counts the steps of all envs)",
     "tensorboard_log": "trainer.logger",
 }
-_ABSENT = ("use_sde_at_warmup", "clip_range_vf", "optimize_memory_usage")
+_ABSENT = ("use_sde_at_warmup", "optimize_memory_usage")
 
 
 def sb3_hint(name: str) -> str:
