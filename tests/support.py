@@ -95,7 +95,7 @@ SMALL = {
     "td3": (TD3, CRITICS | {"noise_type": "ou", "actor_delay": 3}, "Pendulum-v1"),
     "ddpg": (DDPG, CRITICS, "Pendulum-v1"),
     "tqc": (TQC, CRITICS | {"num_quantiles": 5}, "Pendulum-v1"),
-    "xqc": (XQC, CRITICS | {"bound_returns": True}, "Pendulum-v1"),
+    "xqc": (XQC, CRITICS, "Pendulum-v1"),
     "qmix": (QMIX, TEAM | {"td_lambda": 0.5}, "tests.probes:small_hunt"),
     "wqmix": (WQMIX, TEAM | {"weighting": "central", "star_size": 8}, "tests.probes:small_hunt"),
     "diffusion": (DiffusionPolicy, DIFFUSION, "Pendulum-v1"),

@@ -3,6 +3,7 @@ model:
   class_path: XQC
   init_args:
     gamma: 0.995
+    bound_returns: false
     lr_schedule: linear
 data:
   env: HalfCheetah-v5

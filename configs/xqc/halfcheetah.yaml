@@ -10,6 +10,7 @@ model:
     replay_ratio: 1
     actor_delay: 2
     tau: 0.01
+    bound_returns: false
     warmup_steps: 2000
 data:
   env: HalfCheetah-v5

@@ -108,7 +108,7 @@ class OffPolicyActorCritic(ObservationGroups, NStepAlgorithm):
         follow(self.target, self.critic, self.tau)
 
     @abstractmethod
-    def critic_target(self, batch: Tensors) -> Tensor:
+    def critic_target(self, batch: Tensors) -> Any:
         """What the critics learn from windows [batch, n_step + 1], with no gradient."""
 
     def critic_loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:

@@ -124,7 +124,7 @@ class SAC(OffPolicyActorCritic):
         return critic(rows, action).amin(0), log_prob
 
     @torch.no_grad()
-    def critic_target(self, batch: Tensors) -> Tensor:
+    def critic_target(self, batch: Tensors) -> Any:
         """y [batch]: the n-step return that bootstraps from min Q̄(s′, a′) − α·log π(a′|s′)."""
         value, log_prob = self.policy_value(self.target, at(batch, -1))
         return self.td_target(batch, value - self.temperature() * log_prob)

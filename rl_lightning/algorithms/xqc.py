@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,14 @@ from rl_lightning.tracing import traceable
 VALUE_LIMIT, ATOMS = 5.0, 101
 
 
+class CategoricalTarget(NamedTuple):
+    """Each atom's chance [batch, atoms], the mass that fell beyond them, and (s, a) then (s′, a′) as one batch."""
+
+    chances: Tensor
+    clipped_share: Tensor
+    joint: tuple[Tensors, Tensor]
+
+
 @traceable
 class XQC(SAC):
     """Learns more from each step than SAC, and computes more. For a bounded Box. The sizes are the paper's, for a GPU.
@@ -38,8 +46,8 @@ class XQC(SAC):
         initial_entropy_coef: Where the learned temperature starts.
         target_entropy: The entropy that it aims for. By default, minus half the number of action dimensions.
         orthogonal_init: Start layers orthogonal, rather than as torch's do.
-        bound_returns: Divide rewards by more than the return's deviation, if the returns so far need that to fit the
-            critics' range. Set it if `train/clipped_share` is large.
+        bound_returns: Rewards are divided by the return's deviation. Divide by more, if the returns so far need that
+            to fit the critics' range. The paper does not.
     """
 
     check_actions = OffPolicyActorCritic.check_actions
@@ -55,7 +63,7 @@ class XQC(SAC):
         initial_entropy_coef: float = 0.01,
         target_entropy: float | None = None,
         orthogonal_init: bool = True,
-        bound_returns: bool = False,
+        bound_returns: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -94,21 +102,14 @@ class XQC(SAC):
         limit = VALUE_LIMIT if self.bound_returns else None
         return replace(super().experience(), normalizes_rewards=True, return_limit=limit)
 
-    def advice(self) -> str:
-        return "" if self.bound_returns else "If train/clipped_share is large, set bound_returns."
-
     def take_step(self, name: str, batch: Tensors) -> Tensors:
         metrics = super().take_step(name, batch)
         (self.critic.critics if name == "critic" else self.policy.actor.mlp).finish_update()
         return metrics
 
-    def critic_target(self, batch: Tensors) -> Tensor:
-        """The chance [batch, atoms] of each atom under the n-step target."""
-        return self._joint_target(batch)[0]
-
     @torch.no_grad()
-    def _joint_target(self, batch: Tensors) -> tuple[Tensor, Tensor, tuple[Tensors, Tensor]]:
-        """Also the share of its mass that fell outside the atoms, and (s, a) followed by (s′, a′) as one batch."""
+    def critic_target(self, batch: Tensors) -> CategoricalTarget:
+        """The n-step return that bootstraps from the whole distribution of the target critic with the lower mean."""
         now, later, atoms = at(batch, 0), at(batch, -1), self.critic.atoms
         action, log_prob = self.policy.actor(later).sample_squashed()
         joint = {name: torch.cat([now[name], later[name]]) for name in now}, torch.cat([now["action"], action])
@@ -118,11 +119,11 @@ class XQC(SAC):
         chances = (chances * is_lowest.unsqueeze(-1)).sum(0)
         returns = self.td_target(batch, atoms.unsqueeze(-1) - self.temperature() * log_prob).t()
         clipped = (chances * (returns.abs() > VALUE_LIMIT)).sum(-1).mean()
-        return project(returns, chances, VALUE_LIMIT), clipped, joint
+        return CategoricalTarget(project(returns, chances, VALUE_LIMIT), clipped, joint)
 
     def critic_loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
         """Each critic's cross-entropy against the target, summed."""
-        target, clipped, joint = self._joint_target(batch)
+        target, clipped, joint = self.critic_target(batch)
         log_chances, atoms = self.critic.log_chances(*joint, rows=slice(len(target))), self.critic.atoms
         loss = weighted_mean(-(target * log_chances).sum(-1).sum(0), batch)
         values = (log_chances.exp() * atoms).sum(-1)

@@ -80,15 +80,12 @@ class FeedFactory:
     ) -> Feed:
         """`collector` is None if there is no env, and `earlier` is the feed of the DataModule's last fit."""
         demos, num_envs = self.demonstrations, collector.envs.num_envs if collector else 1
-        replays = experience if isinstance(experience, Replay) else None
-        mode = (
-            True
-            if self.normalize_rewards == "auto" and replays and replays.normalizes_rewards
-            else self.normalize_rewards
-        )
+        mode, limit = self.normalize_rewards, None
+        if isinstance(experience, Replay) and experience.normalizes_rewards:
+            mode, limit = mode is not False, experience.return_limit
         if mode != "auto" or (collector and collector.scales_rewards):
             policy.reward_unit.fix()
-        scales, limit = mode is True and not isinstance(experience, Imitation), replays and replays.return_limit
+        scales = mode is True and not isinstance(experience, Imitation)
         shared = policy, RewardNormalizer(num_envs, gamma, limit) if scales else None, self.clip_rewards
         if isinstance(experience, Rollouts):
             assert collector is not None

@@ -68,7 +68,7 @@ class NormalizedMLP(nn.Module):
         """Scale each unit's incoming weights to length 1."""
         for layer in self.layers:
             weight = layer.get_parameter("weight")
-            weight *= weight.square().sum(1, keepdim=True).clamp_min(1e-24).rsqrt()
+            weight.mul_(weight.square().sum(1, keepdim=True).clamp_min(1e-24).rsqrt())
 
     def finish_update(self) -> None:
         """`project`, and move the running statistics towards the latest batch's, as averaged over the ranks."""

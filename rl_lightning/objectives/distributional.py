@@ -27,7 +27,7 @@ def quantile_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
             errors = piece - quantiles
             near = errors.clamp(-1, 1)
             # Huber(δ) is near·(δ − near/2) and its slope is near, which the level weighs by ½ ± tilt.
-            slope = 0.5 * near.abs() + tilt * near
+            slope = 0.5 * near + tilt * near.abs()
             losses, slopes = losses + (slope * (errors - 0.5 * near)).sum(0), slopes + slope.sum(0)
     # The gradient is known by now, so no backward pass goes through the pairs.
     return (losses - slopes * (quantiles - quantiles.detach())).sum(-2) / len(rows)

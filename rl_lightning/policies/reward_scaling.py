@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -83,12 +84,13 @@ class RewardNormalizer:
     """Divides rewards by the deviation of the discounted return so far (Engstrom et al., 2020).
 
     Given a `limit`, it divides by more where that keeps every return so far within the limit, as FlashSAC does.
+    For that, a return runs on through truncations, as values do.
     """
 
     def __init__(self, num_envs: int, gamma: float, limit: float | None = None) -> None:
         self.moments = RunningMoments()
         self._gamma, self._limit = gamma, limit
-        self._returns, self._peak = np.zeros(num_envs), 0.0
+        self._returns, self._unbroken, self._peak = np.zeros(num_envs), np.zeros(num_envs), 0.0
 
     @property
     def divisor(self) -> float:
@@ -97,22 +99,27 @@ class RewardNormalizer:
     def update(self, rows: Columns) -> None:
         envs, firsts, rewards = (rows[name][rows["valid"]] for name in ("env", "first", "reward"))
         seen, decays = rewards.astype(np.float64), np.where(firsts, 0, self._gamma)
+        goes_on = ~rows["terminated"][rows["valid"]]
         # Within a run of rising indices no env comes twice, so each run is one operation.
         for start, end in pairwise([0, *(np.flatnonzero(envs[1:] <= envs[:-1]) + 1).tolist(), len(envs)]):
             run = start if end == start + 1 else slice(start, end)
             seen[run] = self._returns[envs[run]] = self._returns[envs[run]] * decays[run] + seen[run]
+            if self._limit:
+                totals = self._unbroken[envs[run]] * self._gamma + rewards[run]
+                self._unbroken[envs[run]], self._peak = totals * goes_on[run], np.abs(totals).max(initial=self._peak)
         self.moments.update(seen)
         if self._limit:
-            self._peak = ranks.largest(float(np.abs(seen).max(initial=self._peak)))
+            self._peak = ranks.largest(float(self._peak))
 
     def __call__(self, reward: Tensor) -> Tensor:
         return (reward / self.divisor).clamp(-CLIP, CLIP)
 
-    def state_dict(self) -> dict[str, Tensor]:
-        peak = torch.tensor(self._peak, dtype=torch.float64)
-        return {"moments": self.moments.state_dict(), "returns": torch.tensor(self._returns), "peak": peak}
+    def state_dict(self) -> dict[str, Any]:
+        bounding = {"peak": self._peak, "unbroken": self._unbroken.tolist()} if self._limit else {}
+        return {"moments": self.moments.state_dict(), "returns": torch.tensor(self._returns), **bounding}
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.moments.load_state_dict(state["moments"])
         self._returns = np.resize(state["returns"].numpy(), len(self._returns))
         self._peak = float(state.get("peak", 0.0))
+        self._unbroken = np.resize(state.get("unbroken", 0.0), len(self._returns))

@@ -1,45 +1,60 @@
 """Each algorithm really learns, on probes whose answers are known."""
 
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
-from rl_lightning import A2C, DQN, PPO, SAC, PrioritizedReplayBuffer, ReplayBuffer, ReservoirReplayBuffer
+from rl_lightning import A2C, DQN, PPO, SAC, TD3, TQC, XQC, PrioritizedReplayBuffer, ReplayBuffer, ReservoirReplayBuffer
 from rl_lightning.envs.actions import ActionCodec
 from tests.probes import Constant, Masked, Mimic, Putt, Recall, Strict
 from tests.support import fit, score
 
 ONE = {"observation": torch.ones(1, 1)}
+CRITICS = {"lr": 1e-2, "tau": 0.3, "batch_size": 32, "hidden_sizes": [16], "replay_ratio": 0.25}
 QUICK = {
     "a2c": partial(A2C, lr=5e-3, rollout_steps=4, hidden_sizes=[16]),
     "ppo": partial(PPO, lr=1e-2, rollout_steps=16, batch_size=64, epochs=3, hidden_sizes=[16]),
     "dqn": partial(DQN, lr=1e-2, target_update_every=16, hidden_sizes=[16], epsilon_end=0.5),
-    "sac": partial(SAC, lr=1e-2, tau=0.3, batch_size=32, hidden_sizes=[16], replay_ratio=0.25),
+    "sac": partial(SAC, **CRITICS),
+    "td3": partial(TD3, **CRITICS),
+    "tqc": partial(TQC, **CRITICS, num_quantiles=5, dropped_quantiles=1),
+    "xqc": partial(XQC, **CRITICS, warmup_steps=100),
 }
 
 
 def value_of(model):
     if isinstance(model, DQN):
         return model.policy.network(ONE).mean().item()
-    if isinstance(model, SAC):
-        return model.critic(ONE, torch.zeros(1, 1)).mean().item()
+    if isinstance(model, SAC | TD3):
+        return model.critic(ONE, torch.zeros(1, 1)).mean().item() * model.policy.reward_unit.of_values()
     return model.policy.network.compute_critic(ONE).value.item()
 
 
-@pytest.mark.parametrize("name", QUICK)
-@pytest.mark.parametrize("ending", ["truncated", "terminated", "both"])
-def test_values_bootstrap_through_truncation_only(name, ending):
-    extra = {
-        "a2c": {"lr": 2e-2},
-        "ppo": {"lr": 3e-2, "rollout_steps": 4},
-        "sac": {"entropy_coef": 0},
-        "dqn": {"n_step": 4},
-    }
-    model = QUICK[name](gamma=0.9, lr_schedule="linear", **extra[name])
-    fit(model, partial(Constant, ending=ending, continuous=name == "sac"), 1200, num_envs=4)
+BOOTSTRAPPING = {
+    "a2c": ("a2c", {"lr": 2e-2}, False),
+    "ppo": ("ppo", {"lr": 3e-2, "rollout_steps": 4}, False),
+    "dqn": ("dqn", {"n_step": 4}, False),
+    "quantiles": ("dqn", {"n_step": 4, "num_quantiles": 3}, False),
+    "sac": ("sac", {"entropy_coef": 0}, True),
+    "discrete-sac": ("sac", {"entropy_coef": 0}, False),
+    "td3": ("td3", {"tau": 0.8}, True),
+    "tqc": ("tqc", {"entropy_coef": 0, "n_step": 4}, True),
+    "xqc": ("xqc", {"entropy_coef": 0, "n_step": 4, "lr": 0.1}, True),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "ending"),
+    [*product(BOOTSTRAPPING, ["truncated"]), *product(["a2c", "ppo", "dqn", "sac"], ["both"]), ("ppo", "terminated")],
+)
+def test_values_bootstrap_through_truncation_only(case, ending):
+    name, arguments, continuous = BOOTSTRAPPING[case]
+    model = QUICK[name](gamma=0.9, lr_schedule="linear", **arguments)
+    fit(model, partial(Constant, ending=ending, continuous=continuous), 1200, num_envs=4)
     if ending == "truncated":
         assert value_of(model) == pytest.approx(10, abs=0.5)
     else:
@@ -80,6 +95,12 @@ def test_sac_learns_within_shifted_bounds_and_tunes_its_temperature():
     assert score(trainer) > 0.85
 
 
+@pytest.mark.parametrize("name", ["td3", "tqc", "xqc"])
+def test_the_other_critics_learn_from_prioritised_replay(name):
+    model = QUICK[name](lr_schedule="linear", replay_ratio=1, **{"initial_entropy_coef": 0.01} if name == "tqc" else {})
+    assert score(fit(model, partial(Mimic, "box"), 900, num_envs=4, buffer=PrioritizedReplayBuffer(900))) > 0.85
+
+
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
 def test_learning_from_images(name):
     model = QUICK[name](lr=3e-3, channels=[4], image_features=16)
@@ -98,8 +119,9 @@ def test_the_memory_task_needs_memory_or_stacked_frames():
     assert score(fit(QUICK["dqn"](), Recall, 800, num_envs=4, frame_stack=3)) == 1
 
 
-@pytest.mark.parametrize("name", ["a2c", "ppo", "dqn"])
-@pytest.mark.parametrize("source", ["observation", "info", "method"])
+@pytest.mark.parametrize(
+    ("name", "source"), [*product(["a2c", "ppo", "dqn"], ["observation", "info", "method"]), ("sac", "info")]
+)
 def test_no_illegal_action_in_warm_up_exploration_or_test(name, source):
     model = QUICK[name](**{"epsilon_end": 1.0} if name == "dqn" else {})
     # The best of two random choices among 0 to 4 averages 3, and a random one 2.

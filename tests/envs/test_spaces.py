@@ -127,9 +127,10 @@ def test_an_action_space_that_cannot_work_is_refused_before_the_first_step(algor
     assert not env.actions
 
 
-def test_sac_takes_any_bounded_box():
+@pytest.mark.parametrize("name", ["sac", "td3", "tqc", "xqc"])
+def test_the_critics_take_any_bounded_box(name):
     actions = spaces.Box(np.float32([[0, 2], [-9, -1]]), np.float32([[1, 2], [-8, 300]]))
-    assert score(fit(small("sac"), partial(Strict, NESTED, actions), 40, test_episodes=1)) == 3
+    assert score(fit(small(name), partial(Strict, NESTED, actions), 40, test_episodes=1)) == 3
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import lightning as L
 
 from rl_lightning import HindsightReplayBuffer, PrioritizedReplayBuffer, ReservoirReplayBuffer, make_trainer
 from tests.goals import Costly
-from tests.probes import Drift, Recall
+from tests.probes import Drift, Masked, Recall
 from tests.support import RECIPE, RECORDED, SMALL, small, small_data
 
 NORMALISED = {"normalize_observations": True, "normalize_rewards": True}
@@ -55,6 +55,8 @@ def cases():
         "hindsight": ("dqn", {}, NORMALISED | {"env": Costly, "buffer": HindsightReplayBuffer(60), "frame_stack": 2}),
         "sde": ("tqc", {"sde_period": 7}, {}),
         "sde-ppo": ("ppo", {"sde_period": 7}, {"env": "Pendulum-v1"}),
+        "quantiles": ("dqn", {"num_quantiles": 3}, {}),
+        "discrete-sac": ("sac", {"actor_delay": 2}, {"env": Masked}),
         "reservoir": ("dqn", {}, {"buffer": ReservoirReplayBuffer(80)}),
     }
 
