@@ -27,6 +27,7 @@ SLOW = [
     r"test_it_resumes_with_its_optimiser_and_open_episodes\[format2-(?!dqn\]|mappo|sac)",
     r"test_no_steps_is_a_dry_run_that_builds_each_trial",
     r"test_ranks_agree_and_resume_exactly\[(ddpg|diffusion|dreamerv3|td3|tdmpc2|tqc|wqmix)",
+    r"test_ranks_agree_in_hindsight",
     r"test_the_command_line_reports_another_ranks_error_once",
     r"test_the_example_algorithm_compiles_and_agrees_on_two_ranks",
     r"test_the_example_subclass_can_be_swept",
