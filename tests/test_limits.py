@@ -43,7 +43,7 @@ def spare(size):
 @pytest.mark.parametrize("name", SMALL)
 def test_a_network_that_fits_only_without_its_training_state_is_refused(name, monkeypatch):
     monkeypatch.setattr(weighing, "_QUICKLY_MADE", 0)
-    widths = [4096] * 2 if name == "diffusion" else [12000] * 2
+    widths = [{"diffusion": 4096, "xqc": 6000}.get(name, 12000)] * 2
     with spare(2e9), pytest.raises(ConfigError, match=r"^The network cannot fit in memory: it needs .*hidden_sizes"):
         train(name, {"hidden_sizes": widths})
 

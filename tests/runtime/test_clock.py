@@ -12,6 +12,7 @@ from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger
 
 from rl_lightning import A2C, PPO, ConfigError, EnvDataModule, load_policy
+from rl_lightning.networks.layers import EnsembleLinear
 from rl_lightning.runtime.clock import StepClock
 from tests.probes import Constant
 from tests.support import SMALL, quiet_trainer, rollout_return, same_weights, small, small_data
@@ -128,7 +129,7 @@ def test_precision(name, precision, dtype):
 
     class Watch(L.Callback):
         def on_train_start(self, trainer, model):
-            for layer in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
+            for layer in (module for module in model.modules() if isinstance(module, torch.nn.Linear | EnsembleLinear)):
                 layer.register_forward_hook(
                     lambda _, inputs, output: dtypes.add(output.dtype) if output.requires_grad else None
                 )

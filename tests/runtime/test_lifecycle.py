@@ -229,6 +229,7 @@ def test_lr_moves_every_group_in_proportion():
 OTHER = {"lr_schedule": "linear", "lr_warmup_steps": 1000, "max_grad_norm": 1e-3, "target_kl": 1e-12, "epochs": 3}
 OTHER |= {"entropy_coef": 0.5, "horizon": 2, "weighting": "optimistic", "batch_size": 4}
 OTHER |= {"target_update_every": 4, "free_nats": 0.0, "ema_decay": 0.1, "td_lambda": 0.1}
+OTHER |= {"actor_delay": 2, "target_noise_std": 0.4}
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -238,7 +239,7 @@ def test_each_live_argument_acts_as_if_it_had_been_given(name):
         return train(model, *callbacks, name=name, total_steps=48).lightning_module
 
     usual = trained()
-    values = {key: getattr(usual, key) for key in usual.live_arguments - {"target_entropy"}}
+    values = {key: getattr(usual, key) for key in usual.live_arguments - {"target_entropy", "target_entropy_scale"}}
     values = {key: OTHER.get(key, not value if type(value) is bool else None) for key, value in values.items()}
     values = {key: getattr(usual, key) / 2 if value is None else value for key, value in values.items()}
     change = LambdaCallback(on_train_start=lambda _, model: [setattr(model, *item) for item in values.items()])
