@@ -72,7 +72,7 @@ class FeedFactory:
         self,
         policy: Policy,
         experience: Experience,
-        gamma: float,
+        gamma: Callable[[], float],
         collector: TrainingCollector | None,
         earlier: Feed | None,
         seed: int,

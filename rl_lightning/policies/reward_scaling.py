@@ -1,6 +1,7 @@
 """The two ways in which rewards are scaled for learning. Reported returns are always raw."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -84,10 +85,10 @@ class RewardNormalizer:
     """Divides rewards by the deviation of the discounted return so far (Engstrom et al., 2020).
 
     Given a `limit`, it divides by more where that keeps every return so far within the limit, as FlashSAC does.
-    For that, a return runs on through truncations, as values do.
+    For that, a return runs on through truncations, as values do. `gamma` may change during a fit.
     """
 
-    def __init__(self, num_envs: int, gamma: float, limit: float | None = None) -> None:
+    def __init__(self, num_envs: int, gamma: Callable[[], float], limit: float | None = None) -> None:
         self.moments = RunningMoments()
         self._gamma, self._limit = gamma, limit
         self._returns, self._unbroken, self._peak = np.zeros(num_envs), np.zeros(num_envs), 0.0
@@ -98,14 +99,14 @@ class RewardNormalizer:
 
     def update(self, rows: Columns) -> None:
         envs, firsts, rewards = (rows[name][rows["valid"]] for name in ("env", "first", "reward"))
-        seen, decays = rewards.astype(np.float64), np.where(firsts, 0, self._gamma)
+        seen, decays = rewards.astype(np.float64), np.where(firsts, 0, gamma := self._gamma())
         goes_on = ~rows["terminated"][rows["valid"]]
         # Within a run of rising indices no env comes twice, so each run is one operation.
         for start, end in pairwise([0, *(np.flatnonzero(envs[1:] <= envs[:-1]) + 1).tolist(), len(envs)]):
             run = start if end == start + 1 else slice(start, end)
             seen[run] = self._returns[envs[run]] = self._returns[envs[run]] * decays[run] + seen[run]
             if self._limit:
-                totals = self._unbroken[envs[run]] * self._gamma + rewards[run]
+                totals = self._unbroken[envs[run]] * gamma + rewards[run]
                 self._unbroken[envs[run]], self._peak = totals * goes_on[run], np.abs(totals).max(initial=self._peak)
         self.moments.update(seen)
         if self._limit:

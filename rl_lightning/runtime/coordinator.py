@@ -105,7 +105,7 @@ class RunCoordinator(Callback):
         if is_fit:
             self._resumed: dict[str, Any] = {}
             self._threads, self._device = torch.get_num_threads(), trainer.strategy.root_device
-            data.connect(model.policy, model.experience(), model.gamma)
+            data.connect(model.policy, model.experience(), lambda: model.gamma)
             refuse_unsupported_callbacks(trainer, data.feed.round_steps(data.total_steps))
 
     # 3. Restore a checkpoint, or begin a new run.

@@ -431,7 +431,7 @@ class EnvDataModule(LightningDataModule):
                 )
             rewards.fix()
 
-    def connect(self, policy: Policy, experience: Experience, gamma: float) -> None:
+    def connect(self, policy: Policy, experience: Experience, gamma: Callable[[], float]) -> None:
         """Feed `policy`'s algorithm in the form that `experience` declares. The same policy again continues its run."""
         continues = self._feed is not None and self._feed.policy is policy and bool(self._finished_state)
         self._feeds.check(type(self.trainer.lightning_module).__name__, experience, self.has_env)
@@ -544,7 +544,7 @@ class EnvDataModule(LightningDataModule):
             is_stale |= self.demonstrations.split != split
         if is_stale or self.feed.policy is not model.policy:
             self._finished_state, self._is_stale = {}, False
-            self.connect(model.policy, model.experience(), model.gamma)
+            self.connect(model.policy, model.experience(), lambda: model.gamma)
         RunCoordinator.of(self.trainer).clock.start_at(snapshot["steps"])
         self.feed.load_state_dict(snapshot["feed"])
 

@@ -284,7 +284,7 @@ def test_xqc_scales_rewards_by_the_return_as_it_samples_them(bound_returns, divi
 
 
 def test_only_a_termination_ends_the_return_that_must_fit():
-    normalizer, ends = RewardNormalizer(1, gamma=1.0, limit=0.5), np.arange(6) == 3
+    normalizer, ends = RewardNormalizer(1, gamma=lambda: 1.0, limit=0.5), np.arange(6) == 3
     flags = {"valid": np.ones(6, bool), "first": np.ones(6, bool), "terminated": ends}
     normalizer.update(flags | {"env": np.zeros(6, int), "reward": -np.ones(6)})
     assert normalizer.divisor == 4 / 0.5

@@ -229,6 +229,8 @@ class SharedReach(Reach):
         ("ppo", Reach, {"random_first_lengths": True, "recurrent": True}),
         ("ppo", SharedReach, {"random_first_lengths": True}),
         ("sac", SharedReach, {}),
+        ("td3", Reach, {}),
+        ("xqc", Reach, {}),
     ],
 )
 def test_a_resume_on_the_cpu_is_exact(name, env, arguments):
