@@ -210,7 +210,7 @@ def test_borrowing_is_rare_enough_for_episodes_to_end():
 
 
 def test_a_simulator_that_is_alone_cannot_validate_on_other_settings():
-    with pytest.raises(ConfigError, match="one simulation in a process. Leave out eval_env"):
+    with pytest.raises(ConfigError, match=r"one simulation in a process. Leave out eval_env"):
         quiet_trainer().fit(PPO(**ROLLOUTS), EnvDataModule(IsaacLab, eval_env_kwargs={"is_finite_horizon": True}))
 
 
@@ -336,7 +336,7 @@ def test_weights_that_are_not_numbers_are_blamed_and_never_saved():
             return batch | {"reward": batch["reward"] * (torch.nan if self.steps == 60 else 1)}
 
     trainer = make_trainer("run", checkpoint_every=40, log_every_n_steps=1000, **QUIET)
-    with pytest.raises(NonFiniteError, match="loss/total.* became NaN"):
+    with pytest.raises(NonFiniteError, match=r"loss/total.* became NaN"):
         trainer.fit(Diverging(**ROLLOUTS), EnvDataModule(Reach, num_envs=4, total_steps=200, val_every=0))
     assert read_checkpoint("run/last.ckpt")["global_step"] == 40
 

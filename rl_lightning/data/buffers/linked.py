@@ -66,8 +66,18 @@ class LinkedRing(Ring):
         self._live_added = np.zeros(1, np.int64)
 
     def add(self, batch: Batch) -> Changes:
-        # Row by row: a round brings a handful, for which plain Python beats a chain of NumPy calls.
         changes = Changes([], [])
+        cut_short = self._link(batch, changes)
+        self._live_added[0] = self.added
+        self.items += len(changes.gained) - len(changes.lost)
+        self._write_newest(batch.columns, len(batch))
+        if cut := [slot for slot in map(self._slot, cut_short) if slot != MISSING]:
+            self.table.write(np.array(cut), {"truncated": np.ones(len(cut), bool)})
+        return changes
+
+    def _link(self, batch: Batch, changes: Changes) -> list[int]:
+        """Count the rows in, and return the serials of those that turn out to have been their episode's last step."""
+        # Row by row: a round brings a handful, for which plain Python beats a chain of NumPy calls.
         cut_short = []
         for env, first, ended, valid, last in _flags(batch):
             serial, slot = self.added, self.added % self.capacity
@@ -90,12 +100,7 @@ class LinkedRing(Ring):
             stream.newest, stream.running, stream.ended = serial, not last, ended
             for start, size in self._cut(stream.waiting, serial, first, valid, last):
                 self._publish(start, size, changes.gained)
-        self._live_added[0] = self.added
-        self.items += len(changes.gained) - len(changes.lost)
-        self._write_newest(batch.columns, len(batch))
-        if cut := [slot for slot in map(self._slot, cut_short) if slot != MISSING]:
-            self.table.write(np.array(cut), {"truncated": np.ones(len(cut), bool)})
-        return changes
+        return cut_short
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
@@ -269,11 +274,3 @@ def check_episodes(batch: Batch, lengths: dict[int, int], limit: int, limit_name
                 "counts as one). Raise that, end episodes sooner, or use storage_unit='timesteps'."
             )
         lengths[env] = 0 if last else length
-
-
-def make_ring(table: Table, storage_unit: str, window: Window | None) -> Ring:
-    if storage_unit == "episodes":
-        return EpisodeRing(table, window)
-    if window is None:
-        return Ring(table)
-    return (CrossingRing if window.edge == "cross" else WindowRing)(table, window)

@@ -12,8 +12,10 @@ import torch
 
 from rl_lightning import checks
 from rl_lightning.data.buffers.batch import Arrays, Batch, conform, read_batch, schema_of, to_array
-from rl_lightning.data.buffers.linked import CrossingRing, make_ring
+from rl_lightning.data.buffers.linked import CrossingRing, EpisodeRing
+from rl_lightning.data.buffers.ring import Ring
 from rl_lightning.data.buffers.table import DeviceTable, MappedTable, Table
+from rl_lightning.data.buffers.wide import WideRing
 from rl_lightning.data.layout import Replay, Window
 from rl_lightning.envs.base import Envs, Step
 from rl_lightning.errors import CheckpointError, ConfigError
@@ -339,6 +341,14 @@ class ReplayBuffer:
                 f"{_describe(self._schema)}. Use the environment and model that it was saved with."
             )
         return schema
+
+
+def make_ring(table: Table, storage_unit: str, window: Window | None) -> Ring:
+    if storage_unit == "episodes":
+        return EpisodeRing(table, window)
+    if window is None:
+        return Ring(table)
+    return CrossingRing(table, window) if window.edge == "cross" else WideRing(table, window)
 
 
 def _describe(schema: Arrays) -> dict[str, str]:
