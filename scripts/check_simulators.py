@@ -33,7 +33,7 @@ def maniskill(num_envs: int, device: str, is_wrapped: bool = False) -> Any:
     import mani_skill.envs  # noqa: F401
     from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
 
-    env = gym.make("MS-CartpoleBalance-v1", num_envs=num_envs, sim_backend=f"physx_{device}", render_backend="none")
+    env = gym.make("PushCube-v1", num_envs=num_envs, sim_backend=f"physx_{device}", render_backend="none")
     return ManiSkillVectorEnv(env) if is_wrapped else env
 
 

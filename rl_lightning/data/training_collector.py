@@ -54,7 +54,7 @@ class TrainingCollector(Collector):
         self._has_statistics = bool(envs.ask(read_statistics)[0])
         self._failed_at: list[int] = []
         self._goes_on, self._failures_in_a_row = False, 0
-        self._has_head_starts = False
+        self.has_head_starts = False
         self.digests: dict[str, Digest] = {}
 
     def log_episodes(self) -> None:
@@ -86,13 +86,13 @@ class TrainingCollector(Collector):
 
     def give_head_starts(self) -> None:
         """Shorten each env's first episode at random, now and whenever all start anew."""
-        self._has_head_starts = True
+        self.has_head_starts = True
         self.journal.give_head_starts()
         self.episodes.abandon(are_shortened=True)
 
     def reset(self) -> None:
         super().reset()
-        if self._has_head_starts:
+        if self.has_head_starts:
             self.give_head_starts()
 
     @contextmanager

@@ -122,8 +122,10 @@ class Diagnosis:
                 ),
             )
         if episodes and episodes.recent_return is None and progress >= 0.25:
-            each = model.steps // (self._data.feed.collector.envs.num_envs * model.trainer.world_size)
-            if each >= _LONG_EPISODE or progress == 1:
+            collector = self._data.feed.collector
+            each = model.steps // (collector.envs.num_envs * model.trainer.world_size)
+            # Episodes with a head start have a time limit, and end without being counted.
+            if (each >= _LONG_EPISODE or progress == 1) and not collector.has_head_starts:
                 yield (
                     "ending",
                     (

@@ -39,7 +39,7 @@ class SeededPool(VectorEnv):
     def __init__(self, pool: Any, num_envs: int | None = None) -> None:
         if not hasattr(pool, "is_vector_env") or pool.is_async or pool.config["max_num_players"] > 1:
             raise ConfigError("An EnvPool must come from make_gymnasium, with one player and no batch_size.")
-        self._pool, self._kind, self._spec = pool, type(pool), pool.spec
+        self.env, self._kind, self._spec = pool, type(pool), pool.spec
         self._rendering = {name: value for name, value in vars(pool).items() if name.startswith("_render")}
         self.num_envs, self.max_episode_length = num_envs or pool.num_envs, pool.config["max_episode_steps"]
         self.single_observation_space, self.single_action_space = pool.observation_space, pool.action_space
@@ -55,30 +55,30 @@ class SeededPool(VectorEnv):
         if options:
             ended = np.flatnonzero(options["reset_mask"])
             self.episode_length_buf[ended] = 0
-            observation, info = self._pool.reset(ended.astype(np.int32))
+            observation, info = self.env.reset(ended.astype(np.int32))
             return _spread(observation, info["env_id"], self.num_envs), {}
         # With one `seed`, env i gets seed + i, so neighbouring runs would share all but one stream.
         seeds = np.random.default_rng(seed).integers(2**31, size=self.num_envs).tolist()
         config = self._spec.gen_config(**self.config, num_envs=self.num_envs, env_seed=seeds)
         # Robots take 80 MB each, so the old ones go first.
         self.close_extras()
-        self._pool = self._kind(type(self._spec)(config))
-        vars(self._pool).update(self._rendering)
+        self.env = self._kind(type(self._spec)(config))
+        vars(self.env).update(self._rendering)
         self.episode_length_buf[:] = 0
-        return self._pool.reset()
+        return self.env.reset()
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = self._pool.step(actions)
+        observation, reward, terminated, truncated, info = self.env.step(actions)
         self.episode_length_buf += 1
         if names := [key for key, value in info.items() if key.startswith("reward_") and value.ndim == 1]:
             self.terms.add(names, np.array([info[name] for name in names]).sum(1), self.num_envs)
         return observation, reward, terminated, truncated | (self.episode_length_buf >= self.max_episode_length), info
 
     def render(self) -> Any:
-        return self._pool.render()[0]
+        return self.env.render()[0]
 
     def close_extras(self, **_: Any) -> None:
-        pool, self._pool = self._pool, None
+        pool, self.env = self.env, None
         if pool is not None:
             pool.close()
 

@@ -43,7 +43,8 @@ class Playground(VectorEnv):
             env = wrap(env, env._config.episode_length, env._config.action_repeat)
         self._repeat = env.action_repeat
         self.num_envs, self.max_episode_length = num_envs, -(-env.episode_length // self._repeat)
-        self.task = env.unwrapped
+        # What the run is recorded as having trained on.
+        self.env = env.unwrapped
         watcher = env.env = _Watcher(env.env)
         self._reset = jax.jit(env.reset)
         self._step = jax.jit(lambda state, action: (env.step(state, action), watcher.arrival.obs))
