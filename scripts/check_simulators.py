@@ -11,6 +11,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import MagicMock
 
 import lightning as L
 from speed.robots import recipe
@@ -30,6 +31,12 @@ def mjlab(num_envs: int, device: str) -> Any:
 
 def maniskill(num_envs: int, device: str, is_wrapped: bool = False) -> Any:
     import gymnasium as gym
+    import sapien.wrapper.urdf_loader
+
+    if device == "cpu":
+        # A material asks for a graphics card, even where nothing is drawn.
+        for module in (sapien.render, sapien.pysapien.render, sapien.wrapper.urdf_loader):
+            module.RenderMaterial = MagicMock
     import mani_skill.envs  # noqa: F401
     from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
 

@@ -1,5 +1,8 @@
 """The GPU path: what can be shown without one, and then what needs one."""
 
+import re
+import warnings
+from pathlib import Path
 from unittest.mock import patch
 
 import lightning as L
@@ -19,7 +22,9 @@ from rl_lightning import (
 )
 from rl_lightning.optim.compiling import CudaGraph
 from rl_lightning.optim.update import Update
+from rl_lightning.runtime import gpus
 from rl_lightning.runtime.checkpoint import read_checkpoint
+from tests.simulators import Reach
 from tests.support import quiet_trainer, same_weights, small, small_data
 
 QUIET = {"logger": False, "enable_progress_bar": False}
@@ -149,3 +154,49 @@ def test_a_fraction_cannot_be_exceeded():
     greedy = LambdaCallback(on_train_start=lambda *_: torch.empty(fifth, dtype=torch.uint8, device="cuda"))
     with pytest.raises(torch.OutOfMemoryError):
         make_trainer(resources=Resources(0.1), callbacks=greedy, **QUIET).fit(small("a2c"), small_data("a2c"))
+
+
+def test_tf32_lasts_for_the_run_and_is_saved_with_it():
+    seen = []
+    note = LambdaCallback(on_train_start=lambda *_: seen.append(torch.backends.cuda.matmul.fp32_precision))
+    trainer = make_trainer("run", resources=Resources(0, tf32=True), callbacks=note, **QUIET)
+    trainer.fit(small("a2c"), small_data("a2c", total_steps=10))
+    assert seen == ["tf32"]
+    assert not torch.backends.cuda.matmul.allow_tf32
+    assert "tf32: true" in Path("run/config.yaml").read_text()
+
+
+EXACT = {"device": "H100", "tf32": False, "deterministic": True}
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "doubt"),
+    [
+        (EXACT, EXACT, "^$"),
+        (None, {"device": "cpu"}, "^$"),
+        (EXACT, EXACT | {"tf32": True}, "tf32 was False, and is True"),
+        (EXACT, {"device": "cpu"}, "device was H100, and is cpu"),
+        (EXACT | {"deterministic": False}, EXACT, "deterministic was False"),
+        (*[EXACT | {"deterministic": False}] * 2, "kernels vary"),
+    ],
+)
+def test_a_resume_is_exact_or_says_why_not(before, now, doubt, monkeypatch, caplog):
+    for path, steps, arithmetic in ((None, 10, before), ("run/last.ckpt", 20, now)):
+        monkeypatch.setattr(gpus, "arithmetic", lambda _, arithmetic=arithmetic: arithmetic)
+        make_trainer("run", **QUIET).fit(small("a2c"), small_data("a2c", total_steps=steps), ckpt_path=path)
+    assert re.search(doubt, "".join(message for message in caplog.messages if "not exactly" in message))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["ppo", "a2c", "sac"])
+def test_a_tensor_env_on_the_gpu_waits_once_a_round(name):
+    waits = []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        watch = LambdaCallback(
+            on_train_start=lambda *_: torch.cuda.set_sync_debug_mode("warn"),
+            on_train_batch_end=lambda *_: waits.append(sum("synchroniz" in str(each.message) for each in caught)),
+            teardown=lambda *_: torch.cuda.set_sync_debug_mode("default"),
+        )
+        data = small_data(name, env=Reach, env_kwargs={"device": "cuda"}, num_envs=8, total_steps=640)
+        quiet_trainer(accelerator="cuda", devices=1, callbacks=watch, log_every_n_steps=10**9).fit(small(name), data)
+    assert waits[-2] - waits[-5] == 3
