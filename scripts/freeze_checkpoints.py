@@ -54,6 +54,8 @@ RUNS = {
     "wqmix": f"--model wqmix --model.star_size 4 {TEAM}",
     "diffusion": f"--model diffusion {SHOWN} --model.batch_size 8 --model.horizon 4 --model.n_action_steps 3 "
     "--model.level_size 4 --model.noise_levels 4 --model.prediction velocity --model.lr_warmup_steps 0",
+    "distillation": "--model distillation --model.teacher recorded/../frozen/format2/ppo.ckpt --model.rollout_steps 8 "
+    "--data.env Pendulum-v1",
     "dreamerv3": f"{DREAMS} --data.env Pendulum-v1",
     "dreamerv3-pixels": f"{DREAMS} --model.channel_multiplier 1 --data.env pusht "
     "--data.env_kwargs '{obs_type: pixels, observation_width: 6, observation_height: 6, max_steps: 10}'",

@@ -19,6 +19,7 @@ from rl_lightning import (
     WQMIX,
     XQC,
     DiffusionPolicy,
+    Distillation,
     DreamerV3,
     EnvDataModule,
     rollout,
@@ -40,6 +41,8 @@ DIFFUSION = {
     "channels": [4],
     "num_keypoints": 2,
 }
+STUDENT = {"teacher": str(RECORDED.parent / "frozen/format2/ppo.ckpt"), "rollout_steps": 8, "update_steps": 4}
+STUDENT |= {"recurrent": True, "recurrent_size": 4}
 DREAMER = {
     "lr": 1e-3,
     "lr_warmup_updates": 4,
@@ -99,6 +102,7 @@ SMALL = {
     "qmix": (QMIX, TEAM | {"td_lambda": 0.5}, "tests.probes:small_hunt"),
     "wqmix": (WQMIX, TEAM | {"weighting": "central", "star_size": 8}, "tests.probes:small_hunt"),
     "diffusion": (DiffusionPolicy, DIFFUSION, "Pendulum-v1"),
+    "distillation": (Distillation, STUDENT, "Pendulum-v1"),
     "dreamerv3": (DreamerV3, DREAMER, "CartPole-v1"),
     "tdmpc": (TDMPC, PLANNING, "Pendulum-v1"),
     "tdmpc2": (TDMPC2, PLANNING | {"bins": 11}, "Pendulum-v1"),

@@ -333,6 +333,11 @@ class Algorithm(LightningModule, ABC):
         # A model that 0.1.0 logged to MLflow has none of the keys that a subclass saved.
         if "global_step" in checkpoint:
             self.call_own_hook("on_load_checkpoint", checkpoint)
+        # A new run starts its schedules anew, and another algorithm's checkpoint may have none.
+        schedules = [(name, each) for name, each in self.named_modules() if isinstance(each, Schedule)]
+        for name, schedule in schedules:
+            for key, value in schedule.state_dict(prefix=f"{name}.").items():
+                checkpoint["state_dict"].setdefault(key, value)
         persistence.check_weights(self, checkpoint)
         self.load_state_dict(checkpoint["state_dict"])
         persistence.restore_history(self, checkpoint)

@@ -58,7 +58,7 @@ def read_keys(name: str, keys: Sequence[str] | None) -> Keys:
     """An argument's keys, or none if it was left out."""
     if keys is not None and (isinstance(keys, str) or not isinstance(keys, Sequence) or not keys):
         raise ConfigError(f"{name} must list at least one key of the observation, such as [state], not {keys!r}.")
-    return tuple(sorted(set(map(str, keys or ()))))
+    return tuple(dict.fromkeys(map(str, keys or ())))
 
 
 def check_keys(name: str, keys: Keys, spaces: Spaces) -> Keys:

@@ -102,10 +102,7 @@ class PPO(OnPolicyAlgorithm):
         return self.adam(self, eps=1e-5)
 
     def clipped_apart(self) -> list[torch.nn.Parameter]:
-        """What the two share counts as the actor's."""
-        network = self.policy.network
-        actors = set(network.actor.parameters())
-        return [each for each in network.critic.parameters() if self.clip_gradients_apart and each not in actors]
+        return self.policy.network.critic_weights() if self.clip_gradients_apart else []
 
     def idle_arguments(self) -> dict[str, str]:
         return (

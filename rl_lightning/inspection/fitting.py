@@ -30,6 +30,8 @@ def fitting_algorithms(spaces: Spaces, data: EnvDataModule, steps_per_second: fl
     """By name, with the one to start from first."""
     names, has_demonstrations = [], bool(data.demonstrations.path)
     for name, path in ALGORITHMS.items():
+        if name == "distillation":
+            continue  # It starts from a policy that another has trained.
         model = import_named(path, "algorithm")(**_SMALL.get(name, {}))
         try:
             with randomness.forked(torch.device("cpu")):

@@ -153,6 +153,11 @@ class ActorCritic(nn.Module):
         self.actor = Tower(*actor_trunk, actor, slice(0, memory))
         self.critic = Tower(*critic_trunk, critic, slice(self.state_size - memory, self.state_size))
 
+    def critic_weights(self) -> list[nn.Parameter]:
+        """Those that the actor does not share."""
+        shared = set(self.actor.parameters())
+        return [weight for weight in self.critic.parameters() if weight not in shared]
+
     def compute_actor(self, observation: Tensor | Tensors, state: Tensor | None = None) -> ActorOutput:
         observation, state = self._inputs(observation, state)
         actor = self.actor

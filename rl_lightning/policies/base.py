@@ -195,7 +195,7 @@ class Policy(nn.Module):
 
     def _columns(self, read: Callable[[Spaces, Any, Any], Columns], observation: Any, mask: Any) -> Columns:
         """The actor's. Where the others are there and sound, they keep a critic's memory up for `value_of`."""
-        if self.spaces.actor_keys and (self.spaces.frame_stack > 1 or self.memory_shapes()):
+        if self.spaces.actor_keys and (self.spaces.frame_stack > 1 or "state" in self.memory_shapes()):
             with suppress(ConfigError):
                 return read(self.spaces, observation, mask)
         return read(self.spaces.actor, observation, mask)

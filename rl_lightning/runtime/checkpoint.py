@@ -21,6 +21,9 @@ from rl_lightning.errors import CheckpointError
 # Our part of Lightning's checkpoint is under this key; docs/checkpoints.md describes it.
 KEY = "rl_lightning"
 FORMAT = 2
+# Where a student's checkpoint keeps its teacher's.
+TEACHER = "teacher_checkpoint"
+TRAINING_ONLY = ("callbacks", "optimizer_states", TEACHER)
 # A file in every archive that Stable-Baselines3 saves.
 SB3_MARK = "_stable_baselines3_version"
 
@@ -102,6 +105,15 @@ def saved_config(checkpoint: dict[str, Any]) -> dict[str, Any]:
         if data.get(env) == "pusht" and "episode_uses" not in checkpoint[KEY]:
             data[arguments] = {"stop_on_success": True} | (data.get(arguments) or {})
     return config
+
+
+def policy_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A copy of what rebuilds the policy. It names no env and no tracking store, whose arguments may hold secrets."""
+    record, config = checkpoint[KEY], checkpoint[KEY]["config"]
+    data = {name: value for name, value in config.get("data", {}).items() if isinstance(value, int)}
+    record = {name: value for name, value in record.items() if name not in ("run", "tracking", "origin")}
+    kept = {name: value for name, value in checkpoint.items() if name not in TRAINING_ONLY}
+    return copy.deepcopy(kept | {KEY: record | {"config": {"model": config["model"], "data": data}}})
 
 
 def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:

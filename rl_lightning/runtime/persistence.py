@@ -44,6 +44,7 @@ _FIXED_AT_THE_START = (
     "model.init_args.initial_entropy_coef",
     "model.init_args.noise_type",
     "model.init_args.n_action_steps",
+    "model.init_args.teacher",
     "data.seed",
     "data.demo_prefill",
     "data.clip_rewards",
@@ -238,6 +239,13 @@ def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
             raise CheckpointError(
                 f"The checkpoint holds another network: {name} is {shapes[0]} there and {shapes[1]} here. {mend}."
             )
+    first_names: dict[torch.Tensor, str] = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(weight, name)
+        if first != name and name in saved and not torch.equal(saved[first], saved[name]):
+            raise CheckpointError(
+                f"{first} and {name} differ in the checkpoint, and are one here. Set share_encoder to false."
+            )
 
 
 def _keep_first_form(model: "Algorithm", saved: dict[str, Any]) -> None:
@@ -261,14 +269,20 @@ def _drop_idle_layers(model: "Algorithm", saved: dict[str, Any]) -> None:
             model.call_own_hook("configure_model")
 
 
-def instantiate(cls: type["Algorithm"], checkpoint: dict[str, Any], trust: bool, overrides: dict[str, Any]) -> Any:
+def instantiate(
+    cls: type["Algorithm"],
+    checkpoint: dict[str, Any],
+    trust: bool,
+    overrides: dict[str, Any],
+    mend: str = "open it with trust=True",
+) -> Any:
     """The checkpoint's model, unbuilt. A caller who names its class, or replaces its encoder, need not trust it."""
     model = saved_config(checkpoint)["model"]
     arguments = {name: value for name, value in model["init_args"].items() if name not in overrides}
     is_named = model["class_path"].rpartition(".")[2] == cls.__name__ or model["class_path"] == class_path(cls)
     if not trust:
         named = [model["class_path"]] * is_named
-        check_trust({"model": model | {"init_args": arguments}}, named, "The checkpoint", "open it with trust=True")
+        check_trust({"model": model | {"init_args": arguments}}, named, "The checkpoint", mend)
     saved_class = cls if is_named else import_named(model["class_path"], "algorithm")
     if isinstance(saved_class, type) and issubclass(saved_class, cls):
         cls = saved_class

@@ -52,6 +52,8 @@ def _named_code(value: Any, key: str) -> Iterator[tuple[str, str]]:
                 yield key, str(item)
             elif str(name).rpartition(".")[2] in _PLACES and key.startswith("trainer") and item:
                 yield f"{key}.{name}", str(item)
+            elif str(name).rpartition(".")[2] == "trust_teacher" and item:
+                yield key, "whatever its teacher names"
             elif name == "pickle" and key.startswith("model"):
                 yield key, "a pickled object"
             else:

@@ -21,7 +21,7 @@ from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Columns
 from rl_lightning.errors import ConfigError, ExportError, NonFiniteError
 from rl_lightning.masking import masked
-from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
+from rl_lightning.runtime.checkpoint import KEY, TRAINING_ONLY, read_checkpoint
 from rl_lightning.runtime.tracking import MLflowLogger
 from rl_lightning.runtime.tracking.store import describe, run_with_key
 from rl_lightning.runtime.tracking.uploads import masked_checkpoint
@@ -117,7 +117,7 @@ def _save(checkpoint: dict[str, Any], scratch: Path, trust: bool, overrides: dic
     data, folder = scratch / "policy", scratch / "model"
     data.mkdir()
     record = {name: value for name, value in checkpoint[KEY].items() if name not in ("run", "tracking")}
-    kept = {name: value for name, value in checkpoint.items() if name not in ("callbacks", "optimizer_states")}
+    kept = {name: value for name, value in checkpoint.items() if name not in TRAINING_ONLY}
     torch.save(kept | {KEY: record}, data / _CHECKPOINT)
     try:
         (data / _SETTINGS).write_text(json.dumps({"trust": trust, "overrides": overrides}), encoding="utf-8")
