@@ -14,6 +14,11 @@ from rl_lightning.errors import ConfigError, EnvError
 INFO = "info."
 # Goals are stored in float32, which may move one across a threshold. So may these relative changes, ten times as large.
 _NUDGE, _NUDGES = 1e-6, 64
+# Only a run's first steps are asked about twice, since a curriculum may well change the reward later.
+_REPEATS = 8
+
+# A judge's arguments.
+Question = tuple[list[np.ndarray], list[np.ndarray], Arrays]
 
 
 class GoalSteps:
@@ -27,13 +32,15 @@ class GoalSteps:
 
     def __init__(self, judge: GoalJudge, keys: Sequence[str], make_room: Callable[..., Arrays]) -> None:
         self._judge, self._keys, self._make_room = judge, keys, make_room
-        self._has_looked = False
+        self._has_looked, self._repeats = False, 0
+        self._last: tuple[Question, np.ndarray] | None = None
 
     def __call__(self, rows: Arrays, step: Step | None) -> Arrays:
         """For the rows of every env, and the step that they took, if any. A key that is absent is NaN."""
         acted = [] if step is None else np.flatnonzero(rows["valid"]).tolist()
         if step is not None and acted and not self._has_looked:
             self._look(step, acted[0])
+            self._repeats = _REPEATS if rows["first"].all() else 0
         columns = {
             name: np.full((len(rows["env"]), *like.shape[1:]), np.nan, like.dtype)
             for name, like in self._make_room().items()
@@ -53,32 +60,49 @@ class GoalSteps:
         self._has_looked = True
 
     def _check(self, rows: Arrays, step: Step, infos: Arrays, acted: list[int]) -> None:
-        def judge(envs: list[int], goals: Arrays, nudge: Callable[[Any], Any] = lambda goal: goal) -> Any:
-            achieved = [nudge(step.observation[name][envs]) for name in self._judge.achieved]
+        def question(envs: list[int], goals: Arrays) -> Question:
+            achieved = [step.observation[name][envs] for name in self._judge.achieved]
             desired = [goals[name][envs] for name in self._judge.desired]
-            reward, ends = self._judge(achieved, desired, {key: column[envs] for key, column in infos.items()})
-            return reward, np.isclose(reward, step.reward[envs], 1e-3, 1e-5), ends & ~step.terminated[envs]
+            return achieved, desired, {key: column[envs] for key, column in infos.items()}
 
-        reward, agrees, goes_on = judge(acted, step.observation)
-        for place in np.flatnonzero(~agrees | goes_on):
-            env = acted[place]
+        def explains(env: int, goals: Arrays) -> bool:
+            achieved, desired, own = question([env] * _NUDGES, goals)
+            rewards, ends = self._judge(list(map(_nudged, achieved)), desired, own)
+            nearest = step.reward[env].clip(rewards.min(), rewards.max())
+            return bool(_agree(nearest, step.reward[env]) and (step.terminated[env] or not ends.all()))
+
+        reward, ends = self._judge(*(asked := question(acted, step.observation)))
+        self._ask_again(asked, reward)
+        agrees = _agree(reward, step.reward[acted])
+        for place in np.flatnonzero(~agrees | (ends & ~step.terminated[acted])):
             # An env that has just moved on to its next goal paid for the one before.
-            for goals in (step.observation, rows):
-                _, fits, ends = judge([env] * _NUDGES, goals, _nudged)
-                if (fits & ~ends).any():
-                    break
-            else:
-                if agrees[place]:
-                    raise ConfigError(
-                        f"Env {env} went on from a step that its compute_terminated says is the last. Hindsight replay "
-                        "needs the two to agree: give the wrapper that keeps it going a compute_terminated too."
-                    )
+            if explains(env := acted[place], step.observation) or explains(env, rows):
+                continue
+            if agrees[place]:
                 raise ConfigError(
-                    f"Env {env} paid {step.reward[env]:g} for a step where its compute_reward gives {reward[place]:g}. "
-                    "Hindsight replay needs the two to agree. Leave out action_repeat and wrappers that change rewards "
-                    "or goals, or give the wrapper a compute_reward. Name any key of info that is read only now and "
-                    "then in the buffer's info_keys."
+                    f"Env {env} went on from a step that its compute_terminated says is the last. Hindsight replay "
+                    "needs the two to agree: give the wrapper that keeps it going a compute_terminated too."
                 )
+            raise ConfigError(
+                f"Env {env} paid {step.reward[env]:g} for a step where its compute_reward gives {reward[place]:g}, "
+                "and hindsight replay needs the two to agree. Leave out action_repeat and wrappers that change rewards "
+                "or goals, or give the wrapper a compute_reward. The method may read only its arguments, and a key of "
+                "info that it reads now and then goes in the buffer's info_keys."
+            )
+
+    def _ask_again(self, asked: Question, reward: np.ndarray) -> None:
+        """A method that reads the env's state is right just after a step, and wrong for every stored one."""
+        if self._repeats:
+            if self._last and not _agree(self._judge(*self._last[0])[0], self._last[1]).all():
+                raise ConfigError(
+                    "The env's compute_reward gives another reward for the same arguments one step later, so it reads "
+                    "the env's state. For hindsight replay, put what it needs into info, and read it from there."
+                )
+            self._last, self._repeats = (asked, reward), self._repeats - 1
+
+
+def _agree(rewards: Any, others: Any) -> np.ndarray:
+    return np.abs(rewards - others) <= 1e-5 + 1e-3 * np.abs(others)
 
 
 def _numbers(info: Mapping[str, Any], key: str, shape: tuple[int, ...] | None = None) -> np.ndarray:

@@ -188,6 +188,11 @@ class Stale(Line):
         return float(info["is_success"])
 
 
+class Stateful(Line):
+    def compute_reward(self, achieved, desired, info):
+        return super().compute_reward(achieved, desired, info) - self.place[0]
+
+
 class Late(Line):
     def info(self, action):
         return {"bonus": 5.0}
@@ -216,6 +221,7 @@ class Endless(gym.Wrapper):
         (Line, {"wrappers": [Doubled]}, "paid -2 for a step where its compute_reward gives -1"),
         (Line, {"action_repeat": 2}, "paid -2 .* Leave out action_repeat"),
         (Stale, {}, r"reads info\['is_success'\], which holds only for the goal that the episode really had"),
+        (Stateful, {}, "another reward for the same arguments one step later"),
         (Late, {}, "paid 5 .* info_keys"),
         (partial(Ending, goal=2.0), {"wrappers": [Endless]}, "went on from a step that its compute_terminated"),
     ],
@@ -246,8 +252,17 @@ def test_rounding_across_a_threshold_and_a_goal_that_moves_on_are_no_mismatch():
             self.goal = self.place + 1
             return self.observe(), *rest
 
-    for env in (partial(Line, goal=2.5 + 1e-9), Moving):
-        assert relabelled(env)["reward"].min() == -1
+    class Far(Line):
+        def reset(self, **arguments):
+            super().reset(**arguments)
+            self.place = self.place + 123_456.789
+            return self.observe(), {}
+
+        def compute_reward(self, achieved, desired, info):
+            return -np.abs(achieved - desired).sum(-1)
+
+    for env in (partial(Line, goal=2.5 + 1e-9), Moving, partial(Far, goal=123_458.8)):
+        assert relabelled(env, wrappers=[partial(gym.wrappers.TimeLimit, max_episode_steps=4)])["reward"].min() <= -1
 
 
 def test_other_kinds_of_sample_and_priorities_are_refused():
