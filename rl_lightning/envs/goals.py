@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rl_lightning.envs import trees
 from rl_lightning.envs.answers import as_numbers
 from rl_lightning.envs.base import MAX_REWARD
 from rl_lightning.envs.infos import row_of
@@ -26,12 +27,13 @@ class GoalJudge:
     Args:
         space: What the policy observes.
         ask: Runs `function(env, *arguments)` wherever the env lives.
+        place: Turns an array into what the env computes with.
 
     Attributes:
         achieved, desired: The names of each goal's columns.
     """
 
-    def __init__(self, space: gym.Space, ask: Callable[..., Any]) -> None:
+    def __init__(self, space: gym.Space, ask: Callable[..., Any], place: Callable[[Any], Any] = np.asarray) -> None:
         parts = space.spaces if isinstance(space, gym.spaces.Dict) else {}
         if missing := [key for key in (ACHIEVED, DESIRED) if key not in parts]:
             raise ConfigError(
@@ -46,7 +48,7 @@ class GoalJudge:
                 f"Hindsight replay puts an {ACHIEVED} in place of the {DESIRED}, but their spaces differ: "
                 f"{parts[ACHIEVED]} against {parts[DESIRED]}. Make them agree."
             )
-        self._ask = ask
+        self._ask, self._place = ask, place
         if not ask(_offers_rewards):
             raise ConfigError(
                 "Hindsight replay recomputes rewards, but the env has no compute_reward(achieved_goal, desired_goal, "
@@ -67,7 +69,9 @@ class GoalJudge:
     def _decode(self, *goals: Sequence[np.ndarray]) -> Iterator[Any]:
         for codec, goal in zip(self._codecs, goals, strict=True):
             columns = {entry.name: column for entry, column in zip(codec.entries, goal, strict=True)}
-            yield from codec.decode_batch(columns).values()
+            nested = codec.decode_batch(columns)
+            placed = (self._place(trees.at(nested, entry.path)) for entry in codec.entries)
+            yield from trees.assemble(codec.space, placed).values()
 
 
 class _Info(dict[str, Any]):

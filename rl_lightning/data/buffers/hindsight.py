@@ -1,6 +1,7 @@
 """Hindsight Experience Replay (Andrychowicz et al., 2017, arXiv:1707.01495)."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
@@ -17,6 +18,7 @@ from rl_lightning.envs.base import Envs
 from rl_lightning.envs.goals import GoalJudge
 from rl_lightning.errors import ConfigError
 from rl_lightning.sb3_names import refuse_arguments
+from rl_lightning.transfers import send
 
 
 class HindsightReplayBuffer(ReplayBuffer):
@@ -72,7 +74,8 @@ class HindsightReplayBuffer(ReplayBuffer):
 
     def connect(self, envs: Envs, clips_rewards: bool) -> StepColumns:
         self._clips_rewards = clips_rewards
-        self._judge = GoalJudge(envs.spaces.observation.space, lambda function, *own: envs.apply(function, {0: own})[0])
+        space, place = envs.spaces.observation.space, partial(send, device=envs.device) if envs.device else np.asarray
+        self._judge = GoalJudge(space, lambda function, *own: envs.apply(function, {0: own})[0], place)
         return GoalSteps(self._judge, self.info_keys, self._make_room)
 
     def _make_room(self, infos: Arrays | None = None) -> Arrays:

@@ -22,6 +22,7 @@ from rl_lightning.envs.goals import GoalJudge
 from rl_lightning.envs.making import EnvRecipe
 from tests.data.buffers.helpers import columns, episodes, plain, play, saved
 from tests.goals import BitFlipping, Costly, Ending, Line, goal_space
+from tests.simulators import Reach
 from tests.support import batches_of, fit, small
 
 ACHIEVED, DESIRED = "observation.achieved_goal", "observation.desired_goal"
@@ -154,6 +155,33 @@ def test_workers_change_nothing():
         L.seed_everything(0)
         batches.append(plain(relabelled(Costly, num_envs=2, num_env_workers=workers)))
     assert batches[0] == batches[1]
+
+
+class GoalReach(Reach):
+    max_episode_length = 4
+
+    def __init__(self):
+        super().__init__(num_envs=3)
+        self.single_observation_space = goal_space(self.single_observation_space)
+
+    def reset(self, **arguments):
+        return self.observe(super().reset(**arguments)[0]), {}
+
+    def step(self, action):
+        offset, *outcome, info = super().step(action)
+        return self.observe(offset), *outcome, {"final_obs": self.observe(info["final_obs"])}
+
+    def observe(self, offset):
+        return {"observation": offset, "achieved_goal": offset, "desired_goal": torch.zeros_like(offset)}
+
+    def compute_reward(self, achieved, desired, info):
+        return -(achieved - desired).abs().mean(-1)
+
+
+def test_a_tensor_env_is_asked_in_tensors():
+    batch = batches_of(SAC, GoalReach, 24, QUICK, buffer=HindsightReplayBuffer(100), normalize_rewards=False)[-1]
+    torch.testing.assert_close(batch["reward"][:, 0], -(batch[ACHIEVED][:, 1] - batch[DESIRED][:, 0]).abs().mean(-1))
+    assert batch[DESIRED][:, 0].any(-1).sum() == 160
 
 
 def test_clipping_covers_new_rewards():
