@@ -32,7 +32,9 @@ def fetch(columns: Mapping[Key, Any]) -> dict[Key, Any]:
     tensors = {key: value.detach() for key, value in columns.items() if isinstance(value, Tensor)}
     away = {key: tensor for key, tensor in tensors.items() if not tensor.is_cpu}
     if away:
-        packed = torch.cat([tensor.contiguous().view(-1).view(torch.uint8) for tensor in away.values()]).cpu()
+        # A tensor of one value counts as contiguous with any stride, but cannot then be viewed as bytes.
+        flat = (tensor.contiguous().as_strided([tensor.numel()], [1]) for tensor in away.values())
+        packed = torch.cat([each.view(torch.uint8) for each in flat]).cpu()
         bounds = pairwise(accumulate((tensor.nbytes for tensor in away.values()), initial=0))
         for (key, tensor), (start, end) in zip(away.items(), bounds, strict=True):
             tensors[key] = packed[start:end].clone().view(tensor.dtype).view(tensor.shape)

@@ -187,7 +187,13 @@ class ManiSkill(_Batch, gym.Env):
 
     def step(self, action):
         self._move(action)
-        return self._observe(), self._reward, self._terminated, self._truncated, {"success": self._terminated}
+        return (
+            self._observe(),
+            self._reward,
+            self._terminated,
+            self._truncated,
+            {"success": self._terminated, "cost": torch.ones(self.num_envs)},
+        )
 
 
 class ManiSkillVector(VectorEnv):
@@ -207,7 +213,7 @@ class ManiSkillVector(VectorEnv):
     def step(self, action):
         seen, reward, terminated, truncated, info = self._env.step(action)
         if (over := terminated | truncated).any():
-            final = {"final_observation": seen.clone(), "final_info": {"success": info["success"].clone()}}
+            final = {"final_observation": seen.clone(), "final_info": {key: info[key].clone() for key in info}}
             seen, info = self.reset(options={"env_idx": over.nonzero()[:, 0]})
             info |= final | {"_final_observation": over, "_final_info": over}
         return seen, reward, terminated, truncated, info
@@ -262,7 +268,9 @@ class Playground:
         state.info["steps"] = np.where(state.done, 0, state.info["steps"])
         state = self.env.step(state, action)
         seen = {key: np.where(state.done[:, None], self._first.obs[key], each) for key, each in state.obs.items()}
-        return SimpleNamespace(**vars(state) | {"obs": seen})
+        # As a full reset does.
+        info = state.info | {"truncation": np.zeros_like(state.done)}
+        return SimpleNamespace(**vars(state) | {"obs": seen, "info": info})
 
 
 class Reach(gym.Env):

@@ -79,8 +79,10 @@ class Evaluation:
         collector.attach(self.policy)
         collector.reset()
         look()
-        active = start + np.arange(self.envs.num_envs) < self.episodes
-        episodes, played = Episodes(self.envs.num_envs, self.info_metrics), np.flatnonzero(active)
+        num_envs, count = self.envs.num_envs, min(self.envs.num_envs, self.episodes - start)
+        # A simulator deals out terrains by index, so its first envs are all alike.
+        played = np.arange(count) * (num_envs // count if self.envs.device else 1)
+        episodes, active = Episodes(num_envs, self.info_metrics), np.isin(np.arange(num_envs), played)
         with collector.actor:
             for _ in range(self.max_steps):
                 _, step = collector.step(self.deterministic, active=active)
@@ -98,9 +100,9 @@ class Evaluation:
         self._unreported.difference_update(episodes.figures.tallies)
         figures = episodes.pop(played)
         return [
-            {"episode": start + env, "seed": seed_of(env), **figures_of(figures, env)}
+            {"episode": start + place, "seed": seed_of(env), **figures_of(figures, place)}
             | ({"cut": 1.0} if active[env] else {})
-            for env in played.tolist()
+            for place, env in enumerate(played.tolist())
         ]
 
 

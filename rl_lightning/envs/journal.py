@@ -100,7 +100,7 @@ class Journal:
         self._attributes: dict[str, Any] = {}
         self._unsaved: set[str] = set()
         self._tape, self._episodes = Tape(len(self._units), self._width), [_Episode(0, 0) for _ in self._units]
-        self.is_rewound = False
+        self.is_rewound, self._marked_states = False, list[Any]()
         self.on_replayed: Callable[[Step, np.ndarray], None] = lambda step, active: None
         self.mark()
 
@@ -145,6 +145,9 @@ class Journal:
 
     def mark(self) -> None:
         self._mark = self._tape.length, list(self._episodes)
+        if self._envs.device and self._keeps_state:
+            # A simulator's last reset, where its state was last noted, may be the run's start.
+            self._marked_states = self._own_states(self._units)
 
     def rewind(self) -> None:
         """Go back to the mark. The envs themselves do not, so all that is left to do is to save."""
@@ -184,7 +187,9 @@ class Journal:
     def _last_noted(self) -> list[Change]:
         noted = ([each.changes[at]["own"] for at in sorted(each.changes)] for each in self._episodes)
         latest: list[Any] = [next(filter(None, reversed(own)), []) for own in noted]
-        return [{"attributes": dict(self._attributes), "own": own, "is_old": True} for own in latest]
+        return [
+            {"attributes": dict(self._attributes), "own": own, "is_old": True} for own in self._marked_states or latest
+        ]
 
     def revive(self) -> None:
         """Replace envs whose worker was lost."""

@@ -25,7 +25,7 @@ from rl_lightning.envs.masks import keep_wrapped_masks
 from rl_lightning.envs.multi_agent import TeamEnv
 from rl_lightning.envs.native import NativeEnvs
 from rl_lightning.envs.quirks import mend, mend_joint_types, with_codes_declared
-from rl_lightning.envs.simulators import adapt_simulator, envpool, is_batched, is_tensor_env
+from rl_lightning.envs.simulators import adapt_simulator, answers_in_tensors, envpool, is_batched, is_tensor_env
 from rl_lightning.envs.smac import adapt_smac
 from rl_lightning.envs.tasks import TASKS
 from rl_lightning.envs.wrappers import ActionRepeat, FireStart
@@ -66,13 +66,17 @@ class EnvRecipe:
     image_size: Size | None = None
     purpose: str = ""
 
+    @property
+    def target(self) -> str | Callable[..., Any]:
+        return locate(self.env) if isinstance(self.env, str) else self.env
+
     def isolation(self, seed: int, first_index: int = 0) -> Isolation:
         """What is to make and call the copies. A module that seeds as it is imported reaches none, nor the learner."""
         makers = list(self.kwargs.values())
         # `make` reports what fails.
         with Surroundings(seed).generators(GENERATORS, set()), suppress(Exception):
             makers += [resolve_factory(wrapper, "wrapper") for wrapper in self.wrappers]
-            makers.append(locate(self.env) if isinstance(self.env, str) else self.env)
+            makers.append(self.target)
         return Isolation(crc32(self.purpose.encode(), seed), first_index, makers)
 
     def make(self, num_envs: int | None = None) -> Any:
@@ -109,10 +113,7 @@ class EnvRecipe:
         return ResizeImages(env, self.image_size) if self.image_size else env
 
     def _make_bare(self, num_envs: int | None) -> Any:
-        target, kwargs = (
-            locate(self.env) if isinstance(self.env, str) else own_copy(self.env),
-            own_copy({**self.kwargs}),
-        )
+        target, kwargs = self.target if isinstance(self.env, str) else own_copy(self.env), own_copy({**self.kwargs})
         mend_joint_types()
         if callable(target):
             if self.native_vector:
@@ -131,9 +132,9 @@ class EnvRecipe:
         return mend(env)
 
 
-def _size_for(maker: Callable[..., Any], num_envs: int | None) -> dict[str, int]:
+def _size_for(maker: Any, num_envs: int | None) -> dict[str, int]:
     """The `num_envs` of a callable that names it. Where none was asked for, its default holds."""
-    with suppress(KeyError, ValueError):
+    with suppress(KeyError, TypeError, ValueError):
         if inspect.signature(maker).parameters["num_envs"].default is inspect.Parameter.empty or num_envs:
             return {"num_envs": num_envs or 1}
     return {}
@@ -194,13 +195,18 @@ def start_envs(recipe: EnvRecipe, num_envs: int | None, drop: Sequence[str] = ()
     isolation = recipe.isolation(making_seed())
     made = [isolation.make(recipe.make, num_envs)]
     try:
-        if is_tensor_env(made[0]):
+        if is_tensor_env(made[0]) and isolation.call(0, answers_in_tensors, made, {}):
             from rl_lightning.envs.simulators.tensor_envs import TensorEnvs
 
             return TensorEnvs(made[0], isolation, drop)
         if isinstance(made[0], VectorEnv):
             return NativeEnvs(made[0], isolation, drop)
-        made.extend(isolation.make(recipe.make, num_envs) for _ in range(1, num_envs or 1))
+        if (num_envs or 1) > 1 and _size_for(recipe.target, num_envs):
+            # It is a single env, whose `num_envs` means something else.
+            made.pop().close()
+            isolation = recipe.isolation(making_seed())
+            made.append(isolation.make(recipe.make))
+        made.extend(isolation.make(recipe.make) for _ in range(1, num_envs or 1))
         return EnvGroup(made, isolation, drop)
     except BaseException:
         for env in made:

@@ -71,6 +71,9 @@ class TensorObservations:
             dtype = self._dtypes[entry.name]
             if entry.is_image and not dtype.is_floating_point and torch.is_floating_point(value):
                 raise EnvError(f"{entry.name} holds floats, but its space is of {entry.dtype}. Correct the space")
+            if entry.is_image and isinstance(value, Tensor):
+                # ManiSkill renders on a GPU, even for physics on the CPU.
+                value = value.to(self._device)
             column = self.copy(entry.name, value, dtype, entry.shape)
             columns[entry.name] = column - self._starts[entry.name] if entry.sizes else column
         return columns

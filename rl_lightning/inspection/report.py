@@ -89,7 +89,7 @@ def _check_env(data: EnvDataModule, report: CheckReport) -> tuple[Spaces, float]
     tally, counts, spaces = trial.tally, trial.counts, trial.tally.policy.spaces
     tally.settle()
     speed, limit = counts["steps"] / trial.seconds, trial.declared.time_limit
-    facts = report.sections[titled(data.env_name(trial.envs.identity), [trial.envs.identity])] = _entries(tally)
+    facts = report.sections[titled(data.stage_envs.name(trial.envs.identity), [trial.envs.identity])] = _entries(tally)
     facts["Rewards"] = tally.describe_rewards()
     if spaces.action.sizes:
         facts["Masks"] = f"{counts['legal'] / counts['choices']:.0%} of choices are legal" if spaces.masked else "none"

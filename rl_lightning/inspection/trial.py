@@ -24,6 +24,7 @@ from rl_lightning.inspection.tally import Tally
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.baselines import RandomPolicy
 from rl_lightning.runtime.datamodule import EnvDataModule
+from rl_lightning.runtime.stage_envs import check_evaluation_envs
 
 # It ends once it has both so many steps and so many episodes, or else at either limit.
 _STEPS, _EPISODES, _MOST_STEPS, _SECONDS = 1_000, 20, 20_000, 4.0
@@ -154,9 +155,9 @@ def resumes_exactly(data: EnvDataModule, trial: Trial) -> bool:
 def try_evaluation(data: EnvDataModule, trial: Trial) -> None:
     """Raise what a fit would for its validation env."""
     policy = trial.tally.policy
-    with closing(data.open_evaluation_envs()) as envs, randomness.forked(torch.device("cpu")):
-        data.check_evaluation_envs(policy.spaces, envs)
-        data.refuse_shared_envs(trial.envs, envs)
+    with closing(data.stage_envs.like_evaluation()) as envs, randomness.forked(torch.device("cpu")):
+        check_evaluation_envs(policy.spaces, envs)
+        data.stage_envs.refuse_shared(trial.envs, envs)
         collector = Collector(envs, lambda env, episode: env)
         collector.attach(policy)
         collector.reset()

@@ -19,10 +19,12 @@ from rl_lightning.envs.making import EnvRecipe, making_seed
 from rl_lightning.envs.masks import given_mask, keep_wrapped_masks, mask_method
 from rl_lightning.envs.multi_agent import TeamEnv
 from rl_lightning.envs.setup import EnvSetup
+from rl_lightning.envs.simulators import is_batched
 from rl_lightning.envs.smac import adapt_smac
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.envs.statistics import raw_reward
 from rl_lightning.envs.wrappers import ActionRepeat, FireStart, set_fire_start
+from rl_lightning.errors import ConfigError
 from rl_lightning.policies.base import Policy
 from rl_lightning.policies.baselines import Controller, PolicySpec, RandomPolicy, resolve_policy
 
@@ -76,6 +78,8 @@ def rollout(
         isolation = recipe.isolation(making_seed())
         made = isolation.make(recipe.make if is_ours else recipe.env)  # type: ignore[arg-type]
         try:
+            if is_batched(made):
+                raise ConfigError("rollout plays one env, and this is a batch of them. Use test, or policy.act_batch.")
             player = _Player(made.env if isinstance(made, TeamEnv) else made, resolved, setup)
             if is_seeded:
                 randomness.seed_globals(randomness.derive_seed("baseline", str(seed)))

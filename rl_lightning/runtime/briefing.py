@@ -30,7 +30,7 @@ class Briefing:
         self._is_quiet = not (trainer.progress_bar_callback or find_callback(trainer, RunKeeper))
         self._lines: list[str] = []
         for tracker in trackers(trainer):
-            for name, version in env_packages(trainer.datamodule.identities.values()).items():
+            for name, version in env_packages(trainer.datamodule.stage_envs.identities.values()).items():
                 tracker.set_tag(f"env_version.{name}", version)
         self._tell(opening_lines(model, updates), self._is_quiet)
 
@@ -55,7 +55,7 @@ class Briefing:
 
 def opening_lines(model: Any, updates: int) -> list[str]:
     trainer, data, spaces = model.trainer, model.trainer.datamodule, model.policy.spaces
-    source = data.env_name(data.identities["train"]) if data.has_env else data.demonstrations.path
+    source = data.stage_envs.name(data.stage_envs.identities["train"]) if data.has_env else data.demonstrations.path
     envs = data.feed.collector.envs.num_envs * trainer.world_size if data.training_episodes else 0
     budget = f"{data.total_steps:,} steps" + f" in {counted(envs, 'env')}" * bool(envs)
     weights = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
@@ -71,7 +71,7 @@ def opening_lines(model: Any, updates: int) -> list[str]:
         "Budget": f"{budget}, and about {counted(updates, 'update')}" + f"; now at {model.steps:,}" * bool(model.steps),
         "Scaling": f"normalize_observations {observations}, normalize_rewards {rewards}",
     }
-    title = f"{type(model).__name__} on {titled(source, data.identities.values())}"
+    title = f"{type(model).__name__} on {titled(source, data.stage_envs.identities.values())}"
     return [title, *(f"  {name:9}{shorten(text, _WIDEST)}" for name, text in parts.items())]
 
 

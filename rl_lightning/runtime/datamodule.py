@@ -1,6 +1,5 @@
 """The DataModule: it owns the envs, the collector and the buffer."""
 
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -26,14 +25,11 @@ from rl_lightning.envs.arguments import overlaid
 from rl_lightning.envs.base import Envs
 from rl_lightning.envs.images import check_size
 from rl_lightning.envs.journal import Journal
-from rl_lightning.envs.layers import bare_ids, declared
-from rl_lightning.envs.making import EnvRecipe, start_envs
+from rl_lightning.envs.layers import declared
+from rl_lightning.envs.making import EnvRecipe
 from rl_lightning.envs.setup import EnvSetup
-from rl_lightning.envs.sharing import second_or_same
 from rl_lightning.envs.spaces import Normalization, Spaces
 from rl_lightning.envs.tasks import TASKS
-from rl_lightning.envs.workers import WorkerPool
-from rl_lightning.envs.wrappers import set_timeout
 from rl_lightning.errors import ConfigError
 from rl_lightning.masking import refuse_masked
 from rl_lightning.policies.base import Policy
@@ -41,6 +37,7 @@ from rl_lightning.runtime.coordinator import RunCoordinator
 from rl_lightning.runtime.hooks import episode_hooks
 from rl_lightning.runtime.rounds import Rounds
 from rl_lightning.runtime.signals import heed_signals
+from rl_lightning.runtime.stage_envs import ENV_TIMEOUT, StageEnvs, check_evaluation_envs
 from rl_lightning.sb3_names import refuse_arguments
 
 MAX_ENVS = 65_536
@@ -48,9 +45,7 @@ MAX_WORKERS = 512
 MAX_FRAME_STACK = 256
 MAX_EPISODES = 1_000_000
 _VALIDATIONS_PER_RUN = 10
-# A validation that borrows the training envs cuts their episodes, and takes as long as one.
-_EPISODES_BETWEEN_LOANS = 5
-_ENV_TIMEOUT, _EVAL_MAX_STEPS = 300.0, 30_000
+_EVAL_MAX_STEPS = 30_000
 
 
 class EnvDataModule(LightningDataModule):
@@ -117,6 +112,8 @@ class EnvDataModule(LightningDataModule):
         seed: Seeds envs and sampling. By default, the run's seed.
     """
 
+    spaces: Spaces
+
     def __init__(
         self,
         env: str | Callable[..., Any] | None = None,
@@ -124,7 +121,7 @@ class EnvDataModule(LightningDataModule):
         total_steps: int = 100_000,
         num_envs: int | None = None,
         num_env_workers: int = 0,
-        env_timeout: float = _ENV_TIMEOUT,
+        env_timeout: float = ENV_TIMEOUT,
         env_kwargs: dict[str, Any] | None = None,
         wrappers: list[Any] | None = None,
         native_vector: bool = False,
@@ -220,7 +217,7 @@ class EnvDataModule(LightningDataModule):
             num_workers=_optional_count("num_workers", num_workers, 0, MAX_WORKERS),
         )
         self.has_env = env is not None
-        self._recipe = EnvRecipe(
+        recipe = EnvRecipe(
             env=env or "",
             kwargs=env_kwargs or {},
             wrappers=wrappers or (),
@@ -233,20 +230,18 @@ class EnvDataModule(LightningDataModule):
             drop=self.drop_observations,
             image_size=self.image_size,
         )
-        self.eval_recipe = replace(
-            self._recipe,
-            env=eval_env or self._recipe.env,
-            kwargs=overlaid({} if eval_env else self._recipe.kwargs, eval_env_kwargs or {}),
-            wrappers=self._recipe.wrappers if eval_wrappers is None else eval_wrappers,
+        eval_recipe = replace(
+            recipe,
+            env=eval_env or recipe.env,
+            kwargs=overlaid({} if eval_env else recipe.kwargs, eval_env_kwargs or {}),
+            wrappers=recipe.wrappers if eval_wrappers is None else eval_wrappers,
         )
+        self.stage_envs = StageEnvs(self, recipe, eval_recipe)
         rewards = self.normalize_rewards, self.clip_rewards
         self._feeds = FeedFactory(self.total_steps, self.demonstrations, buffer, *rewards)
         self._is_fitting = self._is_stale = False
-        self._train_envs: Envs | None = None
-        self._eval_envs: Envs | None = None
         self._feed: Feed | None = None
         self._finished_state: dict[str, Any] = {}
-        self._closed_identities: dict[str, dict[str, Any]] = {}
 
     @property
     def trainer(self) -> Any:
@@ -272,19 +267,9 @@ class EnvDataModule(LightningDataModule):
         self._journal().set_attr(name, value)
 
     def _journal(self) -> Journal:
-        if self._train_envs is None:
+        if self.stage_envs.training is None:
             raise ConfigError("The training envs exist only during fit. Reach them from a callback's hooks.")
         return self._collector.journal
-
-    @property
-    def identities(self) -> dict[str, dict[str, Any]]:
-        """What the `train` and the `eval` envs are, as far as they are open."""
-        opened = {"train": self._train_envs, "eval": self._eval_envs}
-        return self._closed_identities | {role: envs.identity for role, envs in opened.items() if envs}
-
-    def env_name(self, identity: dict[str, Any]) -> str:
-        """The name that the env was asked for by, or else the one in its `identity`."""
-        return self._recipe.env if isinstance(self._recipe.env, str) else identity["name"]
 
     @property
     def training_episodes(self) -> TrainingEpisodes | None:
@@ -300,20 +285,8 @@ class EnvDataModule(LightningDataModule):
         """Steps between validations, or 0 for none."""
         if not (self.has_env or self.demonstrations.val_fraction):
             return 0
-        if self.val_every is not None:
-            return self.val_every
-        shortest = 0
-        if self._shares_envs and (envs := self._train_envs):
-            shortest = _EPISODES_BETWEEN_LOANS * envs.ask(declared).time_limit * envs.num_envs * self.trainer.world_size
-        return max(1, shortest, self.total_steps // _VALIDATIONS_PER_RUN)
-
-    @property
-    def _shares_envs(self) -> bool:
-        return self._eval_envs is self._train_envs is not None
-
-    @property
-    def has_singular_env(self) -> bool:
-        return self._shares_envs or bool(self._eval_envs and self._eval_envs.is_singular)
+        usual = max(1, self.stage_envs.fewest_steps_between, self.total_steps // _VALIDATIONS_PER_RUN)
+        return usual if self.val_every is None else self.val_every
 
     @property
     def steps_on_device(self) -> bool:
@@ -330,9 +303,16 @@ class EnvDataModule(LightningDataModule):
             self.observe_as(model.policy.spaces if hasattr(model, "policy") else None)
             return
         if stage == "fit":
-            self._start_training_envs()
+            self._start_collector(self.stage_envs.open_training())
         if evaluates:
-            self._start_evaluation_envs(stage)
+            envs = self.stage_envs.open_evaluation(stage, self.test_episodes if stage == "test" else self.val_episodes)
+            if envs is self.stage_envs.training:
+                # Trying for a second one may have disturbed them.
+                self._collector.reset()
+            if stage == "fit":
+                check_evaluation_envs(model.adapt_spaces(self.spaces), envs)
+            else:
+                self.spaces = self.prepared(envs.spaces, masked=False)
 
     def observe_as(self, trained: Spaces | None) -> None:
         """With no env, take `spaces` from the demonstrations. A trained policy keeps the columns that it observes."""
@@ -340,66 +320,17 @@ class EnvDataModule(LightningDataModule):
             recorded = self.demonstrations.spaces(self.drop_observations, self.image_size, trained)
             self.spaces = self.prepared(recorded, recorded.masked)
 
-    def _start_evaluation_envs(self, stage: str) -> None:
-        episodes = self.test_episodes if stage == "test" else self.val_episodes
-        count = self.num_eval_envs or min(self._wanted_envs, math.ceil(episodes / self.trainer.world_size))
-        self.eval_recipe = replace(self.eval_recipe, purpose="test" if stage == "test" else "val")
-        start = partial(self._start, self.eval_recipe, count, min(self.num_env_workers, count))
-        if self._train_envs and self._train_envs.device:
-            is_alike = replace(self.eval_recipe, purpose=self._recipe.purpose) == self._recipe
-            self._eval_envs = second_or_same(self._train_envs, start, is_alike)
-        else:
-            self._eval_envs = start()
-        if stage != "fit":
-            self.spaces = self.prepared(self._eval_envs.spaces, masked=False)
-        else:
-            self.check_evaluation_envs(self.trainer.lightning_module.adapt_spaces(self.spaces), self._eval_envs)
-
-    def check_evaluation_envs(self, trained: Spaces, envs: Envs) -> None:
-        if difference := trained.difference(envs.spaces, acting=True):
-            raise ConfigError(f"The training and evaluation envs differ in their {difference}. Make them agree.")
-
     def open_envs(self) -> Envs:
         """Envs like the training ones, for use outside a Trainer. The caller closes them."""
-        return self._start(self._recipe, self._wanted_envs, self.num_env_workers)
+        return self.stage_envs.like_training()
 
-    def open_evaluation_envs(self) -> Envs:
-        """Likewise, one env like those of validation."""
-        return self._start(self.eval_recipe, 1, min(self.num_env_workers, 1))
-
-    def _start_training_envs(self) -> None:
-        self._recipe = replace(self._recipe, purpose=f"rank {self.trainer.global_rank}")
-        envs = self._train_envs = self.open_envs()
-        if self.num_envs not in (None, envs.num_envs):
-            raise ConfigError(
-                f"num_envs is {self.num_envs}, but the vector env has {envs.num_envs}. Leave it out, or "
-                "give the env's callable a num_envs argument."
-            )
-        if envs.device and envs.device.type != "cpu" and envs.device != (own := self.trainer.strategy.root_device):
-            raise ConfigError(
-                f"The env's tensors are on {envs.device}, but the model trains on {own}. Give the env the device "
-                "'cuda', which is each rank's own, and the run a GPU with --resources.num_gpus 1."
-            )
+    def _start_collector(self, envs: Envs) -> None:
         collector = DeviceCollector if envs.device else TrainingCollector
         self._collector = collector(envs, self._training_seed, self.replay_on_resume, self.info_metrics)
         if episode_hooks(self.trainer):
             self._collector.log_episodes()
         self._collector.reset()
         self.spaces = self.prepared(envs.spaces, masked="action_mask" in self._collector.observation)
-
-    @property
-    def _wanted_envs(self) -> int:
-        return self.num_envs or max(1, self.num_env_workers)
-
-    def _start(self, recipe: EnvRecipe, count: int, workers: int) -> Envs:
-        if workers:
-            devices = self.worker_devices and self.worker_devices[:workers]
-            return WorkerPool(recipe, count, workers, self.drop_observations, self.env_timeout, devices)
-        envs = start_envs(recipe, count if self.num_envs or count > 1 else None, self.drop_observations)
-        # A timer costs as much as a quick env's step.
-        if self.env_timeout != _ENV_TIMEOUT:
-            envs.ask_all(set_timeout, self.env_timeout)
-        return envs
 
     def _training_seed(self, env: int, episode: int) -> int:
         return randomness.episode_seed(self._seed, "train", self.trainer.global_rank, env, episode)
@@ -444,31 +375,21 @@ class EnvDataModule(LightningDataModule):
         )
         feed = self._feeds.make(policy, experience, gamma, collector, self._feed, self._seed, self.trainer.global_rank)
         self._feed, self.buffer = feed, feed.buffer if isinstance(feed, ReplayFeed) else None
-        if self._train_envs and not isinstance(feed, CollectingFeed):
+        envs = self.stage_envs
+        if not isinstance(feed, CollectingFeed):
             # They have given their spaces, which is all that imitation asks of them.
-            self._closed_identities = {"train": self._train_envs.identity}
-            if not self._shares_envs:
-                self._train_envs.close()
-            self._train_envs = None
-        self.refuse_shared_envs(self._train_envs, self._eval_envs)
+            envs.close_training()
+        envs.refuse_shared(envs.training, envs.evaluating)
         if continues:
             self.restore(self._finished_state)
         self._is_fitting, self._finished_state = True, {}
 
-    def refuse_shared_envs(self, training: Envs | None, evaluating: Envs | None) -> None:
-        if training and evaluating and training is not evaluating and not self.num_env_workers:
-            train, evaluation = (set().union(*envs.ask_all(bare_ids)) for envs in (training, evaluating))
-            if train & evaluation:
-                raise ConfigError(
-                    "Training and validation were given the same env object, so each would break into the other's "
-                    "episodes. Make a new env at each call, or set val_every to 0 and test afterwards."
-                )
-
     def share_env_setup(self) -> None:
         """Tell the policy how its training envs are set up now. Every rank calls it."""
         if self._is_fitting and self.has_env:
-            statistics = self._collector.statistics() if self._train_envs else []
-            setup = self._recipe.action_repeat, self._recipe.atari, statistics, self._collector.fire_start
+            statistics = self._collector.statistics() if self.stage_envs.training else []
+            recipe = self.stage_envs.recipe
+            setup = recipe.action_repeat, recipe.atari, statistics, self._collector.fire_start
             self.feed.policy.env_setup = EnvSetup(*setup)
 
     @property
@@ -495,8 +416,8 @@ class EnvDataModule(LightningDataModule):
         """Episodes in the env, and then held-out demonstrations."""
         model, parts = self.trainer.lightning_module, []
         if self.has_env:
-            assert self._eval_envs is not None, "setup() comes first"
-            parts.append(self.evaluation(stage, episodes, self._eval_envs))
+            assert self.stage_envs.evaluating is not None, "setup() comes first"
+            parts.append(self.evaluation(stage, episodes, self.stage_envs.evaluating))
         if not self._is_fitting:
             self.demonstrations.recall(model.trained_on, model.episode_uses)
         if self.demonstrations.holds_out(stage, is_needed=not self.has_env):
@@ -519,7 +440,7 @@ class EnvDataModule(LightningDataModule):
             deterministic=self.eval_deterministic,
             info_metrics=self.info_metrics,
             heed_signals=partial(heed_signals, self.trainer),
-            borrow=self._lend_envs if envs is self._train_envs else nullcontext,
+            borrow=self._lend_envs if envs is self.stage_envs.training else nullcontext,
         )
 
     def _lend_envs(self) -> AbstractContextManager[None]:
@@ -553,13 +474,10 @@ class EnvDataModule(LightningDataModule):
         self._finished_state = self.snapshot()
 
     def close(self) -> None:
-        opened = self._train_envs, self._eval_envs
-        self._train_envs = self._eval_envs = None
         self._is_fitting = False
         if self._feed:
             self._feed.close()
-        for envs in filter(None, dict.fromkeys(opened)):
-            envs.close()
+        self.stage_envs.close()
 
 
 def _mode(name: str, value: Any, by_key: dict[str, bool] | None = None, *others: str) -> Any:

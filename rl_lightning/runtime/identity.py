@@ -62,7 +62,7 @@ def parameters_of(model: Any) -> dict[str, Any]:
     arguments |= {name: describe_value(given[name]) for name in given.keys() - arguments.keys()}
     if data.has_env:
         # Evaluation's own wrappers would pass for a part of the env.
-        made = next(iter(data.identities.values()), None) if given["eval_wrappers"] is None else None
+        made = next(iter(data.stage_envs.identities.values()), None) if given["eval_wrappers"] is None else None
         env = describe_maker(given["env"], made)
         arguments |= {"env": env["name"], "env_kwargs": env["arguments"] | (arguments["env_kwargs"] or {}) or None}
         arguments |= {f"env_{part}": env[part] for part in ("wrappers", "code") if env.get(part)}

@@ -34,10 +34,13 @@ class VideoRecorder(Callback):
         data = trainer.datamodule
         if not data.has_env or (stage == "fit" and not RunCoordinator.of(trainer).clock.validates):
             raise ConfigError("video films validation and test episodes, and this run has none. Set env and val_every.")
-        if data.has_singular_env:
+        if data.stage_envs.is_singular:
             raise ConfigError("video films in an env of its own, and this simulator allows only one. Use its recorder.")
         if trainer.is_global_zero:
-            with randomness.forked(pl_module.device), closing(Camera(data.eval_recipe, data.spaces)) as camera:
+            with (
+                randomness.forked(pl_module.device),
+                closing(Camera(data.stage_envs.eval_recipe, data.spaces)) as camera,
+            ):
                 camera.envs.reset([0] * camera.envs.num_envs)
                 camera.frame()
 
@@ -72,7 +75,7 @@ class VideoRecorder(Callback):
         data = trainer.datamodule
         with (
             randomness.forked(trainer.lightning_module.device),
-            closing(Camera(data.eval_recipe, data.spaces)) as camera,
+            closing(Camera(data.stage_envs.eval_recipe, data.spaces)) as camera,
             path.open("wb") as file,
             self._av.open(file, "w", "mp4") as movie,
         ):

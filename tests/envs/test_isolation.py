@@ -216,7 +216,7 @@ def test_each_copy_gets_its_own_settings_but_the_same_live_objects():
 def test_evaluation_settings_are_laid_over_nested_ones():
     kwargs = {"config": {"size": 9, "noise": 0.5, "sensor": {"type": "lidar", "rays": 8}}}
     data = EnvDataModule(Constant, env_kwargs=kwargs, eval_env_kwargs={"config": {"noise": 0}})
-    assert data.eval_recipe.kwargs == {"config": kwargs["config"] | {"noise": 0}}
+    assert data.stage_envs.eval_recipe.kwargs == {"config": kwargs["config"] | {"noise": 0}}
     assert overlaid(kwargs, {"config": {"sensor": {"type": "eye"}}})["config"]["sensor"] == {"type": "eye"}
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from rl_lightning import A2C, PPO, SAC, ConfigError, EnvDataModule, ReplayBuffer, make_trainer
+from rl_lightning import A2C, PPO, SAC, ConfigError, EnvDataModule, ReplayBuffer, make_trainer, rollout
 from rl_lightning.errors import EnvError, NonFiniteError
 from rl_lightning.objectives.returns import gae
 from rl_lightning.runtime.checkpoint import read_checkpoint
@@ -90,7 +90,8 @@ def test_validation_and_test_score_whole_episodes(fake):
 
 @pytest.mark.parametrize("fake", [ManiSkill, ManiSkillVector])
 def test_success_is_the_ended_episodes_and_not_the_resets(fake):
-    trainer = fit(small("a2c", rollout_steps=6), fake, 12, info_metrics={"success": "last"})
+    trainer = fit(small("a2c", rollout_steps=6), fake, 12, info_metrics={"cost": "sum"})
+    assert trainer.callback_metrics["train/cost"] == trainer.callback_metrics["train/length"]
     assert trainer.callback_metrics["train/success"] == pytest.approx(3 / 5)
     assert trainer.test(trainer.lightning_module, trainer.datamodule, verbose=False)[0]["test/success"] == 0.5
 
@@ -110,10 +111,10 @@ def test_terms_become_curves_and_stale_ones_count_once(fake, term, mean):
     [({}, 7.3), ({"compute_final_obs": False}, 5.5), ({"is_finite_horizon": True}, 1.0)],
 )
 def test_a_time_out_bootstraps_from_its_final_observation_or_else_from_the_one_before(settings, target):
-    (rollout,) = batches_of(PPO, partial(IsaacLab, **settings), 10, ROLLOUTS, **RAW)
+    (rows,) = batches_of(PPO, partial(IsaacLab, **settings), 10, ROLLOUTS, **RAW)
     # By the episode's step: 100 after a reset, 5 before the time-out, and 7 at it.
-    value = torch.tensor([100.0, 0, 5, 7])[rollout["observation.policy"][..., 0].long()]
-    targets = value + gae(torch.ones_like(value), value, rollout["terminated"], rollout["valid"], 0.9, 0.95)
+    value = torch.tensor([100.0, 0, 5, 7])[rows["observation.policy"][..., 0].long()]
+    targets = value + gae(torch.ones_like(value), value, rows["terminated"], rows["valid"], 0.9, 0.95)
     assert targets[1, 2] == pytest.approx(target)
 
 
@@ -123,9 +124,9 @@ def test_a_time_out_that_also_terminates_does_not_bootstrap():
             self._terminated[:] = over = super()._move(action)
             return over
 
-    (rollout,) = batches_of(PPO, Both, 10, ROLLOUTS, **RAW)
-    value = torch.full_like(rollout["reward"], 7)
-    assert (value + gae(torch.ones_like(value), value, rollout["terminated"], rollout["valid"], 0.9, 1))[1, 2] == 1
+    (rows,) = batches_of(PPO, Both, 10, ROLLOUTS, **RAW)
+    value = torch.full_like(rows["reward"], 7)
+    assert (value + gae(torch.ones_like(value), value, rows["terminated"], rows["valid"], 0.9, 1))[1, 2] == 1
 
 
 class Forgetful(Reach):
@@ -143,9 +144,9 @@ def test_replay_refuses_an_env_that_loses_its_final_observations(env, mend):
 
 def test_unbounded_actions_reach_the_env_as_they_were_drawn():
     made = []
-    (rollout,) = batches_of(PPO, lambda: made.append(IsaacLab()) or made[0], 10, ROLLOUTS | {"initial_std": 50.0})
+    (rows,) = batches_of(PPO, lambda: made.append(IsaacLab()) or made[0], 10, ROLLOUTS | {"initial_std": 50.0})
     sent = torch.stack(made[0].actions, 1)
-    assert torch.equal(sent.flatten(), rollout["action"][rollout["valid"]].flatten())
+    assert torch.equal(sent.flatten(), rows["action"][rows["valid"]].flatten())
     assert sent.abs().max() > 10
 
 
@@ -348,7 +349,7 @@ class Undeclared(Reach):
 
 
 class ForRslRl:
-    num_actions, get_observations = 1, None
+    num_actions, get_observations, episode_length_buf = 1, None, None
 
 
 @pytest.mark.parametrize(
@@ -424,3 +425,76 @@ def test_collecting_runs_no_more_python_for_more_envs():
         return *answer, info | {"success": answer[3]}
 
     assert calls(2048) < calls(256) + 500
+
+
+class Shifted(gym.Wrapper):
+    def __init__(self, env, how):
+        super().__init__(env)
+        self._how = how
+
+    def _shift(self, seen):
+        return {key: each.add_(100) if self._how == "in place" else each + 100 for key, each in seen.items()}
+
+    def reset(self, **arguments):
+        return self._shift(self.env.reset(**arguments)[0]), {}
+
+    def step(self, action):
+        seen, *outcome, info = self.env.step(action)
+        if self._how == "finals too" and "final_obs" in info:
+            info = info | {"final_obs": self._shift(info["final_obs"])}
+        return self._shift(seen), *outcome, info
+
+
+@pytest.mark.parametrize(("how", "last"), [("finals too", 103), ("copies", 102), ("in place", 102)])
+def test_final_observations_that_a_wrapper_missed_are_not_mixed_in(how, last, recwarn):
+    (rows,) = batches_of(PPO, lambda: Shifted(IsaacLab(), how), 10, ROLLOUTS, **RAW)
+    assert rows["observation.policy"][1, 3].tolist() == [last, 101]
+    assert any("not the final ones" in str(each.message) for each in recwarn) == (last == 102)
+
+
+def test_a_wrapper_that_changes_nothing_keeps_the_final_observations():
+    (rows,) = batches_of(PPO, lambda: gym.wrappers.OrderEnforcing(IsaacLab()), 10, ROLLOUTS, **RAW)
+    assert rows["observation.policy"][1, 3].tolist() == [3, 1]
+
+
+def test_a_failed_round_keeps_the_curriculum_where_the_round_began():
+    class Failing(SharedReach):
+        def step(self, action):
+            seen, *rest = super().step(action)
+            return spoil(seen) if self.common_step_counter == 13 else seen, *rest
+
+    data, counts = partial(EnvDataModule, num_envs=4, total_steps=60, val_every=0, replay_on_resume=False), []
+    with pytest.raises(NonFiniteError):
+        make_trainer("run", **QUIET).fit(PPO(**ROLLOUTS), data(Failing))
+    note = LambdaCallback(
+        on_train_start=lambda trainer, _: counts.extend(trainer.datamodule.call("common_step_counter"))
+    )
+    with pytest.warns(UserWarning, match="cannot be restored"):
+        quiet_trainer(callbacks=[note]).fit(PPO(**ROLLOUTS), data(SharedReach), ckpt_path="run/last.ckpt")
+    assert counts == [10]
+
+
+def test_a_few_episodes_are_spread_over_a_large_simulator():
+    quiet_trainer().fit(model := PPO(**ROLLOUTS), EnvDataModule(IsaacLab, num_envs=8, total_steps=40, val_episodes=2))
+    assert [(each["episode"], each["return"]) for each in model.episodes] == [(0, 3), (1, 83)]
+
+
+def test_envs_that_only_look_like_simulators_are_read_as_they_are():
+    def single(num_envs=1):
+        sizes.append(num_envs)
+        return type("Alike", (Plain,), {"get_observations": None, "num_actions": 1})(0)
+
+    def arrays():
+        env = gym.vector.SyncVectorEnv([partial(Plain, 0)] * 3, autoreset_mode="SameStep")
+        env.device = "cpu"
+        return env
+
+    sizes = []
+    for env in (single, arrays):
+        assert fit(PPO(**ROLLOUTS), env, 15, num_envs=3).datamodule.recent_return == 3
+    assert sizes[-3:] == [1, 1, 1]
+
+
+def test_rollout_refuses_a_batch():
+    with pytest.raises(ConfigError, match="rollout plays one env"):
+        rollout(Mjlab, "random")

@@ -1,5 +1,6 @@
 """Knows robot simulators by what they offer. None of them is imported, nor torch until one is found."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -20,7 +21,7 @@ def adapt_simulator(env: Any, num_envs: int | None) -> Any:
         from rl_lightning.envs.simulators.playground import Playground
 
         return Playground(env, num_envs or 1)
-    if _offers(env, "get_observations", "num_actions"):
+    if _offers(env, "get_observations", "num_actions", "episode_length_buf") and not is_tensor_env(env):
         raise ConfigError(
             f"{type(env).__name__} is made for rsl_rl, whose step hides how an episode ended and what it ended on. "
             "Return the env that it wraps."
@@ -37,6 +38,16 @@ def is_tensor_env(env: Any) -> bool:
         return declared_autoreset(env) in (AutoresetMode.SAME_STEP, AutoresetMode.DISABLED)
     # A wrapper such as ManiSkill's CPUGymWrapper makes a batch of one into a single env.
     return found(env, "observation_space") != single
+
+
+def answers_in_tensors(env: Any) -> bool:
+    """A vector env may compute on a device, and still return arrays."""
+    if not isinstance(env, VectorEnv):
+        return True
+    value: Any = env.reset(seed=0)
+    while isinstance(value, Mapping | tuple):
+        value = next(iter(value.values() if isinstance(value, Mapping) else value))
+    return hasattr(value, "detach")
 
 
 def is_batched(env: Any) -> bool:

@@ -23,6 +23,10 @@ class _Watcher:
         self.arrival = self.env.step(state, action)
         return self.arrival
 
+    def ending(self) -> tuple[Any, Any]:
+        """A full reset overwrites the flag of a time-out too."""
+        return self.arrival.obs, self.arrival.info["truncation"]
+
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["env"], name)
 
@@ -47,7 +51,7 @@ class Playground(VectorEnv):
         self.env = env.unwrapped
         watcher = env.env = _Watcher(env.env)
         self._reset = jax.jit(env.reset)
-        self._step = jax.jit(lambda state, action: (env.step(state, action), watcher.arrival.obs))
+        self._step = jax.jit(lambda state, action: (env.step(state, action), watcher.ending()))
         observation, _ = self.reset(seed=0)
         self.single_observation_space = _space_of(observation)
         self.single_action_space = spaces.Box(-1, 1, (env.action_size,))
@@ -68,9 +72,9 @@ class Playground(VectorEnv):
         return _as_tensors(self._state.obs), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        self._state, arrival = self._step(self._state, self._jax.numpy.from_dlpack(actions.contiguous()))
+        self._state, (arrival, truncation) = self._step(self._state, self._jax.numpy.from_dlpack(actions.contiguous()))
         state, metrics = self._state, _as_tensors(self._state.metrics)
-        done, truncated = _as_tensors(state.done) > 0, _as_tensors(state.info["truncation"]) > 0
+        done, truncated = _as_tensors(state.done) > 0, _as_tensors(truncation) > 0
         log = {name: value.float().mean() for name, value in metrics.items() if isinstance(value, torch.Tensor)}
         info = metrics | {"final_obs": _as_tensors(arrival), "log": log}
         return _as_tensors(state.obs), _as_tensors(state.reward), done & ~truncated, truncated, info

@@ -1,6 +1,7 @@
 """A batch of envs that take and return torch tensors: Isaac Lab, mjlab, ManiSkill, and any that behaves like one."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
@@ -17,9 +18,10 @@ from rl_lightning.envs.base import Step, check_arrival, check_rewards
 from rl_lightning.envs.batched import BatchedEnvs
 from rl_lightning.envs.infos import BatchedInfos
 from rl_lightning.envs.isolation import Isolation
-from rl_lightning.envs.layers import changes_observations, declared_autoreset, found
+from rl_lightning.envs.layers import declared_autoreset, found
 from rl_lightning.envs.masks import MASKS_COME_AND_GO, given_mask
 from rl_lightning.envs.observations import Columns
+from rl_lightning.envs.simulators.finals import WrapperWatch, final_in
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.envs.tensor_codecs import TensorActions, TensorObservations
 from rl_lightning.envs.terms import Terms
@@ -30,6 +32,8 @@ Tensors = dict[str, Tensor]
 
 _SUBJECT = "The simulator"
 _GIVE_FINALS = "Put them into info['final_obs'], with a row for every env"
+_UNWRAPPED = "A wrapper changes the observations but not the final ones in the info"
+_WRAP_FINALS = "Change those too, or make the change in the env"
 
 
 class DeviceStep(NamedTuple):
@@ -65,7 +69,8 @@ class TensorEnvs(BatchedEnvs):
         self.spaces = replace(Spaces.of(seen, actions, drop), is_simulator=True)
         self._decode = TensorActions(self.spaces.action, self.device)
         self._copy = TensorObservations(self.spaces.observation, self.num_envs, self.device)
-        self._config = found(env, "cfg")
+        self._config, self._is_maniskill = found(env, "cfg"), found(env, "elapsed_steps") is not None
+        self._watch = WrapperWatch(env)
         self._reset_arguments = self._partial_reset()
         # Isaac Lab has one simulation in a process.
         self.is_singular = found(env, "episode_length_buf") is not None and hasattr(self._config, "sim")
@@ -80,7 +85,7 @@ class TensorEnvs(BatchedEnvs):
             # mjlab keeps its final observations only in this mode.
             self._config.auto_reset = False
             return lambda over: {"env_ids": over.nonzero()[:, 0]}
-        if found(env, "elapsed_steps") is not None and not found(env, "auto_reset"):
+        if self._is_maniskill and not found(env, "auto_reset"):
             # ManiSkill, without its vector wrapper.
             return lambda over: {"options": {"env_idx": over.nonzero()[:, 0]}}
         if mode is AutoresetMode.DISABLED:
@@ -164,11 +169,15 @@ class TensorEnvs(BatchedEnvs):
                 self.current = _where(over, self._read(observation, info), arrival)
                 self._note_terms(info, over)
             return DeviceStep(arrival, outcome, numbers, True)
-        # What is there may be stale, or another env's. Only the flags tell.
-        final_info = info.get("final_info") or {}
-        numbers = _where(over, dict(self._numbers_in(final_info)), numbers)
-        final = next((info[key] for key in FINAL_KEYS if info.get(key) is not None), None)
-        has_finals = final is not None and not changes_observations(self.env)
+        final, final_info = final_in(info), info.get("final_info") or {}
+        ended = dict(self._numbers_in(final_info))
+        # ManiSkill's is the step's own for every env. Any other may be stale, and only the flags tell.
+        numbers = numbers | ended if self._is_maniskill else _where(over, ended, numbers)
+        has_finals = final is not None and not self._watch.missed(observation, final)
+        if final is not None and not has_finals:
+            if self._needs_finals:
+                raise EnvError(f"{_UNWRAPPED}, which {self._needs_finals.lower()} needs. {_WRAP_FINALS}")
+            warnings.warn(f"{_UNWRAPPED}, so time-outs bootstrap from the step before. {_WRAP_FINALS}.", stacklevel=1)
         last = self._read(final, final_info, is_final=True) if has_finals else before
         return DeviceStep(_where(over, last, arrival), outcome, numbers, has_finals)
 
