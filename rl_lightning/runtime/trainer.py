@@ -113,6 +113,8 @@ def make_trainer(
         callbacks += [RunSummary(keeper), keeper]
     # Lightning's own use of a torch API, which no user can mend.
     warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
+    # It is given only outside a job, and so at every command on a cluster's login node.
+    warnings.filterwarnings("ignore", "The `srun` command is available")
     defaults = {"enable_model_summary": False, "num_sanity_val_steps": -1}
     placed = (resources or Resources()).trainer_kwargs(**defaults | trainer_kwargs)
     return trainer_class(callbacks=callbacks, **placed)
