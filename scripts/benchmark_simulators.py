@@ -58,7 +58,7 @@ def collecting_microseconds(name: str, num_envs: int, device: str) -> float:
     steps, costs, ended = num_envs * (ROLLOUT_STEPS if is_ppo else 1), [], [0.0]
 
     def timed_decision(*args: Any) -> Any:
-        start, answer = time.perf_counter(), type(model.policy).decide(model.policy, *args)
+        start, answer = time.perf_counter(), type(model.policy).forward(model.policy, *args)
         Idle.seconds += time.perf_counter() - start
         return answer
 
@@ -66,7 +66,7 @@ def collecting_microseconds(name: str, num_envs: int, device: str) -> float:
         if device == "cuda":
             torch.cuda.synchronize()
         costs.append((time.perf_counter() - ended[0] - Idle.seconds) / steps * 1e6)
-        model.policy.decide, Idle.seconds, ended[0] = timed_decision, 0.0, time.perf_counter()
+        model.policy.forward, Idle.seconds, ended[0] = timed_decision, 0.0, time.perf_counter()
 
     model.learn = note
     data = rl.EnvDataModule(

@@ -61,7 +61,7 @@ class TensorObservations:
         self._dtypes = {entry.name: getattr(torch, entry.dtype.name) for entry in codec.entries}
         self._starts = {each.name: torch.tensor(each.start, device=device) for each in codec.entries if each.sizes}
 
-    def __call__(self, observation: Any) -> dict[str, Tensor]:
+    def __call__(self, observation: Any, copy: bool = True) -> dict[str, Tensor]:
         columns = {}
         for entry in self._entries:
             try:
@@ -74,11 +74,11 @@ class TensorObservations:
             if entry.is_image and isinstance(value, Tensor):
                 # ManiSkill renders on a GPU, even for physics on the CPU.
                 value = value.to(self._device)
-            column = self.copy(entry.name, value, dtype, entry.shape)
+            column = self.read(entry.name, value, dtype, entry.shape, copy)
             columns[entry.name] = column - self._starts[entry.name] if entry.sizes else column
         return columns
 
-    def copy(self, name: str, value: Any, dtype: torch.dtype, shape: tuple[int, ...] = ()) -> Tensor:
+    def read(self, name: str, value: Any, dtype: torch.dtype, shape: tuple[int, ...] = (), copy: bool = True) -> Tensor:
         """Any one value by env."""
         if not isinstance(value, Tensor) or value.device != self._device:
             found = f"on {value.device}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
@@ -86,4 +86,4 @@ class TensorObservations:
         shape = (self._count, *shape)
         if value.shape != shape and value.squeeze().shape != tuple(size for size in shape if size != 1):
             raise EnvError(f"{name} has shape {tuple(value.shape)}, where {shape} belongs")
-        return value.detach().reshape(shape).to(dtype, copy=True)
+        return value.detach().reshape(shape).to(dtype, copy=copy)

@@ -78,14 +78,16 @@ class WideRing(WindowRing):
         lanes.newest[envs], lanes.running[envs], lanes.ended[envs] = serials, valid, terminated | truncated
 
         # A final row completes every window that waits, and another row the oldest, if that is now long enough.
-        waiting, queued = lanes.waiting[envs], lanes.queued[envs] * continues
+        waiting, queued = lanes.waiting.take(envs, 0), lanes.queued[envs] * continues
         waiting[np.arange(len(envs)), queued] = serials
         queued += valid
-        is_full = queued == waiting.shape[1]
+        is_full = queued == (length := waiting.shape[1])
         complete = np.where(valid, is_full, queued)
-        rows, places = np.nonzero(np.arange(waiting.shape[1]) < complete[:, None])
-        self._publish_all(waiting[rows, places], queued[rows] - places, changes.gained)
-        lanes.waiting[envs] = np.where(is_full[:, None], np.roll(waiting, -1, 1), waiting)
+        for place in range(complete.max()):
+            rows = complete > place
+            self._publish_all(waiting[:, place][rows], queued[rows] - place, changes.gained)
+        for place in range(length - 1):
+            lanes.waiting[envs, place] = np.where(is_full, waiting[:, place + 1], waiting[:, place])
         lanes.queued[envs] = queued - complete
         return cut_short
 

@@ -68,7 +68,7 @@ class TensorEnvs(BatchedEnvs):
         seen, actions = (_as_gymnasium(found(env, f"single_{name}_space")) for name in ("observation", "action"))
         self.spaces = replace(Spaces.of(seen, actions, drop), is_simulator=True)
         self._decode = TensorActions(self.spaces.action, self.device)
-        self._copy = TensorObservations(self.spaces.observation, self.num_envs, self.device)
+        self._columns = TensorObservations(self.spaces.observation, self.num_envs, self.device)
         self._config, self._is_maniskill = found(env, "cfg"), found(env, "elapsed_steps") is not None
         self._watch = WrapperWatch(env)
         self._reset_arguments = self._partial_reset()
@@ -152,9 +152,9 @@ class TensorEnvs(BatchedEnvs):
 
     def _step(self, action: Any) -> DeviceStep:
         observation, reward, terminated, truncated, info = read_step(self.env.step(action))
-        reward = self._copy.copy("The reward", reward, torch.float32)
-        terminated = self._copy.copy("terminated", terminated, torch.bool)
-        truncated = self._copy.copy("truncated", truncated, torch.bool)
+        reward = self._columns.read("The reward", reward, torch.float32)
+        terminated = self._columns.read("terminated", terminated, torch.bool)
+        truncated = self._columns.read("truncated", truncated, torch.bool)
         over = terminated | truncated
         if getattr(self._config, "is_finite_horizon", False):
             terminated, truncated = over, torch.zeros_like(over)
@@ -182,10 +182,10 @@ class TensorEnvs(BatchedEnvs):
         return DeviceStep(_where(over, last, arrival), outcome, numbers, has_finals)
 
     def _read(self, observation: Any, info: Mapping[str, Any], is_final: bool = False) -> Tensors:
-        columns, size = self._copy(observation), self.spaces.action.mask_size
+        columns, size = self._columns(observation, copy=not is_final), self.spaces.action.mask_size
         mask = given_mask(observation, info) if size else None
         if mask is not None:
-            columns["action_mask"] = self._copy.copy("The action mask", mask, torch.bool, (size,))
+            columns["action_mask"] = self._columns.read("The action mask", mask, torch.bool, (size,))
         elif is_final and "action_mask" in self.current:
             columns["action_mask"] = torch.ones_like(self.current["action_mask"])
         if self.current and columns.keys() != self.current.keys():
