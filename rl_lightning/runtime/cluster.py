@@ -15,6 +15,7 @@ from lightning import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 
 from rl_lightning import ranks
+from rl_lightning.errors import ResourceError
 
 # SLURM gives the shells of `sbatch` and `salloc` step ids from here on, or none.
 _SPECIAL_STEPS = 0xFFFFFFF0
@@ -54,8 +55,20 @@ def started_ranks() -> tuple[int, int] | None:
         return per_node, int(os.environ["WORLD_SIZE"]) // per_node
     if _is_srun():
         nodes = int(os.environ.get("SLURM_NNODES", 1))
-        return int(os.environ["SLURM_NTASKS"]) // nodes, nodes
+        return _tasks_per_node(int(os.environ["SLURM_NTASKS"]) // nodes), nodes
     return None
+
+
+def _tasks_per_node(mean: int) -> int:
+    """Lightning insists on the variable that only `--ntasks-per-node` sets, and takes the job's for the step's."""
+    layout = os.environ.get("SLURM_STEP_TASKS_PER_NODE", str(mean))
+    # Such as 4(x2), or 3,2.
+    if {part.partition("(")[0] for part in layout.split(",")} != {str(mean)}:
+        raise ResourceError(
+            f"srun has spread its tasks as {layout}. Give each machine as many, with --ntasks-per-node."
+        )
+    os.environ["SLURM_NTASKS_PER_NODE"] = str(mean)
+    return mean
 
 
 def cores_per_rank(local_ranks: int) -> int:

@@ -61,6 +61,18 @@ def test_a_slurm_task_uses_the_one_gpu_that_it_is_shown(num_gpus, machine, monke
     assert granted(trainer, cartpole()) == ["", ""]
 
 
+def test_srun_needs_no_count_of_tasks_per_node_but_an_even_spread(monkeypatch):
+    job = {"NTASKS": 4, "NNODES": 2, "STEP_ID": 0, "STEP_TASKS_PER_NODE": "2(x2)", "PROCID": 0, "NTASKS_PER_NODE": 8}
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert make_trainer(**QUIET).num_devices == 2
+    monkeypatch.delenv("SLURM_NTASKS_PER_NODE")
+    assert make_trainer(**QUIET).world_size == 4
+    monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", "3,1")
+    with pytest.raises(ResourceError, match="spread its tasks as 3,1"):
+        make_trainer(**QUIET)
+
+
 def matrix(gpus):
     return itertools.product((0, 0.1, 1, gpus + 4), (0, 0.5, 1))
 
