@@ -23,6 +23,7 @@ SLOW = [
     r"test_both_weightings_find_the_payoff_of_eight\[.*-1\]",
     r"test_compiled_and_eager_updates_agree\[(ddpg|diffusion|dreamerv3|qmix|td3|tdmpc|tdmpc2|tqc|wqmix|xqc)",
     r"test_fake_gpus_train_with_workers",
+    r"test_go1_trains_resumes_and_exports",
     r"test_it_remembers$",
     r"test_it_resumes_with_its_optimiser_and_open_episodes\[format2-(?!dqn\]|mappo|sac)",
     r"test_no_steps_is_a_dry_run_that_builds_each_trial",

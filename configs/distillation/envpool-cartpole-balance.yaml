@@ -11,6 +11,9 @@ model:
     actor_observations: [position]
 data:
   env: envpool/CartpoleBalance-v1
+  # A fall ends no episode here, so in long ones a young student would see little but a swinging pole.
+  env_kwargs: {max_episode_steps: 100}
+  eval_env_kwargs: {max_episode_steps: 1000}
   num_envs: 32
   total_steps: 2e5
   normalize_observations: unclipped

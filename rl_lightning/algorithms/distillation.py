@@ -86,6 +86,7 @@ class Distillation(OnPolicyAlgorithm):
             raise ConfigError("Distillation is for one agent, and this env has several. Use PPO or QMIX.")
         super().build(spaces)
         self.policy = StudentPolicy(spaces, self.policy.network)
+        self._is_bounded = torch.nn.Buffer(torch.from_numpy(spaces.action.is_bounded), persistent=False)
         if gaussian := self.policy.network.actor.head.continuous:
             gaussian.log_std.requires_grad_(False)  # type: ignore[union-attr]
 
@@ -120,8 +121,14 @@ class Distillation(OnPolicyAlgorithm):
             errors = errors - discrete.log_prob(label[..., :choices])
         if gaussian := output.distribution.continuous:
             measure: Any = F.huber_loss if self.huber else F.mse_loss
-            errors = errors + measure(gaussian.mean, label[..., choices:], reduction="none").mean(-1)
+            wanted = self._nearest_equivalent(label[..., choices:], gaussian.mean.detach())
+            errors = errors + measure(gaussian.mean, wanted, reduction="none").mean(-1)
         return self.combined_loss(masked_mean(errors, batch["valid"]), output, batch)
+
+    def _nearest_equivalent(self, label: Tensor, mean: Tensor) -> Tensor:
+        """Beyond a bound all values do the same, and a teacher's wild ones there would swamp the rest."""
+        bounded = torch.where(label > 1, mean.clamp(min=1), torch.where(label < -1, mean.clamp(max=-1), label))
+        return torch.where(self._is_bounded, bounded, label)
 
     # The teacher, which only a fit needs.
 

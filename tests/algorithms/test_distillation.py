@@ -13,6 +13,7 @@ from rl_lightning.runtime.checkpoint import TEACHER, read_checkpoint
 from rl_lightning.shipping.flat import FlatPolicy
 from tests.algorithms.test_groups import Privileged, box
 from tests.probes import Masked, Strict
+from tests.simulators import IsaacLab, Mjlab
 from tests.support import STUDENT, quiet_trainer, same_weights, small, small_data
 
 
@@ -54,6 +55,18 @@ def test_each_step_is_labelled_as_the_teacher_would_act_through_its_episode(env,
         seen = {name: column[:, time] for name, column in steps.items()}
         action, memory = teacher(seen, memory or teacher.initial_memory(2), deterministic=True)
         torch.testing.assert_close(steps["label"][:, time], action)
+
+
+@pytest.mark.parametrize(
+    ("bound", "huber", "loss"), [(1, False, 1 / 3 + 3), (np.inf, False, 14), (np.inf, True, 8.5 / 3)]
+)
+def test_beyond_a_bound_any_action_is_as_good_as_the_teachers(bound, huber, loss):
+    student = Distillation(hidden_sizes=[], value_coef=0, huber=huber)
+    student.build_for(Spaces.of(box(1), gym.spaces.Box(-bound, bound, (1,))))
+    nn.init.ones_(student.policy.network.actor.head.output_layers[0].weight)
+    columns = {"observation": torch.tensor([[[2.0], [0], [2]]]), "label": torch.tensor([[[3.0], [5], [-2]]])}
+    rest = dict.fromkeys(("value", "target"), torch.zeros(1, 3)) | {"valid": torch.ones(1, 3, dtype=torch.bool)}
+    assert student.loss(columns | rest)[0].item() == pytest.approx(loss)
 
 
 class Delayed(Privileged):
@@ -117,6 +130,16 @@ def test_its_checkpoint_resumes_without_the_teachers_file_and_starts_ppo(cli):
     assert same_weights(PPO.load_from_checkpoint("ppo/last.ckpt").policy, half.policy)
     with pytest.raises(CheckpointError, match="Set share_encoder to false"):
         small("ppo", share_encoder=True, recurrent=True, recurrent_size=4).load_weights("half.ckpt")
+
+
+def test_a_simulators_teacher_group_stands_for_what_the_teacher_learned_from():
+    class Taught(Mjlab):
+        KEYS = ("policy", "teacher")
+
+    train(small("ppo"), "teacher.ckpt", env=IsaacLab)
+    student = train(Distillation(teacher="teacher.ckpt", rollout_steps=4), "student.ckpt", env=Taught)
+    assert student.policy.teacher.sources == {"observation.policy": "observation.teacher"}
+    assert student.policy.spaces.actor.names == ["observation.policy"]
 
 
 def test_a_teachers_own_code_runs_only_when_trusted():

@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import distributions
 
-from rl_lightning import PPO, ConfigError, make_policy
+from rl_lightning import PPO, ConfigError, export_onnx, load_policy, make_policy
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.distributions import ActionDistribution, Categoricals, Gaussian
 from rl_lightning.optim.adapting import adapt_rate
@@ -20,6 +20,7 @@ from rl_lightning.optim.update import Update
 from rl_lightning.policies.normalizers import ObservationNormalizer
 from tests.conftest import ROOT
 from tests.probes import Strict
+from tests.runtime.two_ranks import results
 from tests.support import RECIPE, fit, quiet_trainer, same_weights, small, small_data
 
 LINE = Spaces.of(*[gym.spaces.Box(-np.inf, np.inf, (1,))] * 2)
@@ -141,6 +142,31 @@ def test_actions_with_no_bounds_reach_the_env_as_they_were_drawn():
 def test_options_that_cancel_out_are_refused(arguments):
     with pytest.raises(ConfigError, match="would do nothing"):
         make_policy("ppo", "CartPole-v1", **arguments)
+
+
+def test_ranks_adapt_one_rate_from_their_mean_kl():
+    def run(rank):
+        trainer = quiet_trainer(devices=2)
+        trainer.fit(model := small("ppo", **RECIPE), small_data("ppo", total_steps=192))
+        return trainer.optimizers[0].param_groups[0]["lr"].item(), model.state_dict()
+
+    (rate, weights), (other_rate, other_weights) = results(run)
+    assert rate == other_rate != pytest.approx(3e-4)
+    assert same_weights(weights, other_weights)
+
+
+def test_go1_trains_resumes_and_exports_only_its_state(cli):
+    short = "--data.num_envs 8 --data.val_every 0 --trainer.logger false --run_dir run"
+    assert cli(f"fit --config ppo/go1 {short} --data.total_steps 384")[0] == 0
+    assert cli("fit --ckpt_path run/last.ckpt --data.total_steps 768")[0] == 0
+    assert cli(f"fit --config ppo/go1 {short}2 --data.total_steps 768")[0] == 0
+    policy = load_policy("run/last.ckpt")
+    assert same_weights(policy, load_policy("run2/last.ckpt"))
+    assert policy.network.critic.encoder.mlp[0].in_features == 123
+    assert export_onnx(policy, "go1.onnx") == {
+        "observation.state": "float32[batch, 48]",
+        "action": "float32[batch, 12]",
+    }
 
 
 def symmetric(**arguments):
