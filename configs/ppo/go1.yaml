@@ -22,7 +22,7 @@ model:
 data:
   env: envpool/Go1JoystickFlatTerrain-v1
   num_envs: 32
-  total_steps: 1e6
+  total_steps: 5e5
   normalize_observations: unclipped
   normalize_rewards: false
   val_episodes: 4

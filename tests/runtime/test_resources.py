@@ -62,7 +62,8 @@ def test_a_slurm_task_uses_the_one_gpu_that_it_is_shown(num_gpus, machine, monke
 
 
 def test_srun_needs_no_count_of_tasks_per_node_but_an_even_spread(monkeypatch):
-    job = {"NTASKS": 4, "NNODES": 2, "STEP_ID": 0, "STEP_TASKS_PER_NODE": "2(x2)", "PROCID": 0, "NTASKS_PER_NODE": 8}
+    job = {"NTASKS": 4, "NNODES": 2, "STEP_ID": 0, "STEP_TASKS_PER_NODE": "2(x2)", "NTASKS_PER_NODE": 8}
+    job |= dict.fromkeys(("PROCID", "LOCALID", "NODEID"), 0)
     for name, value in job.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     assert make_trainer(**QUIET).num_devices == 2
