@@ -13,8 +13,11 @@ import pytest
 import torch
 
 from rl_lightning import ALGORITHMS, DQN, CheckpointError, load_policy
+from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.cli import main
 from rl_lightning.runtime.checkpoint import FORMAT, read_checkpoint
+from rl_lightning.runtime.config import describe_arguments
+from rl_lightning.runtime.settings import as_released, differences, essentials
 from rl_lightning.studies.ledger import SOURCE, Ledger
 
 FROZEN = Path(__file__).parent / "frozen"
@@ -25,6 +28,16 @@ CHECKPOINTS = pytest.mark.parametrize(
 
 def test_every_algorithm_has_a_frozen_checkpoint_in_the_current_format():
     assert ALGORITHMS.keys() <= {path.stem for path in (FROZEN / f"format{FORMAT}").glob("*.ckpt")}
+
+
+@pytest.mark.parametrize("name", ["a2c", "dqn", "ppo", "sac"])
+def test_todays_defaults_count_as_the_settings_that_the_release_recorded(name):
+    def recorded(arguments):
+        return as_released(essentials({"model": name.upper()} | {f"model.{k}": str(v) for k, v in arguments.items()}))
+
+    before = read_checkpoint(path := FROZEN / f"format1/{name}.ckpt")["hyper_parameters"]
+    now = describe_arguments(Algorithm.load_from_checkpoint(path))
+    assert differences(recorded({key: now[key] for key in before if key in now}), recorded(now)) == {}
 
 
 @CHECKPOINTS

@@ -333,11 +333,13 @@ class Algorithm(LightningModule, ABC):
         # A model that 0.1.0 logged to MLflow has none of the keys that a subclass saved.
         if "global_step" in checkpoint:
             self.call_own_hook("on_load_checkpoint", checkpoint)
-        # A new run starts its schedules anew, and another algorithm's checkpoint may have none.
-        schedules = [(name, each) for name, each in self.named_modules() if isinstance(each, Schedule)]
-        for name, schedule in schedules:
-            for key, value in schedule.state_dict(prefix=f"{name}.").items():
-                checkpoint["state_dict"].setdefault(key, value)
+        # A new run starts its schedules anew, and another algorithm's checkpoint has others.
+        saved, own = checkpoint["state_dict"], self.state_dict()
+        for name in [name for name in saved.keys() - own.keys() if name.endswith(".value") and not saved[name].ndim]:
+            del saved[name]
+        for name in (f"{name}.value" for name, each in self.named_modules() if isinstance(each, Schedule)):
+            if name in own:
+                saved.setdefault(name, own[name])
         persistence.check_weights(self, checkpoint)
         self.load_state_dict(checkpoint["state_dict"])
         persistence.restore_history(self, checkpoint)

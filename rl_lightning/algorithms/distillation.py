@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -89,6 +89,12 @@ class Distillation(OnPolicyAlgorithm):
         self._is_bounded = torch.nn.Buffer(torch.from_numpy(spaces.action.is_bounded), persistent=False)
         if gaussian := self.policy.network.actor.head.continuous:
             gaussian.log_std.requires_grad_(False)  # type: ignore[union-attr]
+            self._own_noise = gaussian.log_std.data.clone()  # type: ignore[union-attr]
+
+    def initialize(self, demonstrations: Iterable[Tensors]) -> None:
+        """Weights from PPO bring the deviation that it learned."""
+        if gaussian := self.policy.network.actor.head.continuous:
+            gaussian.log_std.data.copy_(self._own_noise)  # type: ignore[union-attr]
 
     def experience(self) -> Rollouts:
         rollouts = super().experience()
@@ -141,8 +147,15 @@ class Distillation(OnPolicyAlgorithm):
         checkpoint, spaces = copy.deepcopy(self._teacher_checkpoint), self.policy.spaces
         model = persistence.instantiate(Algorithm, checkpoint, self._trusts_teacher, {}, "set trust_teacher to true")  # type: ignore[type-abstract]
         model._take_weights(checkpoint)
-        if (repeat := model.policy.env_setup.action_repeat) != self.trainer.datamodule.arguments["action_repeat"]:
-            raise ConfigError(f"The teacher learned with action_repeat {repeat}. Give the student's data the same.")
+        setup, data = model.policy.env_setup, self.trainer.datamodule.arguments  # type: ignore[attr-defined]
+        for name in ("action_repeat", "atari"):
+            if (value := getattr(setup, name)) != data[name]:
+                raise ConfigError(f"The teacher learned with {name} {value}. Give the student's data the same.")
+        if setup.statistics:
+            raise ConfigError(
+                "The teacher learned behind a NormalizeObservation wrapper, and a student's env would scale otherwise. "
+                "Train it with normalize_observations in place of that wrapper."
+            )
         keys = check_keys("teacher_observations", self._teacher_keys, spaces)
         if not keys and spaces.is_simulator and "teacher" in trees.dotted_keys(spaces.observation.space):
             keys = ("teacher",)

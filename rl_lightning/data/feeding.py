@@ -86,7 +86,10 @@ class FeedFactory:
         if mode != "auto" or (collector and collector.scales_rewards):
             policy.reward_unit.fix()
         scales = mode is True and not isinstance(experience, Imitation)
-        shared = policy, RewardNormalizer(num_envs, gamma, limit) if scales else None, self.clip_rewards
+        rewards = RewardNormalizer(num_envs, gamma, limit) if scales else None
+        if rewards and limit and (learned_with := policy.reward_unit.deviation) not in (None, 1):
+            rewards.inherited = learned_with
+        shared = policy, rewards, self.clip_rewards
         if isinstance(experience, Rollouts):
             assert collector is not None
             collector.attach(policy, experience.recorded)

@@ -217,6 +217,9 @@ class ReplayFeed(CollectingFeed):
         example = fetch(select(self.collector.current_rows(), np.arange(1)))
         self.collector.envs.require_final_observations("Replay")
         self.collector.more_columns = buffer.connect(self.collector.envs, self._clip_rewards)
+        for network in ("actor", "critic") if buffer.relabels else ():
+            if not any("desired_goal" in name.split(".") for name in getattr(self.policy.spaces, network).names):
+                raise ConfigError(f"Hindsight replay changes the goal, so add desired_goal to {network}_observations.")
         buffer.configure(window, example, num_envs=num_envs, seed=seed)
 
     def count_batches(self, steps: int) -> int:
@@ -244,6 +247,9 @@ class ReplayFeed(CollectingFeed):
     def advance(self, steps: int, progress: float) -> Iterable[Tensors]:
         rows = self._collect(random=steps < self._replay.warmup_steps)
         self.buffer.add(rows)
+        if self._rewards and self.buffer.relabels:
+            # Hindsight pays often what the env pays rarely, or not yet.
+            self._rewards.least = self.policy.reward_unit.peak or 1.0
         if not self.buffer.can_sample and self.buffer.num_timesteps == self.buffer.capacity:
             raise ConfigError(
                 f"The buffer's capacity of {self.buffer.capacity:,} is full of open episodes, which are overwritten "

@@ -42,7 +42,7 @@ class StateDependentGaussian(Gaussian):
 
     def hold(self, memory: dict[str, Tensor]) -> dict[str, Tensor]:
         """Sample with each env's own W from now on, which is redrawn where it is due. Returns the new memory."""
-        weights, steps_left = memory[_WEIGHTS], memory[_STEPS_LEFT]
+        weights, steps_left = memory[_WEIGHTS], memory[_STEPS_LEFT].clamp(max=self.period - 1)
         is_due = steps_left < 1
         self.weights = torch.where(is_due, torch.randn_like(weights), weights)
         return memory | {_WEIGHTS: self.weights, _STEPS_LEFT: steps_left.masked_fill(is_due, self.period) - 1}

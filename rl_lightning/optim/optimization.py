@@ -29,8 +29,9 @@ def should_compile(mode: bool | str, updates: int, was_compiled: bool | None) ->
 class Optimization:
     """Sets `model.updates`. Make it before a checkpoint overwrites the optimisers, and `configure` them afterwards.
 
-    Each parameter group gains three keys, which are saved with it: `initial_lr` is the rate that the schedule scales,
-    `scheduled_lr` is what it wrote last, and `configured` holds the settings that the model asked for.
+    Each parameter group gains keys, which are saved with it: `initial_lr` is the rate that the schedule scales,
+    `scheduled_lr` is what it wrote last, and `configured` holds the settings that the model asked for. `is_adapted`
+    says that the model moves the rate itself.
     """
 
     def __init__(
@@ -75,7 +76,8 @@ class Optimization:
     def configure(self) -> None:
         """What the model asks for anew wins. Otherwise a group keeps what a callback or a checkpoint put there."""
         for group, now in zip(self._groups(), self._configured, strict=False):
-            before = group.get("configured", {})
+            was_adapted, group["is_adapted"] = group.get("is_adapted"), self._model.adapts_lr
+            before = {} if was_adapted and not self._model.adapts_lr else group.get("configured", {})
             group.update({name: now[name] for name in now if before.get(name, ...) != now[name]}, configured=now)
 
     def follow(self, share: float) -> None:
@@ -100,5 +102,5 @@ def _latest(model: "Algorithm", loss: Loss) -> Loss:
 
 
 def _with_rate(group: dict[str, Any], lr: float) -> dict[str, Any]:
-    settings = {name: value for name, value in group.items() if name not in ("params", "configured")}
+    settings = {name: value for name, value in group.items() if name not in ("params", "configured", "is_adapted")}
     return settings | dict.fromkeys(("lr", "initial_lr", "scheduled_lr"), lr)

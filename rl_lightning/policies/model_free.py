@@ -26,7 +26,7 @@ OU_THETA, OU_DT = 0.15, 0.01
 class ActorCriticPolicy(Policy):
     """Samples from the actor. Values and log-probabilities wait for the rollout's end, where one pass does all."""
 
-    exploration_memory = SDE_MEMORY
+    exploration_memory: tuple[str, ...] = SDE_MEMORY
 
     def __init__(self, spaces: Spaces, network: ActorCritic, central_scale: ValueScale | None = None) -> None:
         super().__init__(spaces)

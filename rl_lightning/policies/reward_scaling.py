@@ -86,16 +86,21 @@ class RewardNormalizer:
 
     Given a `limit`, it divides by more where that keeps every return so far within the limit, as FlashSAC does.
     For that, a return runs on through truncations, as values do. `gamma` may change during a fit.
+
+    Attributes:
+        least: It never divides by less.
+        inherited: What the weights' last run divided by, which stays for as long as it suits the rewards.
     """
 
     def __init__(self, num_envs: int, gamma: Callable[[], float], limit: float | None = None) -> None:
-        self.moments = RunningMoments()
+        self.moments, self.least, self.inherited = RunningMoments(), 0.0, 0.0
         self._gamma, self._limit = gamma, limit
         self._returns, self._unbroken, self._peak = np.zeros(num_envs), np.zeros(num_envs), 0.0
 
     @property
     def divisor(self) -> float:
-        return max(float(self.moments.std), self._peak / self._limit if self._limit else 0.0)
+        own = max(float(self.moments.std), self._peak / self._limit if self._limit else 0.0, self.least)
+        return self.inherited if own < self.inherited < LARGE_REWARD * own else own
 
     def update(self, rows: Columns) -> None:
         envs, firsts, rewards = (rows[name][rows["valid"]] for name in ("env", "first", "reward"))
@@ -116,11 +121,15 @@ class RewardNormalizer:
         return (reward / self.divisor).clamp(-CLIP, CLIP)
 
     def state_dict(self) -> dict[str, Any]:
-        bounding = {"peak": self._peak, "unbroken": self._unbroken.tolist()} if self._limit else {}
+        bounding = (
+            {"peak": self._peak, "unbroken": self._unbroken.tolist(), "inherited": self.inherited}
+            if self._limit
+            else {}
+        )
         return {"moments": self.moments.state_dict(), "returns": torch.tensor(self._returns), **bounding}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.moments.load_state_dict(state["moments"])
         self._returns = np.resize(state["returns"].numpy(), len(self._returns))
-        self._peak = float(state.get("peak", 0.0))
+        self._peak, self.inherited = float(state.get("peak", 0.0)), state.get("inherited", 0.0)
         self._unbroken = np.resize(state.get("unbroken", 0.0), len(self._returns))

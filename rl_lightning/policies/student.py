@@ -21,14 +21,16 @@ class Teacher:
     Args:
         policy: Brings its own statistics, frame stack and memory.
         spaces: The env's.
-        keys: What to show it, in the order of its own entries. By default, the entries that have the same names.
+        keys: What to show it, in the order in which its own keys were listed. By default, those of the same names.
     """
 
     def __init__(self, policy: Policy, spaces: Spaces, keys: tuple[str, ...]) -> None:
-        self.policy, own = policy.eval().requires_grad_(False), policy.spaces.actor.observation.entries
+        self.policy = policy.eval().requires_grad_(False)
+        own = _entries(policy.spaces, policy.spaces.actor_keys) or policy.spaces.observation.entries
         named = {entry.name: entry for entry in spaces.observation.entries}
-        shown = [entry for key in keys for entry in spaces.seeing([key]).observation.entries]
-        shown = shown or [named[entry.name] for entry in own if entry.name in named]
+        shown, names = _entries(spaces, keys), {entry.name for entry in own}
+        if not shown or {entry.name for entry in shown} == names:
+            shown = [named[entry.name] for entry in own if entry.name in named]
         if list(map(_form, shown)) != list(map(_form, own)):
             wanted, given = ("; ".join(map(str, entries)) for entries in (own, shown if keys else named.values()))
             raise ConfigError(
@@ -46,6 +48,11 @@ class Teacher:
         return self.policy(seen, memory or self.policy.deployed_memory(len(seen["first"])), deterministic=True)
 
 
+def _entries(spaces: Spaces, keys: tuple[str, ...]) -> list[Entry]:
+    listed = (entry for key in keys for entry in spaces.seeing([key]).observation.entries)
+    return list({entry.name: entry for entry in listed}.values())
+
+
 def _form(entry: Entry) -> Entry:
     return replace(entry, name="")
 
@@ -54,12 +61,10 @@ class StudentPolicy(ActorCriticPolicy):
     """While it explores, its memory holds the teacher's answer to the last observation, as `label`."""
 
     teacher: Teacher | None = None
+    exploration_memory = (*ActorCriticPolicy.exploration_memory, LABEL)
 
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
         return super().memory_shapes() | {LABEL: (self.spaces.action.size,)}
-
-    def deployed_memory(self, count: int) -> Tensors:
-        return {name: value for name, value in super().deployed_memory(count).items() if name != LABEL}
 
     def forward(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         theirs = {name.removeprefix(_TEACHERS): value for name, value in memory.items() if name.startswith(_TEACHERS)}

@@ -104,6 +104,11 @@ class Diagnosis:
                     "Lower lr, or check that the action space is wide enough."
                 ),
             )
+        if (clipped := self._metrics.get("train/clipped_share", 0)) > 0.5:
+            yield (
+                "range",
+                f"Returns are beyond the critics' range, {clipped:.0%} of them. Leave normalize_rewards on auto.",
+            )
         if is_stalled and self._metrics.get("train/entropy", math.inf) < self._entropy_floor():
             yield (
                 "entropy",

@@ -9,7 +9,7 @@ from rl_lightning.runtime.tracking.records import clean_name
 
 Settings = dict[str, str]
 
-PATHS = ("data.demonstrations", "model.pretrained")
+PATHS = ("data.demonstrations", "model.pretrained", "model.teacher")
 CALLBACK_OBJECTS = "trainer.callback_objects"
 _COUNTED = ("monitor", "monitor_mode", "trainer.precision", "trainer.callbacks", CALLBACK_OBJECTS)
 _INCIDENTAL = {
@@ -35,9 +35,10 @@ _RELEASED_DEFAULTS = {
 }
 # Likewise by algorithm, with how it behaved for the arguments that it lacked.
 _ON_POLICY = {"hidden_sizes": "[64, 64]", "orthogonal_init": "True", "entropy_coef_schedule": "constant"}
+_ON_POLICY |= {"random_first_lengths": "False"}
 _RELEASED_MODELS = {
     "A2C": _ON_POLICY,
-    "PPO": _ON_POLICY,
+    "PPO": _ON_POLICY | {"clip_gradients_apart": "False"},
     "DQN": {"hidden_sizes": "[64, 64]", "orthogonal_init": "False", "tau": "1.0", "target_update_every": "10000"},
     "SAC": {"orthogonal_init": "False", "actor_delay": "1", "target_entropy_scale": "0.89"},
 }

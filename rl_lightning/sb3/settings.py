@@ -292,5 +292,7 @@ class Translation:
                 (self.data if section == "data" else self.model)[ours] = value
             elif name == "env_kwargs" and isinstance(value, dict):
                 self.data[name] = value
+            elif name == "clip_range_vf" and isinstance(value, float):
+                self._notes.append(f"No counterpart: clip_range_vf {value}, though value_clip_range comes close")
             elif value is not None and value not in _NEUTRAL.get(name, ()):
                 self._notes.append(f"No counterpart: {name} {' '.join(str(class_in(value)).split()):.200}")

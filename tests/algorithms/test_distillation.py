@@ -165,3 +165,31 @@ def test_a_teachers_own_code_runs_only_when_trusted():
 def test_a_teacher_that_cannot_teach_is_refused(arguments, data, message):
     with pytest.raises((ConfigError, CheckpointError), match=message):
         train(small("distillation", **arguments), "student.ckpt", **{"env": "Pendulum-v1"} | data)
+
+
+class Twins(Privileged):
+    def __init__(self):
+        self.observation_space = gym.spaces.Dict(dict.fromkeys("abcd", box(2)))
+
+
+@pytest.mark.parametrize(("keys", "sources"), [("ba", "ba"), ("ab", "ba"), ("dc", "dc"), ("cd", "cd")])
+def test_a_teachers_keys_are_paired_by_name_or_else_as_they_were_listed(keys, sources):
+    train(small("ppo", actor_observations=["b", "a"]), "teacher.ckpt", env=Twins)
+    student = train(Distillation(teacher="teacher.ckpt", teacher_observations=list(keys)), "student.ckpt", env=Twins)
+    assert [student.policy.teacher.sources[f"observation.{key}"][-1] for key in "ba"] == list(sources)
+
+
+def test_a_teacher_that_learned_behind_a_normalising_wrapper_is_refused():
+    data = {"env": "Pendulum-v1", "wrappers": [gym.wrappers.NormalizeObservation]}
+    train(small("ppo"), "teacher.ckpt", **data)
+    with pytest.raises(ConfigError, match="behind a NormalizeObservation"):
+        train(Distillation(teacher="teacher.ckpt"), "student.ckpt", **data)
+
+
+def test_a_student_starts_from_its_teachers_weights_with_its_own_noise_and_acts_for_any_number_of_envs():
+    train(small("ppo"), "teacher.ckpt")
+    (student := Distillation(teacher="teacher.ckpt", hidden_sizes=[8])).load_weights("teacher.ckpt")
+    policy = train(student, "student.ckpt").policy
+    assert policy.network.actor.head.continuous.log_std.exp().item() == pytest.approx(0.1)
+    seen = Privileged().reset(seed=0)[0]
+    assert policy.act_batch([seen] * 3)[0] == pytest.approx(policy.act(seen), abs=1e-6)

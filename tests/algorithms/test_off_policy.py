@@ -10,12 +10,26 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from rl_lightning import DDPG, DQN, SAC, TD3, TQC, XQC, ConfigError, EnvDataModule, Spaces, Update, target_copy
+from rl_lightning import (
+    DDPG,
+    DQN,
+    SAC,
+    TD3,
+    TQC,
+    XQC,
+    ConfigError,
+    EnvDataModule,
+    HindsightReplayBuffer,
+    Spaces,
+    Update,
+    target_copy,
+)
 from rl_lightning.algorithms import td3
 from rl_lightning.algorithms.requirements import algorithms_for
 from rl_lightning.inspection.fitting import fitting_algorithms
 from rl_lightning.networks.normalized import NormalizedMLP
 from rl_lightning.policies.reward_scaling import RewardNormalizer
+from tests.goals import Line
 from tests.probes import UNIT, Constant, Strict
 from tests.support import batches_of, fit, same_weights, small
 
@@ -302,3 +316,26 @@ def test_only_a_termination_ends_the_return_that_must_fit():
 def test_a_setting_that_would_do_nothing_is_refused(name, arguments, action):
     with pytest.raises(ConfigError, match=f"^{next(iter(arguments))} would do nothing"):
         built(small(name, **arguments), action).refuse_idle_arguments()
+
+
+def test_xqc_gives_a_relabelled_reward_its_size_before_the_env_has_paid_any():
+    class Sparse(Line):
+        def compute_reward(self, achieved, desired, info):
+            return 1 + super().compute_reward(achieved, desired, info)
+
+    arguments = {"hidden_sizes": [8], "warmup_steps": 16, "batch_size": 32}
+    batches = batches_of(XQC, lambda: Sparse(continuous=True), 24, arguments, buffer=HindsightReplayBuffer())
+    assert batches[-1]["reward"].max() == 1
+
+
+def test_hindsight_refuses_a_network_that_cannot_see_the_goal():
+    model = small("sac", actor_observations=["observation"])
+    with pytest.raises(ConfigError, match="add desired_goal to actor_observations"):
+        fit(model, lambda: Line(continuous=True), 24, buffer=HindsightReplayBuffer())
+
+
+def test_xqc_fine_tunes_in_the_units_that_its_critics_learned_in():
+    fit(first := small("xqc"), "Pendulum-v1", 100).save_checkpoint("first.ckpt")
+    (second := small("xqc")).load_weights("first.ckpt")
+    fit(second, "Pendulum-v1", 30)
+    assert second.policy.reward_unit.deviation == first.policy.reward_unit.deviation > 10

@@ -191,3 +191,11 @@ def test_mirror_images_change_what_is_learned_and_need_raw_observations():
     assert [same_weights(models[0], each) for each in models[1:]] == [True, False]
     with pytest.raises(ConfigError, match="mirror image"):
         fit(symmetric(), "Pendulum-v1", 16)
+
+
+def test_a_resume_without_adaptive_kl_goes_back_to_the_models_rate():
+    (trainer := quiet_trainer()).fit(small("ppo", adaptive_kl=0.01), small_data("ppo", total_steps=32))
+    trainer.save_checkpoint("adapted.ckpt")
+    assert trainer.optimizers[0].param_groups[0]["lr"] > 1e-3
+    (trainer := quiet_trainer()).fit(small("ppo"), small_data("ppo", total_steps=64), ckpt_path="adapted.ckpt")
+    assert trainer.optimizers[0].param_groups[0]["lr"] == 3e-4

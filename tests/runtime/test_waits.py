@@ -60,7 +60,7 @@ class Traffic(TorchDispatchMode):
         elif on_device and (function is aten.lift_fresh.default or any(each.is_cpu and each.ndim for each in tensors)):
             now["waits"].append(f"a copy inside {function}")
         # It has no meta kernel.
-        return None if function is aten._fused_adam_.default else function(*args, **kwargs)
+        return None if function.overloadpacket is aten._fused_adam_ else function(*args, **kwargs)
 
 
 def traffic_of(name, monkeypatch, arguments=None, **data):
@@ -101,6 +101,9 @@ def traffic_of(name, monkeypatch, arguments=None, **data):
             {"frame_stack": 2, "normalize_observations": True},
         ),
         ("a2c", {"rollout_steps": 2}, {"normalize_rewards": True}),
+        ("ppo", {"rollout_steps": 1, "epochs": 1, "adaptive_kl": 0.01, "clip_gradients_apart": True}, {}),
+        ("td3", {"warmup_steps": 0, "replay_ratio": 0.125}, {}),
+        ("xqc", {"warmup_steps": 0, "replay_ratio": 0.125}, {}),
         ("sac", {"warmup_steps": 0, "replay_ratio": 0.125}, {}),
     ],
 )
