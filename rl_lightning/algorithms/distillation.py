@@ -16,6 +16,7 @@ from rl_lightning.algorithms.arguments import idle_if
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.algorithms.groups import check_keys, read_keys
 from rl_lightning.algorithms.on_policy import OnPolicyAlgorithm
+from rl_lightning.algorithms.requirements import require_one_agent
 from rl_lightning.data.layout import Rollouts
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs import trees
@@ -82,8 +83,7 @@ class Distillation(OnPolicyAlgorithm):
         self.huber = huber
 
     def build(self, spaces: Spaces) -> None:
-        if spaces.team:
-            raise ConfigError("Distillation is for one agent, and this env has several. Use PPO or QMIX.")
+        require_one_agent(self, spaces)
         super().build(spaces)
         self.policy = StudentPolicy(spaces, self.policy.network)
         self._is_bounded = torch.nn.Buffer(torch.from_numpy(spaces.action.is_bounded), persistent=False)

@@ -51,6 +51,13 @@ class ObservationGroups(Algorithm):
                 raise CheckpointError(
                     f"The checkpoint's {role} learned from {', '.join(built.names)}. Leave {role}_observations out."
                 )
+        # An encoder lets its own group go without images.
+        seen, encoder = (
+            spaces.actor.observation.entries + spaces.critic.observation.entries,
+            self.arguments.get("encoder"),
+        )
+        if spaces.has_groups and encoder in ("conv", "impala") and not any(entry.is_image for entry in seen):
+            raise ConfigError(f"The {encoder} encoder needs an image, and neither group has one. Use encoder auto.")
         super().build_for(spaces)
 
 

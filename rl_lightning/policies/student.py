@@ -27,6 +27,8 @@ class Teacher:
     def __init__(self, policy: Policy, spaces: Spaces, keys: tuple[str, ...]) -> None:
         self.policy = policy.eval().requires_grad_(False)
         own = _entries(policy.spaces, policy.spaces.actor_keys) or policy.spaces.observation.entries
+        if policy.spaces.team:
+            raise ConfigError("The teacher is a team's policy, and the student is one agent. Name one agent's.")
         named = {entry.name: entry for entry in spaces.observation.entries}
         shown, names = _entries(spaces, keys), {entry.name for entry in own}
         if not shown or {entry.name for entry in shown} == names:
@@ -43,7 +45,7 @@ class Teacher:
 
     def label(self, observation: Tensors, memory: Tensors) -> tuple[Tensor, Tensors]:
         """Its best actions [env, size] for the env's raw columns, and its memory, which starts empty."""
-        seen = {name: observation[name] for name in ("first", "action_mask") if name in observation}
+        seen: Tensors = {name: observation[name] for name in ("first", "action_mask") if name in observation}
         seen |= {name: observation[source] for name, source in self.sources.items()}
         return self.policy(seen, memory or self.policy.deployed_memory(len(seen["first"])), deterministic=True)
 

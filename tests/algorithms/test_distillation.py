@@ -158,6 +158,7 @@ def test_a_teachers_own_code_runs_only_when_trusted():
         ({"teacher": "nowhere.ckpt"}, {}, "Cannot open"),
         ({}, {"env": Privileged}, "acts on observation: vector .3.*teacher_observations"),
         ({}, {"env": partial(Strict, box(3), box(2))}, "differ in their actions"),
+        ({"teacher": STUDENT["teacher"].replace("ppo.ckpt", "mappo.ckpt")}, {}, "a team's policy"),
         ({}, {"action_repeat": 2}, "action_repeat 1"),
         ({"entropy_coef": 0.1}, {}, "would do nothing"),
     ],

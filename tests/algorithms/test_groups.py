@@ -136,6 +136,7 @@ def test_an_actor_on_images_shares_nothing_with_a_critic_on_state():
         ({"critic_observations": "secret"}, "must list"),
         ({"actor_observations": ["bodi"]}, "names 'bodi'.*body"),
         (GROUPS | {"share_encoder": True}, "share_encoder would do nothing"),
+        (GROUPS | {"encoder": "conv"}, "neither group has one"),
         ({"env": "CartPole-v1", "actor_observations": ["body"]}, "It has: no keys"),
         ({"env": "tests.probes:small_hunt", "actor_observations": ["own"]}, "for one agent"),
     ],
