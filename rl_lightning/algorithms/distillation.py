@@ -87,14 +87,16 @@ class Distillation(OnPolicyAlgorithm):
         super().build(spaces)
         self.policy = StudentPolicy(spaces, self.policy.network)
         self._is_bounded = torch.nn.Buffer(torch.from_numpy(spaces.action.is_bounded), persistent=False)
-        if gaussian := self.policy.network.actor.head.continuous:
-            gaussian.log_std.requires_grad_(False)  # type: ignore[union-attr]
-            self._own_noise = gaussian.log_std.data.clone()  # type: ignore[union-attr]
+        if (log_std := self._log_std()) is not None:
+            self._own_noise = log_std.requires_grad_(False).clone()
+
+    def _log_std(self) -> Tensor | None:
+        return getattr(self.policy.network.actor.head.continuous, "log_std", None)
 
     def initialize(self, demonstrations: Iterable[Tensors]) -> None:
         """Weights from PPO bring the deviation that it learned."""
-        if gaussian := self.policy.network.actor.head.continuous:
-            gaussian.log_std.data.copy_(self._own_noise)  # type: ignore[union-attr]
+        if (log_std := self._log_std()) is not None:
+            log_std.data.copy_(self._own_noise)
 
     def experience(self) -> Rollouts:
         rollouts = super().experience()
