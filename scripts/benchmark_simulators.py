@@ -75,7 +75,7 @@ def collecting_microseconds(name: str, num_envs: int, device: str) -> float:
         num_envs=num_envs,
         total_steps=num_envs * 1000,
         val_every=0,
-        normalize_observations=True,
+        normalize_observations="unclipped",
     )
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     rl.make_trainer(accelerator=device, devices=1, **quiet).fit(model, data)

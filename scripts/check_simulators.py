@@ -75,7 +75,7 @@ def main() -> None:
         total_steps=options.steps,
         val_every=0,
         test_episodes=options.episodes,
-        normalize_observations=True,
+        normalize_observations="unclipped",
     )
     with tempfile.TemporaryDirectory() as folder:
         trainer = partial(

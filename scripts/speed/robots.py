@@ -54,12 +54,11 @@ def timed_pool(work: Robot, seed: int) -> Any:
 
 
 def recipe(widths: list[int]) -> Any:
-    import yaml
-
     import rl_lightning as rl
     from rl_lightning.cli.presets import find_config
+    from rl_lightning.cli.yaml_io import read_config
 
-    arguments = yaml.safe_load(find_config("ppo/simulator").read_text())["model"]["init_args"]
+    arguments = read_config(find_config("ppo/simulator"), "The preset").plain()["model"]["init_args"]
     return rl.PPO(**arguments | {"hidden_sizes": widths})
 
 
@@ -70,7 +69,9 @@ def ours(work: Robot, seed: int) -> None:
 
     L.seed_everything(seed)
     steps = work.rounds * ROLLOUT_STEPS * work.num_envs
-    data = rl.EnvDataModule(lambda: timed_pool(work, seed), total_steps=steps, val_every=0, normalize_observations=True)
+    data = rl.EnvDataModule(
+        lambda: timed_pool(work, seed), total_steps=steps, val_every=0, normalize_observations="unclipped"
+    )
     trainer: Any = rl.make_trainer(accelerator="cpu")
     # MLflow would be imported by a thread during the first seconds of training.
     trainer.logger.store.connect()
