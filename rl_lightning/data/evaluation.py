@@ -72,7 +72,7 @@ class Evaluation:
 
     def _play(self, start: int, look: Callable[[], None]) -> list[Episode]:
         def seed_of(env: int, episode: int = 0) -> int:
-            return randomness.episode_seed(self.seed, self.stage, start + env * (not self.envs.takes_one_seed))
+            return randomness.episode_seed(self.seed, self.stage, start + env)
 
         randomness.seed_globals(seed_of(0))
         collector = Collector(self.envs, seed_of)
@@ -100,7 +100,11 @@ class Evaluation:
         self._unreported.difference_update(episodes.figures.tallies)
         figures = episodes.pop(played)
         return [
-            {"episode": start + place, "seed": seed_of(env), **figures_of(figures, place)}
+            {
+                "episode": start + place,
+                "seed": seed_of(0 if self.envs.takes_one_seed else env),
+                **figures_of(figures, place),
+            }
             | ({"cut": 1.0} if active[env] else {})
             for place, env in enumerate(played.tolist())
         ]

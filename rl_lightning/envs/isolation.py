@@ -143,6 +143,10 @@ class Isolation:
             self._used |= generators_among(reachable(layers, skipped=("__init__", "reset", "seed")))
         take_over_spaces(named)
 
+    def always_swap(self, name: str) -> None:
+        """For a generator that the envs are sure to use, whether or not they are seen to."""
+        self._used.add(name)
+
     def begin_step(self) -> bool:
         """Call before the envs take a step each. Returns whether they must take it through `run`."""
         steps = self._steps = self._steps + 1

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor
 
 from rl_lightning.envs import trees
@@ -27,6 +28,7 @@ class TensorActions:
 
         self._codec = codec
         self._constants = [[*map(constant, _scaling(part))] for part in codec.parts]
+        self._is_plain = codec.space == Box(-np.inf, np.inf, (codec.size,))
 
     def leaves(self, vectors: Tensor) -> Iterator[Tensor]:
         """For each leaf of the space, [batch, *its shape]."""
@@ -37,7 +39,7 @@ class TensorActions:
             yield values.reshape(values.shape[0], *part.space.shape)
 
     def __call__(self, vectors: Tensor) -> Any:
-        return trees.assemble(self._codec.space, self.leaves(vectors))
+        return vectors.clone() if self._is_plain else trees.assemble(self._codec.space, self.leaves(vectors))
 
 
 def _scaling(part: Any) -> list[np.ndarray]:

@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from rl_lightning import A2C, PPO, SAC, ConfigError, EnvDataModule, ReplayBuffer, make_trainer, rollout
+from rl_lightning.envs.simulators.tensor_envs import _where
 from rl_lightning.errors import EnvError, NonFiniteError
 from rl_lightning.objectives.returns import gae
 from rl_lightning.runtime.checkpoint import read_checkpoint
@@ -397,6 +398,13 @@ def test_masks_on_the_device_are_obeyed():
             return seen, reward, *flags, info | self._info()
 
     assert fit(small("dqn", epsilon_fraction=1.0), Masked, 160).datamodule.recent_return == 16
+
+
+def test_rows_are_picked_alike_on_a_cpu_and_on_a_device():
+    flags, chosen, others = torch.tensor([True, False]), {"seen": torch.ones(2, 2)}, {"seen": torch.zeros(2, 2)}
+    # A column that only one side has takes the path of a device.
+    for extra in ({}, {"new": torch.ones(2)}):
+        assert _where(flags, chosen | extra, others)["seen"].tolist() == [[1, 1], [0, 0]]
 
 
 def test_collecting_runs_no_more_python_for_more_envs():

@@ -87,8 +87,8 @@ def test_the_other_kinds_of_policy_pass_the_check(name):
 
 
 def test_a_graph_that_acts_otherwise_is_not_written(monkeypatch):
-    decode = flat._decode
-    monkeypatch.setattr(flat, "_decode", lambda codec, vectors: decode(codec, vectors * 0.9))
+    decode = flat.TensorActions.leaves
+    monkeypatch.setattr(flat.TensorActions, "leaves", lambda self, vectors: decode(self, vectors * 0.9))
     Path("policy.onnx").write_text("earlier")
     with pytest.raises(ExportError, match="at step 0, action is"):
         export_onnx(shaken(make_policy("sac", "Pendulum-v1")), "policy.onnx")

@@ -23,7 +23,7 @@ class Batch:
     """
 
     columns: Arrays
-    envs: list[int]
+    envs: np.ndarray
     lengths: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -33,7 +33,7 @@ class Batch:
         return np.ones(len(self), np.int64) if self.lengths is None else self.lengths
 
     def row(self, at: int) -> "Batch":
-        return Batch({name: values[at : at + 1] for name, values in self.columns.items()}, [self.envs[at]])
+        return Batch({name: values[at : at + 1] for name, values in self.columns.items()}, self.envs[at : at + 1])
 
 
 def to_array(name: str, values: Any) -> np.ndarray:
@@ -60,14 +60,14 @@ def read_batch(rows: Mapping[str, Any], storage_unit: str, staying: Arrays | Non
     count = _count_rows(columns)
     envs = columns.pop("env", None)
     if not count:
-        return Batch(columns, [])
+        return Batch(columns, np.zeros(0, int))
     if envs is not None and (envs.ndim != 1 or envs.dtype.kind not in "iu" or not columns):
         raise ConfigError("'env' must give one integer per row of the other columns.")
     if storage_unit == "fragments":
         lengths = np.array([count])
     elif storage_unit == "sequences":
         lengths = _sequence_lengths(lengths, count)
-    return Batch(columns, [0] * count if envs is None else envs.tolist(), lengths)
+    return Batch(columns, np.zeros(count, int) if envs is None else envs, lengths)
 
 
 def _fits(values: Any, like: np.ndarray | None) -> bool:

@@ -44,7 +44,7 @@ def _flags(batch: Batch) -> Iterator[tuple[int, bool, bool, bool, bool]]:
         last = [not flag for flag in valid]
     else:
         valid, last = [True] * len(batch), ended
-    return zip(batch.envs, columns["first"].tolist(), ended, valid, last, strict=True)
+    return zip(batch.envs.tolist(), columns["first"].tolist(), ended, valid, last, strict=True)
 
 
 class LinkedRing(Ring):

@@ -67,7 +67,7 @@ class Reservoir:
 
     def add(self, batch: Batch, rng: np.random.Generator) -> None:
         if self.window or self.keeps_episodes:
-            for at, env in enumerate(batch.envs):
+            for at, env in enumerate(batch.envs.tolist()):
                 self._stage_row(self._stage(env), batch.row(at), rng)
             return
         lengths = batch.item_lengths()

@@ -49,7 +49,7 @@ class WideRing(WindowRing):
 
     def _link(self, batch: Batch, changes: Changes) -> list[int]:
         if len(batch) >= _WIDE:
-            envs = np.array(batch.envs)
+            envs = batch.envs
             # Within a run of rising indices no env comes twice.
             bounds = [0, *(np.flatnonzero(envs[1:] <= envs[:-1]) + 1).tolist(), len(envs)]
             if len(envs) >= _WIDE * (len(bounds) // 2) and 0 <= envs.min() <= envs.max() < self.capacity // 2:
@@ -66,7 +66,8 @@ class WideRing(WindowRing):
     def _link_run(self, lanes: _Lanes, envs: np.ndarray, flags: np.ndarray, changes: Changes) -> np.ndarray:
         first, terminated, truncated, valid = flags
         serials = self.added + np.arange(len(envs))
-        slots, self.added = serials % self.capacity, self.added + len(envs)
+        self.added += len(envs)
+        slots = self._slots(serials)
         self._evict_all(slots[serials >= self.capacity], changes.lost)
         newest, continues = lanes.newest[envs], lanes.running[envs] & ~first
         before = self._slots(newest)
@@ -92,7 +93,11 @@ class WideRing(WindowRing):
         return cut_short
 
     def _slots(self, serials: np.ndarray) -> np.ndarray:
-        return np.where(serials >= max(0, self.added - self.capacity), serials % self.capacity, MISSING)
+        # The rows that are held span at most two laps, so no division is needed.
+        slots = serials - self.added // self.capacity * self.capacity
+        slots[slots < 0] += self.capacity
+        slots[serials < max(0, self.added - self.capacity)] = MISSING
+        return slots
 
     def _publish_all(self, starts: np.ndarray, sizes: np.ndarray, gained: list[int]) -> None:
         frames = slots = self._slots(starts)

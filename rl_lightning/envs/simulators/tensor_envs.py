@@ -70,6 +70,7 @@ class TensorEnvs(BatchedEnvs):
         self._decode = TensorActions(self.spaces.action, self.device)
         self._columns = TensorObservations(self.spaces.observation, self.num_envs, self.device)
         self._config, self._is_maniskill = found(env, "cfg"), found(env, "elapsed_steps") is not None
+        isolation.always_swap("torch")
         self._watch = WrapperWatch(env)
         self._reset_arguments = self._partial_reset()
         # Isaac Lab has one simulation in a process.
@@ -146,7 +147,8 @@ class TensorEnvs(BatchedEnvs):
     def step_on_device(self, actions: Tensor) -> DeviceStep:
         """Apply action vectors [env, size], and restart the envs whose episode that ends."""
         try:
-            return self._isolation.call(0, self._step, [self._decode(actions)], {})
+            self._isolation.begin_step()
+            return self._isolation.run(0, self._step, self._decode(actions))
         except (Exception, SystemExit) as error:
             raise blame(_SUBJECT, error, STEP)  # noqa: B904
 
@@ -229,6 +231,10 @@ def _log_in(info: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _where(flags: Tensor, chosen: Tensors, others: Tensors) -> Tensors:
+    if flags.is_cpu and chosen.keys() <= others.keys():
+        # Finding the few rows costs no wait here, and less than a pass over them all.
+        rows = flags.nonzero()[:, 0]
+        return others | {name: others[name].index_copy(0, rows, column[rows]) for name, column in chosen.items()}
     return others | {
         name: torch.where(flags.view(-1, *[1] * (column.ndim - 1)), column, others.get(name, 0))
         for name, column in chosen.items()
