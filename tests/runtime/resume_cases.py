@@ -11,6 +11,8 @@ from tests.probes import Drift, Masked, Recall
 from tests.support import RECIPE, RECORDED, SMALL, small, small_data
 
 NORMALISED = {"normalize_observations": True, "normalize_rewards": True}
+# These take most of the time, and run apart from the others.
+SLOW = ("sac-compiled", "cameras", "pusht", "simxarm", "dmc", "foraging", "spread")
 
 
 class Curriculum(L.Callback):
@@ -61,8 +63,10 @@ def cases():
     }
 
 
-def advance(root, max_steps):
+def advance(root, max_steps, is_slow):
     for case, (name, model_arguments, data_arguments) in cases().items():
+        if (case in SLOW) != is_slow:
+            continue
         last = root / case / "last.ckpt"
         # A resumed process must not depend on its own seed.
         L.seed_everything(99 if last.exists() else 0, verbose=False)
@@ -73,5 +77,5 @@ def advance(root, max_steps):
 
 
 if __name__ == "__main__":
-    for folder, max_steps in (leg.split("=") for leg in sys.argv[1:]):
-        advance(Path(folder), int(max_steps))
+    for folder, max_steps in (leg.split("=") for leg in sys.argv[2:]):
+        advance(Path(folder), int(max_steps), sys.argv[1] == "slow")

@@ -15,16 +15,16 @@ from rl_lightning.envs import journal
 from rl_lightning.runtime.checkpoint import read_checkpoint
 from tests.conftest import ROOT
 from tests.probes import Counter, Drift
-from tests.runtime.resume_cases import cases
+from tests.runtime.resume_cases import SLOW, cases
 from tests.support import quiet_trainer, same_weights, small, small_data
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    """Every case, straight and interrupted twice, with each resume in a new process."""
+def runs(request, tmp_path_factory):
+    """Every quick or every slow case, straight and interrupted twice, with each resume in a new process."""
     root = tmp_path_factory.mktemp("resume")
     for legs in ("straight=-1 stopped=45", "stopped=125", "stopped=-1"):
-        command = [sys.executable, "-m", "tests.runtime.resume_cases", *legs.split()]
+        command = [sys.executable, "-m", "tests.runtime.resume_cases", request.param, *legs.split()]
         result = subprocess.run(
             command, cwd=root, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True
         )
@@ -33,7 +33,12 @@ def runs(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("case", cases())
+@pytest.mark.parametrize(
+    ("runs", "case"),
+    [("quick", case) for case in cases() if case not in SLOW] + [("slow", case) for case in SLOW],
+    indirect=["runs"],
+    scope="module",
+)
 def test_a_run_interrupted_twice_ends_with_the_weights_of_a_straight_one(runs, case):
     straight, stopped = (read_checkpoint(runs / folder / case / "last.ckpt") for folder in ("straight", "stopped"))
     assert straight["global_step"] == stopped["global_step"] >= 200
