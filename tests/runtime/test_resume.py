@@ -35,7 +35,7 @@ def runs(request, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("runs", "case"),
-    [("quick", case) for case in cases() if case not in SLOW] + [("slow", case) for case in SLOW],
+    [("quick", case) for case in cases() if case not in SLOW] + [("slow", case) for case in sorted(SLOW)],
     indirect=["runs"],
     scope="module",
 )
