@@ -12,9 +12,11 @@ model:
     tau: 0.03
     n_step: 3
     initial_entropy_coef: 0.1
-    target_entropy_scale: 0.5
+    target_entropy_scale: 0.15
 data:
   env: CartPole-v1
   num_envs: 8
   total_steps: 1e5
   val_episodes: 20
+  normalize_observations: true
+  buffer: {class_path: ReplayBuffer, init_args: {capacity: 20000}}
