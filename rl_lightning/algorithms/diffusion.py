@@ -1,17 +1,15 @@
 """Diffusion Policy (Chi et al., 2023, arXiv:2303.04137)."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from rl_lightning import checks
 from rl_lightning.algorithms.arguments import idle_if
-from rl_lightning.algorithms.base import DEFAULT_GAMMA, Algorithm
-from rl_lightning.algorithms.requirements import require_continuous
+from rl_lightning.algorithms.chunking import MAX_STEPS, ChunkImitation
 from rl_lightning.algorithms.schedules import Shape
 from rl_lightning.data.layout import Imitation
 from rl_lightning.data.rounds import Round
@@ -20,19 +18,22 @@ from rl_lightning.errors import ConfigError
 from rl_lightning.networks.custom import ModuleSpec
 from rl_lightning.networks.denoiser import Denoiser
 from rl_lightning.networks.encoders import Tensors
-from rl_lightning.networks.resnet import RESNET18, KeypointEncoder
+from rl_lightning.networks.resnet import KeypointEncoder
 from rl_lightning.networks.scaler import Scaling
 from rl_lightning.networks.targets import follow, target_copy
 from rl_lightning.networks.unet import ConditionalUNet
 from rl_lightning.networks.weighing import activation_bytes
 from rl_lightning.objectives.denoising import NoiseSchedule, Prediction, Sampler
+from rl_lightning.objectives.flow import Flow
 from rl_lightning.objectives.losses import masked_mean
 from rl_lightning.policies.diffusion import DenoisingPolicy
 
-MAX_STEPS = 4096
+FLOW_STEPS = 10
+
+Objective = Literal["diffusion", "flow"]
 
 
-class DiffusionPolicy(Algorithm):
+class DiffusionPolicy(ChunkImitation):
     """Imitates demonstrations by learning to denoise their action sequences. It acts with averaged weights.
 
     The defaults are the paper's for low-dimensional observations.
@@ -53,26 +54,22 @@ class DiffusionPolicy(Algorithm):
         level_size: Size of the noise level's embedding.
         kernel_size: Of the U-Net's convolutions.
         activation: Of the U-Net: a name such as mish or silu, or a module's class.
+        objective: `diffusion`, or `flow` matching, which has no use for the next three.
         noise_levels: Steps of the diffusion process.
         prediction: Whether the U-Net predicts the `noise`, the `velocity` or the clean `sample`.
         sampler: `ddpm` adds noise at each step, and `ddim` only at the start.
-        sampling_steps: Denoising steps for a prediction. By default `noise_levels`.
+        sampling_steps: Denoising steps for a prediction. By default `noise_levels`, or 10 for `flow`.
         ema_decay: The most that the averaged weights keep of themselves in an update.
         ema_power: Until then, update n keeps 1 − (1 + n) ** −ema_power.
         scaling: Map the demonstrations' `range` to [-1, 1], or give them a `standard` mean and deviation.
-        action_origin: An observation key in the actions' own units, such as the position that they command.
-            Actions are then learned as offsets from its latest value.
-        relative_observations: Keys that hold points in those units too, which are also shown as offsets.
-        frame_differences: Also show how each vector changed from frame to frame.
-        channels: Widths of the stages of each camera's ResNet. By default ResNet-18's.
         num_keypoints: Points that spatial softmax finds in each image.
         crop_fraction: The share of an image's sides to keep: at random in training, and otherwise in the centre.
-        pretrained: ResNet-18 weights to start from: a file, or a hub id such as `timm/resnet18.a1_in1k`.
     """
 
     policy: DenoisingPolicy
-    bound_arguments = ("activation", "noise_levels", "prediction", "scaling", "action_origin", "relative_observations")
-    live_arguments = Algorithm.live_arguments - {"gamma"} | {"mask_padding", "ema_decay", "ema_power"}
+    network: Denoiser
+    bound_arguments = (*ChunkImitation.bound_arguments, "objective", "noise_levels", "prediction")
+    live_arguments = ChunkImitation.live_arguments | {"mask_padding", "ema_decay", "ema_power"}
 
     def __init__(
         self,
@@ -91,6 +88,7 @@ class DiffusionPolicy(Algorithm):
         level_size: int = 256,
         kernel_size: int = 5,
         activation: ModuleSpec = "mish",
+        objective: Objective = "diffusion",
         noise_levels: int = 100,
         prediction: Prediction = "noise",
         sampler: Sampler = "ddpm",
@@ -98,38 +96,38 @@ class DiffusionPolicy(Algorithm):
         ema_decay: float = 0.9999,
         ema_power: float = 0.75,
         scaling: Scaling = "range",
-        action_origin: str | None = None,
-        relative_observations: Sequence[str] = (),
-        frame_differences: bool = False,
-        channels: Sequence[int] | None = None,
         num_keypoints: int = 32,
         crop_fraction: float = 0.875,
-        pretrained: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            lr=lr, lr_schedule=lr_schedule, lr_warmup_steps=lr_warmup_steps, weight_decay=weight_decay, **kwargs
+            lr=lr,
+            lr_schedule=lr_schedule,
+            lr_warmup_steps=lr_warmup_steps,
+            batch_size=batch_size,
+            weight_decay=weight_decay,
+            n_obs_steps=n_obs_steps,
+            horizon=horizon,
+            scaling=scaling,
+            crop_fraction=crop_fraction,
+            **kwargs,
         )
-        if self.gamma != DEFAULT_GAMMA:
-            raise ConfigError("DiffusionPolicy learns from no rewards, so gamma would do nothing. Leave it out.")
-        self.batch_size = checks.count("batch_size", batch_size, maximum=checks.MAX_ROWS)
-        self.horizon = checks.count("horizon", horizon, maximum=MAX_STEPS)
-        self.n_obs_steps = checks.count("n_obs_steps", n_obs_steps, maximum=self.horizon)
         self.n_action_steps = checks.count("n_action_steps", n_action_steps)
         self.max_padding = checks.count("max_padding", n_action_steps - 1 if max_padding is None else max_padding, 0)
-        self.mask_padding, self.pretrained = mask_padding, pretrained
+        self.mask_padding = mask_padding
         widths = checks.widths("hidden_sizes", hidden_sizes)
         if n_obs_steps - 1 + n_action_steps > horizon:
             raise ConfigError(f"horizon must be at least n_obs_steps - 1 + n_action_steps, not {horizon}. Raise it.")
         if not widths or horizon % 2 ** (len(widths) - 1):
             raise ConfigError(f"Each of hidden_sizes after the first halves the horizon of {horizon}. Change either.")
-        if relative_observations and not action_origin:
-            raise ConfigError("relative_observations are measured from action_origin. Set it too.")
-        levels = checks.count("noise_levels", noise_levels, maximum=MAX_STEPS)
-        self.schedule = NoiseSchedule(levels, checks.one_of("prediction", prediction, get_args(Prediction)))
+        self.objective = checks.one_of("objective", objective, get_args(Objective))
         self.sampler = checks.one_of("sampler", sampler, get_args(Sampler))
+        levels = checks.count("noise_levels", noise_levels, maximum=MAX_STEPS)
+        prediction = checks.one_of("prediction", prediction, get_args(Prediction))
+        self.schedule = Flow() if objective == "flow" else NoiseSchedule(levels, prediction)
+        usual, most = (FLOW_STEPS, MAX_STEPS) if objective == "flow" else (levels, levels)
         self.sampling_steps = (
-            levels if sampling_steps is None else checks.count("sampling_steps", sampling_steps, 1, levels)
+            usual if sampling_steps is None else checks.count("sampling_steps", sampling_steps, 1, most)
         )
         self.ema_decay, self.ema_power = (
             checks.fraction("ema_decay", ema_decay),
@@ -142,36 +140,17 @@ class DiffusionPolicy(Algorithm):
             kernel=checks.odd("kernel_size", kernel_size),
             activation=activation,
         )
-        self._camera = partial(
-            KeypointEncoder,
-            channels=checks.widths("channels", channels or RESNET18),
-            keypoints=checks.count("num_keypoints", num_keypoints, maximum=checks.MAX_LAYER_WIDTH),
-            crop_fraction=checks.positive_fraction("crop_fraction", crop_fraction),
-            for_pretrained=pretrained is not None,
-        )
-        scaling = checks.one_of("scaling", scaling, get_args(Scaling))
-        self._inputs = scaling, action_origin, relative_observations, frame_differences
-
-    def adapt_spaces(self, spaces: Spaces) -> Spaces:
-        if spaces.frame_stack not in (1, self.n_obs_steps):
-            raise ConfigError("DiffusionPolicy stacks n_obs_steps observations itself. Leave frame_stack out.")
-        # It always normalises, by the demonstrations' statistics.
-        return replace(spaces, frame_stack=self.n_obs_steps, normalize_observations=False)
+        self.num_keypoints = checks.count("num_keypoints", num_keypoints, maximum=checks.MAX_LAYER_WIDTH)
 
     def build(self, spaces: Spaces) -> None:
-        require_continuous(self, spaces)
-        if spaces.frame_stack != self.n_obs_steps:
-            raise ConfigError(f"The saved policy has an n_obs_steps of {spaces.frame_stack}. Keep it.")
-        self.network = Denoiser(spaces, self._camera, partial(self._unet, spaces.action.size), *self._inputs)
-        if self.pretrained and not self.network.cameras:
-            raise ConfigError("pretrained is for images, and the observation has none. Leave it out.")
+        super().build(spaces)
+        camera = partial(KeypointEncoder, keypoints=self.num_keypoints, **self.camera_arguments)
+        self.network = Denoiser(spaces, self.presentation, camera, partial(self._unet, spaces.action.size))
         sampling = self.schedule, self.horizon, self.sampler, self.sampling_steps
         self.policy = DenoisingPolicy(spaces, self.n_action_steps, target_copy(self.network), *sampling)
 
     def initialize(self, demonstrations: Iterable[Tensors]) -> None:
-        self.network.fit_scalers(demonstrations, keep_scale=not self.is_blank)
-        for camera in self.network.cameras if self.pretrained and self.is_blank else ():
-            camera.backbone.load_pretrained(self.pretrained)  # type: ignore[union-attr, operator]
+        super().initialize(demonstrations)
         # An earlier run's averaged weights stay until the first update.
         follow(self.policy.network, self.network, rate=float(self.is_blank))
 
@@ -180,8 +159,8 @@ class DiffusionPolicy(Algorithm):
 
     def idle_arguments(self) -> dict[str, str]:
         return (
-            idle_if(not self.network.cameras, "with no image", "crop_fraction")
-            | idle_if(self.n_obs_steps == 1, "with an n_obs_steps of 1", "frame_differences")
+            super().idle_arguments()
+            | idle_if(self.objective == "flow", "with the flow objective", "noise_levels", "prediction", "sampler")
             | idle_if(not self.ema_decay, "with an ema_decay of 0", "ema_power")
         )
 

@@ -110,15 +110,15 @@ def crop(images: Tensor, size: Sequence[int], random: bool) -> Tensor:
     return images
 
 
-class KeypointEncoder(nn.Module):
-    """One camera's images [batch, frames, depth, height, width] in [0, 1] to [batch, frames, 2 × keypoints].
+class Camera(nn.Module):
+    """One camera's images [batch, frames, depth, height, width] in [0, 1] to maps [batch, frames, *map_shape].
 
     Args:
         crop_fraction: The share of each side to keep: at random in training, and otherwise in the centre.
     """
 
     def __init__(
-        self, shape: Sequence[int], channels: Sequence[int], keypoints: int, crop_fraction: float, for_pretrained: bool
+        self, shape: Sequence[int], channels: Sequence[int], crop_fraction: float, for_pretrained: bool
     ) -> None:
         super().__init__()
         depth, *plane = shape
@@ -126,11 +126,25 @@ class KeypointEncoder(nn.Module):
         mean, std = (_IMAGENET_MEAN, _IMAGENET_STD) if depth == 3 else ((0.45,), (0.225,))
         self.mean, self.std = (nn.Buffer(torch.tensor(each).view(-1, 1, 1)) for each in (mean, std))
         self.backbone = ResNet(depth, channels, for_pretrained)
-        self.heatmaps = nn.Conv2d(channels[-1], keypoints, 1)
-        sides = [math.ceil(side / 2 ** (len(channels) + 1)) for side in self.crop_size]
+        self.map_shape = channels[-1], *(math.ceil(side / 2 ** (len(channels) + 1)) for side in self.crop_size)
+
+    def forward(self, images: Tensor) -> Tensor:
+        cropped = (crop(images, self.crop_size, random=self.training).flatten(0, 1) - self.mean) / self.std
+        return self.backbone(cropped).unflatten(0, images.shape[:2])
+
+
+class KeypointEncoder(Camera):
+    """A camera that ends in [batch, frames, 2 × keypoints]."""
+
+    def __init__(
+        self, shape: Sequence[int], channels: Sequence[int], keypoints: int, crop_fraction: float, for_pretrained: bool
+    ) -> None:
+        super().__init__(shape, channels, crop_fraction, for_pretrained)
+        width, *sides = self.map_shape
+        self.heatmaps = nn.Conv2d(width, keypoints, 1)
         if min(sides) < 2:
             raise ConfigError(
-                f"A ResNet of {len(channels)} stages leaves too little of a {plane[0]}×{plane[1]} image to find "
+                f"A ResNet of {len(channels)} stages leaves too little of a {shape[1]}×{shape[2]} image to find "
                 "keypoints in. Give fewer channels, or a larger image_size."
             )
         self.places = nn.Buffer(torch.cartesian_prod(*(torch.linspace(-1, 1, n) for n in sides)), persistent=False)
@@ -138,6 +152,5 @@ class KeypointEncoder(nn.Module):
         self.head = nn.Sequential(nn.Linear(self.size, self.size), nn.ReLU())
 
     def forward(self, images: Tensor) -> Tensor:
-        cropped = (crop(images, self.crop_size, random=self.training).flatten(0, 1) - self.mean) / self.std
-        attention = self.heatmaps(self.backbone(cropped)).flatten(2).softmax(-1)
+        attention = self.heatmaps(super().forward(images).flatten(0, 1)).flatten(2).softmax(-1)
         return self.head((attention @ self.places).flatten(1)).unflatten(0, images.shape[:2])

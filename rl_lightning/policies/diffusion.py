@@ -8,6 +8,7 @@ from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.denoiser import Denoiser
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.objectives.denoising import NoiseSchedule, Sampler
+from rl_lightning.objectives.flow import Flow
 from rl_lightning.policies.chunks import ChunkPolicy
 from rl_lightning.policies.noise import NoiseSource
 
@@ -20,7 +21,7 @@ class DenoisingPolicy(ChunkPolicy):
         spaces: Spaces,
         n_action_steps: int,
         network: Denoiser,
-        schedule: NoiseSchedule,
+        schedule: NoiseSchedule | Flow,
         horizon: int,
         sampler: Sampler,
         sampling_steps: int,
@@ -35,12 +36,11 @@ class DenoisingPolicy(ChunkPolicy):
     def predict(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         network, now = self.network, self.spaces.frame_stack - 1
         noise = self.noise.stream(observation, memory["predictions"], deterministic)
-        scaled = self.schedule.sample(
-            partial(network.unet, features=network.encode(observation)),
-            partial(noise, self.horizon, self.spaces.action.size),
-            network.action_scaler.clip,
-            self.sampler,
-            self.sampling_steps,
-        )
+        unet = partial(network.unet, features=network.encode(observation))
+        draw, clip = partial(noise, self.horizon, self.spaces.action.size), network.action_scaler.clip
+        if isinstance(self.schedule, Flow):
+            scaled = self.schedule.sample(unet, draw, clip, self.sampling_steps)
+        else:
+            scaled = self.schedule.sample(unet, draw, clip, self.sampler, self.sampling_steps)
         actions = network.restore_actions(scaled[:, now : now + self.n_action_steps], observation)
         return actions, {"predictions": memory["predictions"] + 1}

@@ -219,6 +219,9 @@ def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:
 
 def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     before, now = checkpoint["hyper_parameters"], describe_arguments(model)
+    if "noise_levels" in before:
+        # 0.1.0's Diffusion Policy had no other objective.
+        before = {"objective": "diffusion"} | before
     for key in model.bound_arguments:
         if (
             key in before

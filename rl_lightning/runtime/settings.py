@@ -40,6 +40,7 @@ _RELEASED_MODELS = {
     "A2C": _ON_POLICY,
     "PPO": _ON_POLICY | {"clip_gradients_apart": "False"},
     "DQN": {"hidden_sizes": "[64, 64]", "orthogonal_init": "False", "tau": "1.0", "target_update_every": "10000"},
+    "DiffusionPolicy": {"objective": "diffusion"},
     "SAC": {"orthogonal_init": "False", "actor_delay": "1", "target_entropy_scale": "0.89"},
 }
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from rl_lightning.envs.observations import Columns
 from rl_lightning.errors import ExportError, first_line
 from rl_lightning.naming import import_extra
+from rl_lightning.objectives.denoising import NoiseSchedule
 from rl_lightning.policies.base import Policy
 from rl_lightning.policies.diffusion import DenoisingPolicy
 from rl_lightning.runtime.checkpoint import write_atomically
@@ -33,9 +34,10 @@ def export_onnx(policy: Policy, output: str | PathLike[str]) -> dict[str, str]:
     runtime = import_extra("onnxruntime", "onnx", "Exporting")
     import_extra("onnxscript", "onnx", "Exporting")
     if isinstance(policy, DenoisingPolicy) and policy.sampling_steps > MAX_SAMPLING_STEPS:
+        sampler = "--model.sampler ddim and " * isinstance(policy.schedule, NoiseSchedule)
         raise ExportError(
             f"The graph would repeat the U-Net for each of {policy.sampling_steps} sampling steps. Export with "
-            f"--model.sampler ddim and --model.sampling_steps {MAX_SAMPLING_STEPS} or fewer. {_OTHERWISE}"
+            f"{sampler}--model.sampling_steps {MAX_SAMPLING_STEPS} or fewer. {_OTHERWISE}"
         )
     flat = FlatPolicy(copy.deepcopy(policy).cpu().float()).eval().requires_grad_(False)
     # Two rows, since a size of one would be taken for a constant.

@@ -16,6 +16,8 @@ from tests.probes import Strict
 from tests.support import DIFFUSION, RECORDED, fit, quiet_trainer, same_weights, small
 
 LEARNS = {"lr": 1e-2, "batch_size": 64, "hidden_sizes": [32], "noise_levels": 20, "level_size": 8}
+FLOW = {"objective": "flow", "hidden_sizes": [32], "level_size": 8, "kernel_size": 1}
+FLOW |= {"n_obs_steps": 1, "horizon": 1, "n_action_steps": 1}
 
 
 def train(path, steps, env=None, **arguments):
@@ -32,6 +34,23 @@ def test_it_keeps_two_modes_apart_where_a_mean_would_join_them():
     assert (left | right).mean() > 0.85
     assert min(left.mean(), right.mean()) > 0.2
     assert (chunks[..., 1] == 7).all()
+
+
+def test_ten_steps_of_flow_find_both_modes_and_one_step_their_mean():
+    path = write_zarr(lengths=[1] * 8, state=np.zeros((8, 1)), action=np.tile([[-0.5], [0.5]], (4, 1)))
+    model = DiffusionPolicy(**FLOW, lr=1e-2, lr_warmup_steps=10, batch_size=256, ema_decay=0)
+    fit(model, None, 120, demonstrations=path).save_checkpoint("model.ckpt")
+    policies = (make_policy("diffusion", ckpt_path="model.ckpt", sampling_steps=steps) for steps in (None, 1))
+    ten, one = (each.act_batch({"state": np.zeros((1000, 1))}, deterministic=False) for each in policies)
+    assert [(np.abs(ten - side) < 0.15).mean() for side in (-0.5, 0.5)] == pytest.approx([0.5, 0.5], abs=0.1)
+    assert np.abs(one).mean() < 0.1
+    with pytest.raises(CheckpointError, match="learned with objective flow"):
+        make_policy("diffusion", ckpt_path="model.ckpt", objective="diffusion")
+
+
+def test_weights_from_before_there_was_a_choice_are_not_taken_for_flow():
+    with pytest.raises(CheckpointError, match="learned with objective diffusion"):
+        make_policy("diffusion", ckpt_path=RECORDED.parent / "frozen/format1/diffusion.ckpt", objective="flow")
 
 
 @pytest.mark.parametrize(
@@ -179,6 +198,7 @@ def test_the_hubs_resnet18_fits():
         ({"n_action_steps": 4}, "horizon must be at least"),
         ({"horizon": 6, "hidden_sizes": [8, 8, 8]}, "halves the horizon"),
         ({"sampling_steps": 5}, "at most 4"),
+        ({"objective": "flow"}, "prediction would do nothing with the flow objective"),
         ({"relative_observations": ["observation"]}, "action_origin"),
         ({"action_origin": "observation"}, "one value for each of 1 action values, but observation has 3"),
         ({"action_origin": "position"}, "which the observation lacks"),
