@@ -147,6 +147,7 @@ def _check_dataset(data: EnvDataModule, spaces: Spaces, report: CheckReport) -> 
         facts |= {"Return": _returns(found.returns.tolist())} if len(found.returns) else {}
     facts["Episodes"] = f"{_lengths(found.episodes, *found.lengths)}, {found.steps:,} in all"
     facts["Episodes"] += f", at {found.fps:g} a second" if found.fps else ""
+    facts |= found.facts
     if found.passed_over:
         facts["Passed over"] = "; ".join(f"{column} ({why})" for column, why in found.passed_over.items())
     facts["Looked at"] = f"{counted(found.sampled_episodes, 'episode')} and {counted(found.sampled_frames, 'frame')}"

@@ -143,7 +143,7 @@ class EnvDataModule(LightningDataModule):
         demo_ratio: float | None = None,
         demo_prefill: bool = False,
         demo_episodes: int | str | list[int] | None = None,
-        demo_columns: dict[str, str | list[str]] | None = None,
+        demo_columns: dict[str, bool | int | str | list[str]] | None = None,
         demo_val_fraction: float | None = None,
         demo_test_fraction: float | None = None,
         demo_shift: int = 0,

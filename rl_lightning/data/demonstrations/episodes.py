@@ -1,11 +1,14 @@
 """A recording's episodes in the one data layout, checked against the spaces."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
+from rl_lightning.data.columns import concatenate
 from rl_lightning.data.demonstrations.frames import FrameReader
-from rl_lightning.data.demonstrations.matching import Matcher, Sources, key_of
+from rl_lightning.data.demonstrations.matching import Matcher, has_masks, key_of
+from rl_lightning.data.demonstrations.naming import Sources
+from rl_lightning.data.demonstrations.ragged import Ragged, times
 from rl_lightning.data.demonstrations.recording import LEAVE_OUT, Recording, reading
 from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Columns
@@ -19,10 +22,11 @@ _LEAVE_OUT = f"Correct it, or {LEAVE_OUT}"
 # Distances beyond an action's bounds, in half ranges, each with the share of steps that may lie further out. Gaussian
 # exploration that was logged before the env clipped it stays within these, and other units do not.
 _OVERSHOOT = {0.05: 0.5, 1: 0.1, 10: 0}
+_EPISODES_AT_ONCE = 256
 
 
 class EpisodeReader:
-    """Reads everything but pictures.
+    """Reads everything but pictures, of many episodes at once. A fault is reported as that of the first of them.
 
     Args:
         recording: What to read.
@@ -51,7 +55,7 @@ class EpisodeReader:
         self._wanted = {name: entry.shape for name, entry in self._entries.items()} | self.actions
         self._wanted |= {} if needs_rewards is False else {"reward": (), "terminated": ()}
         self._wanted |= {"terminated": ()} if "terminated" in chosen else {}
-        if spaces.masked and "action_mask" in recording.shapes:
+        if spaces.masked and has_masks(recording, chosen):
             self._wanted["action_mask"] = (spaces.action.mask_size,)
         self._derived = {name: values.shape[1:] for name, values in self._derive_for(recording.chosen[0]).items()}
         matcher = Matcher(recording, chosen, self._derived, spaces.image_size)
@@ -72,122 +76,175 @@ class EpisodeReader:
             derived = self._derive({"state": self.recording.read(episode, "state")}, self._wanted)
         return {name: values for name, values in derived.items() if name not in self.recording.columns}
 
-    def read_all(self, episodes: Sequence[int]) -> list[Columns]:
+    def read_all(self, episodes: Sequence[int]) -> tuple[list[int], Columns]:
+        """The episodes that have a step to learn from, and their rows end to end."""
         columns = {column for columns in self.sources.values() for column in columns}
         self.recording.fetch(episodes, columns.difference(self._derived))
         for frames in self._images.values():
             frames.check(episodes)
-        tables = {episode: self.rows(episode, self.values(episode)) for episode in episodes}
-        self.clip_actions(tables)
-        return list(tables.values())
-
-    def clip_actions(self, tables: Mapping[int, Columns]) -> None:
-        excess = {}
-        for episode, table in tables.items():
-            recorded, table["action"] = table["action"], self.spaces.action.clip(table["action"])
-            excess[episode] = np.abs(recorded - table["action"])[:-1]
-        joined = np.concatenate(list(excess.values()))
-        if any(((joined > distance).mean(0) > share).any() for distance, share in _OVERSHOOT.items()):
+        rows = concatenate(list(self._blocks(episodes)))
+        self.clip_actions(episodes, rows)
+        has_steps = rows["valid"][rows["first"]]
+        if has_steps.all():
+            return list(episodes), rows
+        if not has_steps.any():
             raise DemonstrationError(
-                f"{(joined > min(_OVERSHOOT)).any(1).sum():,} of {len(joined):,} actions in {self.recording.path} lie "
-                f"outside {self.spaces.action.space}, furthest in episode "
-                f"{max(excess, key=lambda episode: excess[episode].max())}. Convert them to the env's units, name "
-                "another column with demo_columns, or leave episodes out with demo_episodes."
+                f"No step of {self.recording.path} has a next observation or terminates its episode, so nothing can "
+                "be learnt from its rewards. If each ends for good, give --data.demo_columns '{terminated: true}'."
+            )
+        is_kept = rows["valid"] | ~rows["first"]
+        return np.compress(has_steps, episodes).tolist(), {name: column[is_kept] for name, column in rows.items()}
+
+    def _blocks(self, episodes: Sequence[int], size: int = _EPISODES_AT_ONCE) -> Iterator[Columns]:
+        for start in range(0, len(episodes), size):
+            block = episodes[start : start + size]
+            try:
+                yield self.rows(block, self.values(block))
+            except DemonstrationError:
+                if size == 1:
+                    raise
+                # One at a time, the fault gets its own episode and step.
+                yield from self._blocks(block, 1)
+
+    def clip_actions(self, episodes: Sequence[int], rows: Columns) -> None:
+        recorded, rows["action"] = rows["action"], self.spaces.action.clip(rows["action"])
+        excess = np.abs(recorded - rows["action"])[rows["valid"]]
+        if len(excess) and any(((excess > distance).mean(0) > share).any() for distance, share in _OVERSHOOT.items()):
+            furthest = episodes[np.cumsum(rows["first"])[rows["valid"]][excess.max(1).argmax()] - 1]
+            raise DemonstrationError(
+                f"{(excess > min(_OVERSHOOT)).any(1).sum():,} of {len(excess):,} actions in {self.recording.path} lie "
+                f"outside {self.spaces.action.space}, furthest in episode {self.recording.title(furthest)}. Convert "
+                "them to the env's units, name another column with demo_columns, or leave episodes out with "
+                "demo_episodes."
             )
 
-    def values(self, episode: int) -> Columns:
-        """What was recorded for each of `sources` but pictures: [time, *wanted shape], checked."""
-        recording, subject = self.recording, self._subject(episode)
-        if (length := recording.lengths[episode]) < 1:
+    def _lengths(self, episodes: Sequence[int]) -> np.ndarray:
+        return np.array([self.recording.lengths[episode] for episode in episodes])
+
+    def values(self, episodes: Sequence[int]) -> dict[str, Ragged]:
+        """What was recorded for each of `sources` but pictures: rows of the wanted shape, checked."""
+        lengths, subject = self._lengths(episodes), self._subject(episodes[0])
+        if lengths.min() < 1:
             raise DemonstrationError(f"{subject} has no steps. {_LEAVE_OUT}.")
-        derived, values = self._derive_for(episode), {}
+        derived, values = [self._derive_for(episode) for episode in episodes if self._derived], {}
         for name, columns in self.sources.items():
             if name in self.cameras:
                 continue
             if name in self._images:
-                values[name] = self._images[name].read(episode, 0, length + self._has_final_frame(episode, name))
+                counts = lengths + self._has_final_frames(episodes, name)
+                spans = zip(episodes, counts.tolist(), strict=True)
+                values[name] = Ragged.of([self._images[name].read(episode, 0, count) for episode, count in spans])
                 continue
-            parts = [self._column(episode, name, column, derived) for column in columns]
-            joined = np.hstack([part.reshape(len(part), -1)[: min(map(len, parts))] for part in parts])
+            parts = [self._column(episodes, name, column, derived) for column in columns]
+            for part, column in zip(parts, columns, strict=True):
+                self._check_numbers(episodes[0], part, lengths, name, column)
+            counts = np.min([part.counts for part in parts], axis=0)
+            joined = np.hstack([part.first(counts).reshape(counts.sum(), -1) for part in parts])
             joined = (joined != 0).min(1, keepdims=True) if name == "terminated" else joined
             if joined.shape[1] != np.prod(shape := self._wanted[name]):
                 raise DemonstrationError(
                     f"{subject}: column {' + '.join(columns)} has {joined.shape[1]} values in a row, but "
                     f"{key_of(name)} needs {list(shape)}. {_LEAVE_OUT}."
                 )
-            values[name] = joined.reshape(-1, *shape)
+            values[name] = Ragged(joined.reshape(-1, *shape), counts)
         return values
 
-    def _column(self, episode: int, name: str, column: str, derived: Columns) -> np.ndarray:
-        mend = _LEAVE_OUT
-        if name != key_of(name):
-            mend = f"Correct it, {LEAVE_OUT}, or the column with --data.drop_observations '[{key_of(name)}]'"
-        with reading(self.recording.place(episode, column), mend):
-            if name != "terminated":
-                self.recording.check(episode, "state" if column in derived else column, name in self.actions)
-            values = derived[column] if column in derived else self.recording.read(episode, column)
-        _check_numbers(values, self.recording.lengths[episode], f"{self._subject(episode)}: column {column}", mend)
-        return values
+    def _column(self, episodes: Sequence[int], name: str, column: str, derived: list[Columns]) -> Ragged:
+        is_derived = column in self._derived
+        with reading(self.recording.place(episodes[0], column), _mend(name)):
+            for episode in episodes if name != "terminated" else ():
+                self.recording.check(episode, "state" if is_derived else column, name in self.actions)
+            if is_derived:
+                return Ragged.of([each[column] for each in derived])
+            return self.recording.read_many(episodes, column)
+
+    def _check_numbers(self, episode: int, part: Ragged, lengths: np.ndarray, name: str, column: str) -> None:
+        subject, values, mend = f"{self._subject(episode)}: column {column}", part.values, _mend(name)
+        if ((part.counts < lengths) | (part.counts > lengths + 1)).any():
+            raise DemonstrationError(f"{subject} has {len(values)} rows for {lengths[0]} steps. {mend}.")
+        if values.dtype.kind not in "biuf":
+            raise DemonstrationError(f"{subject} holds {values.dtype}, not numbers. {mend}.")
+        if not np.isfinite(values).all():
+            place = tuple(np.argwhere(~np.isfinite(values))[0])
+            moment = self.recording.moment(episode, min(place[0], lengths[0]))
+            raise DemonstrationError(f"{subject} is {values[place]} at {moment}. {mend}.")
+
+    def _refuse_any(self, episode: int, is_wrong: np.ndarray, fault: str) -> None:
+        if is_wrong.any():
+            moment = self.recording.moment(episode, min(int(is_wrong.argmax()), self.recording.lengths[episode]))
+            raise DemonstrationError(f"{self._subject(episode)}: {fault} at {moment}. {_LEAVE_OUT}.")
+
+    def _check_choices(self, episode: int, values: np.ndarray, sizes: tuple[int, ...], column: str) -> None:
+        if sizes:
+            flat = values.reshape(len(values), -1)
+            is_wrong = ((flat < 0) | (flat >= sizes) | (flat % 1 != 0)).any(1)
+            self._refuse_any(episode, is_wrong, f"column {column} is none of its space's choices")
+
+    def _check_masks(self, episode: int, rows: Columns) -> None:
+        """Where a mask allows nothing, an env takes any action."""
+        codec, masks = self.spaces.action, rows["action_mask"]
+        taken = rows["action"][:, : len(codec.sizes)].astype(int) + np.cumsum((0, *codec.sizes[:-1]))
+        is_allowed = (np.take_along_axis(masks, taken, 1) | codec.is_stuck(masks)).all(1)
+        self._refuse_any(episode, rows["valid"] & ~is_allowed, "its mask forbids the action")
 
     def _subject(self, episode: int) -> str:
-        return f"Episode {episode} of {self.recording.path}"
+        return f"Episode {self.recording.title(episode)} of {self.recording.path}"
 
-    def _has_final_frame(self, episode: int, name: str) -> bool:
-        with reading(self.recording.place(episode, column := self._images[name].column)):
-            return self.recording.has_final_frame(episode, column)
+    def _has_final_frames(self, episodes: Sequence[int], name: str) -> np.ndarray:
+        with reading(self.recording.place(episodes[0], column := self._images[name].column)):
+            return np.array([self.recording.has_final_frame(episode, column) for episode in episodes], bool)
 
-    def rows(self, episode: int, values: Columns) -> Columns:
-        """An episode's `values` as rows. Where no final observation was recorded, the last one stands in.
-
-        That would teach a model that the last action changes nothing. So for replay that action is dropped, unless
-        it terminates the episode or brings a sparse reward.
-        """
-        length, subject = self.recording.lengths[episode], self._subject(episode)
-        ended = np.bool_("terminated" in values and values["terminated"][length - 1])
-        rewards = values.get("reward", np.zeros(length))[:length]
-        is_needed = "reward" not in values or ended or length == 1 or (rewards[-1] and not rewards[-2])
-        finals = (len(values[n]) > length if n in values else self._has_final_frame(episode, n) for n in self._entries)
-        steps = length if is_needed or all(finals) else length - 1
-        rows = self._steps([values[name][:steps] for name in self.actions], rewards[:steps], ended)
+    def rows(self, episodes: Sequence[int], values: dict[str, Ragged]) -> Columns:
+        """The episodes' `values` as rows. Where no final observation was recorded, the last one stands in."""
+        lengths = self._lengths(episodes)
+        ended = values["terminated"].at(lengths - 1) if "terminated" in values else np.zeros(len(lengths), bool)
+        counts = self._count_steps(episodes, values, ended) + 1
+        time, last = times(counts), np.repeat(counts - 2, counts)
+        valid, ended = time <= last, np.repeat(ended, counts)
+        actions = self.spaces.action.encode([values[name].first(counts) for name in self.actions])
+        rewards = values["reward"].first(counts) if "reward" in values else 0
+        rows = {
+            "action": np.where(valid[:, None], actions, np.float32(0)),
+            "reward": np.where(valid, rewards, 0).astype(np.float32),
+            "first": time == 0,
+            "terminated": (time == last) & ended,
+            "truncated": (time == last) & ~ended,
+            "valid": valid,
+        }
         for name, entry in self._entries.items():
             if name in values:
-                rows[name] = _with_final(values[name] - entry.start if entry.sizes else values[name], steps)
-                _check_choices(rows[name], entry.sizes, f"{subject}: column {' + '.join(self.sources[name])}")
-                rows[name] = rows[name].astype(entry.dtype)
-        sizes = self.spaces.action.sizes
-        _check_choices(rows["action"][:, : len(sizes)], sizes, f"{subject}: column action")
-        if self.spaces.masked:
-            masks = values.get("action_mask", np.ones((length, self.spaces.action.mask_size)))
-            rows["action_mask"] = _with_final(masks != 0, steps)
+                seen = values[name].first(counts) - entry.start if entry.sizes else values[name].first(counts)
+                self._check_choices(episodes[0], seen, entry.sizes, " + ".join(self.sources[name]))
+                rows[name] = seen.astype(entry.dtype)
+        codec = self.spaces.action
+        self._check_choices(episodes[0], rows["action"][:, : len(codec.sizes)], codec.sizes, "action")
+        if "action_mask" in values:
+            rows["action_mask"] = values["action_mask"].first(counts) != 0
+            self._check_masks(episodes[0], rows)
+        elif self.spaces.masked:
+            rows["action_mask"] = np.ones((len(time), codec.mask_size), bool)
         return rows
 
-    def _steps(self, actions: list[np.ndarray], rewards: np.ndarray, ended: np.bool_) -> Columns:
-        length, time = len(rewards), np.arange(len(rewards) + 1)
-        return {
-            "action": np.pad(self.spaces.action.encode(actions), ((0, 1), (0, 0))),
-            "reward": np.pad(rewards, (0, 1)).astype(np.float32),
-            "first": time == 0,
-            "terminated": (time == length - 1) & ended,
-            "truncated": (time == length - 1) & ~ended,
-            "valid": time < length,
-        }
+    def _count_steps(self, episodes: Sequence[int], values: dict[str, Ragged], ended: np.ndarray) -> np.ndarray:
+        """A stand-in for the final observation would teach a model that the last action changes nothing.
+
+        So for replay that action is dropped, unless it terminates the episode or brings a demonstration's only reward.
+        """
+        lengths = self._lengths(episodes)
+        if "reward" not in values:
+            return lengths
+        finals = [
+            values[name].counts > lengths if name in values else self._has_final_frames(episodes, name)
+            for name in self._entries
+        ]
+        is_kept = ended | np.all(finals, axis=0)
+        if not self.recording.is_log:
+            last, before = (values["reward"].at(np.maximum(lengths - back, 0)) != 0 for back in (1, 2))
+            is_kept |= (lengths == 1) | (last & ~before)
+        return lengths - ~is_kept
 
 
-def _check_numbers(values: np.ndarray, length: int, subject: str, mend: str) -> None:
-    if len(values) not in (length, length + 1):
-        raise DemonstrationError(f"{subject} has {len(values)} rows for {length} steps. {mend}.")
-    if values.dtype.kind not in "biuf":
-        raise DemonstrationError(f"{subject} holds {values.dtype}, not numbers. {mend}.")
-    if not np.isfinite(values).all():
-        place = tuple(np.argwhere(~np.isfinite(values))[0])
-        raise DemonstrationError(f"{subject} is {values[place]} at step {place[0]}. {mend}.")
-
-
-def _check_choices(values: np.ndarray, sizes: tuple[int, ...], subject: str) -> None:
-    flat = values.reshape(len(values), -1)
-    if sizes and (wrong := ((flat < 0) | (flat >= sizes) | (flat % 1 != 0)).any(1)).any():
-        raise DemonstrationError(f"{subject} is none of its space's choices at step {wrong.argmax()}. {_LEAVE_OUT}.")
-
-
-def _with_final(values: np.ndarray, length: int) -> np.ndarray:
-    return values[np.minimum(np.arange(length + 1), len(values) - 1)]
+def _mend(name: str) -> str:
+    if name == key_of(name):
+        return _LEAVE_OUT
+    return f"Correct it, {LEAVE_OUT}, or the column with --data.drop_observations '[{key_of(name)}]'"

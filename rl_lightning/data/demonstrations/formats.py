@@ -4,20 +4,24 @@ import os
 import re
 import zipfile
 from pathlib import Path
+from typing import Any
 
 from rl_lightning.data.demonstrations import hub
+from rl_lightning.data.demonstrations.arrays_format import Hdf5Recording, NpzRecording, is_npz
 from rl_lightning.data.demonstrations.lerobot_format import VERSIONS, LeRobotRecording
 from rl_lightning.data.demonstrations.minari_format import MinariRecording
+from rl_lightning.data.demonstrations.naming import Naming
 from rl_lightning.data.demonstrations.recording import Recording, is_hidden, reading
 from rl_lightning.data.demonstrations.zarr_format import ZarrRecording, root_in_zip
 from rl_lightning.errors import DemonstrationError, RLLightningError, first_line
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
 _MINARI_ID = re.compile(r"(?:[\w-]+/)*[\w-]+-v\d+")
-_FORMATS = "a Diffusion Policy zarr (folder or zip), a LeRobot dataset or a Minari dataset"
+_FORMATS = "a Diffusion Policy zarr, a LeRobot or Minari dataset, or an npz or HDF5 file"
+_HDF5 = b"\x89HDF"
 
 
-def open_recording(name: str, hint: str = "") -> Recording:
+def open_recording(name: str, naming: Naming, hint: str = "") -> Recording:
     """A path comes first, then the id of an installed Minari dataset, and then `owner/name[@revision]` on the hub."""
     path, hub_id, download = Path(name).expanduser(), _HUB_ID.fullmatch(name), None
     if not path.exists() and _MINARI_ID.fullmatch(name):
@@ -40,22 +44,34 @@ def open_recording(name: str, hint: str = "") -> Recording:
         if download and _format_of(path) is LeRobotRecording:
             return LeRobotRecording(path, download)
         # Such as the folder that a zip unpacks to.
-        inner = [] if _format_of(path) or path.is_file() else sorted(filter(_is_dataset, path.iterdir()))
+        inner = [] if _format_of(path) or path.is_file() else _datasets_in(path)
         path = inner[0] if len(inner) == 1 else path
         if recording := _format_of(path):
-            return recording(path)
+            return recording(path, naming) if recording.is_log else recording(path)
     if inner:
         raise DemonstrationError(f"{path} holds {len(inner)} datasets. Give one, such as {inner[0]}.")
     raise DemonstrationError(f"{path} holds no demonstrations that are known here. Give the path of {_FORMATS}.")
 
 
-def _is_dataset(path: Path) -> bool:
-    return not is_hidden(path.name) and path.is_dir() and _format_of(path) is not None
+def _datasets_in(folder: Path) -> list[Path]:
+    """Loose files count only where there is no dataset's folder."""
+    found = sorted(path for path in folder.iterdir() if not is_hidden(path.name) and _format_of(path))
+    return [path for path in found if path.is_dir()] or found
 
 
-def _format_of(path: Path) -> type[Recording] | None:
+def _format_of_file(path: Path) -> Any:
+    with path.open("rb") as file:
+        if file.read(len(_HDF5)) == _HDF5:
+            return Hdf5Recording
+    if zipfile.is_zipfile(path):
+        return ZarrRecording if root_in_zip(path) is not None else NpzRecording if is_npz(path) else None
+    return None
+
+
+def _format_of(path: Path) -> Any:
+    """The class that reads it, if any."""
     if path.is_file():
-        return ZarrRecording if zipfile.is_zipfile(path) and root_in_zip(path) is not None else None
+        return _format_of_file(path)
     if (path / "meta/episode_ends").is_dir():
         return ZarrRecording
     if (path / "meta/info.json").is_file():

@@ -1,31 +1,26 @@
-"""Which recorded columns supply each entry of an env's spaces, and the spaces of a recording with no env."""
+"""Which recorded columns supply each entry of some spaces."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-
-import gymnasium as gym
-import numpy as np
 
 from rl_lightning.data.demonstrations.levels import levels_of
-from rl_lightning.data.demonstrations.recording import Recording
-from rl_lightning.envs import trees
+from rl_lightning.data.demonstrations.naming import Sources
+from rl_lightning.data.demonstrations.recording import ACTIONS, Recording
 from rl_lightning.envs.images import Size, resized_shape
-from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import DemonstrationError, did_you_mean
 
 Shape = tuple[int, ...]
-# For an entry's key or name, its column, or several that are joined.
-Sources = Mapping[str, tuple[str, ...]]
 
 # What LeRobot, Diffusion Policy and their converters call the entries that their own envs give.
-_OTHER_NAMES = {"observation": ("state", "obs"), "agent_pos": ("state",), "pixels": ("image", "img")}
-_OTHER_NAMES |= {"action": ("actions",), "reward": ("next.reward", "rewards")}
+_OTHER_NAMES = {"observation": ("state", "obs", "observations"), "agent_pos": ("state",), "pixels": ("image", "img")}
+_OTHER_NAMES |= {"action": ACTIONS[1:], "reward": ("next.reward", "rewards", "rews")}
 _PREFIXES = ("", "observation.", "observation.images.", "obs.", "observations.")
 # `next.done` marks every episode's last frame, so alone it does not tell an ending from a time limit.
 _ENDINGS = (("next.done", "next.success"), ("terminated",))
-_NOT_OBSERVED = ("action", "reward", "terminated", "truncated", "next.")
+NOT_OBSERVED = ("action", "reward", "terminated", "truncated", "next.")
+# The keys of `demo_columns` that say which kind of space a column gets when there is no env.
+KINDS = ("discrete", "continuous")
 _ACTION_PART = re.compile(r"actions?[._](?!mask$|(?:.*[._])?is_pad$)(.+)")
 _BOOKKEEPING = re.compile(
     r".*time_?stamp.*|(?:(?:wall|unix|sim|system|elapsed|receive|capture)_?)?(?:time|clock)s?(?:_[mun]?s|_sec)?|t"
@@ -39,7 +34,7 @@ _UNIX_TIME = 1e9
 
 def is_bookkeeping(recording: Recording, column: str) -> bool:
     """Whether it tells of the recording or of what came next, which a deployed policy cannot know."""
-    if _BOOKKEEPING.fullmatch(column):
+    if column in recording.layout or _BOOKKEEPING.fullmatch(column):
         return True
     values = recording.sample(column) if column in recording.shapes else None
     if values is None or values.dtype.kind not in "iuf" or len(values) < 2:
@@ -64,10 +59,14 @@ def action_columns(recording: Recording, chosen: Sources) -> dict[str, tuple[str
     """The columns of the action, or of each part of one that was recorded in parts, by its key."""
     if named := {key: columns for key, columns in chosen.items() if key.partition(".")[0] == "action"}:
         return named
-    for name in ("action", *_OTHER_NAMES["action"]):
+    for name in ACTIONS:
         if name in recording.shapes:
             return {"action": (name,)}
     return {key: (column,) for key, column in _action_parts(recording).items()}
+
+
+def has_masks(recording: Recording, chosen: Sources) -> bool:
+    return "action_mask" in chosen or "action_mask" in recording.shapes
 
 
 def _action_parts(recording: Recording) -> dict[str, str]:
@@ -92,7 +91,7 @@ class Matcher:
         """`terminated` is left out unless something supplies it."""
         keys = list(dict.fromkeys([*map(key_of, wanted), "reward", "terminated"]))
         for key in self._chosen:
-            if key not in keys:
+            if key not in (*keys, *KINDS):
                 hint = did_you_mean(key, keys) or f" It can set: {', '.join(keys)}."
                 raise DemonstrationError(f"demo_columns sets {key!r}, which is not among the env's entries.{hint}")
         needed = {name: shape for name, shape in wanted.items() if name != "terminated" or self.offers(name)}
@@ -132,7 +131,7 @@ class Matcher:
                 f"{' + '.join(str(list(self._shape(each))) for each in present[0])}, "
                 f"but {key} needs {list(shape)}. {mend}."
             )
-        _refuse_unusable(self._recording, self._chosen.get(key, (key, f"observation.{key}")))
+        refuse_unusable(self._recording, self._chosen.get(key, (key, f"observation.{key}", *_OTHER_NAMES.get(key, ()))))
         listing = ", ".join(f"{name} {list(shape)}" for name, shape in self._offered.items())
         if key == "reward" and key not in self._chosen:
             raise DemonstrationError(
@@ -165,7 +164,7 @@ def squeezed(shape: Shape) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def _refuse_unusable(recording: Recording, columns: Sequence[str]) -> None:
+def refuse_unusable(recording: Recording, columns: Sequence[str]) -> None:
     for column in recording.unusable.keys() & columns:
         raise DemonstrationError(
             f"Column {column} of {recording.path} cannot be used: {recording.unusable[column]}. "
@@ -173,75 +172,11 @@ def _refuse_unusable(recording: Recording, columns: Sequence[str]) -> None:
         )
 
 
-def spaces_of(
-    recording: Recording, chosen: Sources, drop: Sequence[str], size: Size | None, trained: Spaces | None
-) -> Spaces:
-    """With no env, the policy observes what `chosen` names, or else every observation that was recorded.
-
-    Bookkeeping is left out. A `trained` policy goes on observing what it did, if that is all there.
-    Unless the format records bounds there are none, so that a policy can go on to other data of the same robot.
-    """
-    before = {key_of(entry.name): entry for entry in trained.observation.entries} if trained else {}
-
-    def space(key: str, columns: tuple[str, ...]) -> gym.Space:
-        _refuse_unusable(recording, columns)
-        for column in set(columns).difference(recording.columns):
-            raise DemonstrationError(
-                f"{recording.path} has no column {column}. It has: {', '.join(sorted(recording.columns))}. "
-                f"Name one with --data.demo_columns '{{{key}: COLUMN}}'."
-            )
-        if key in drop:
-            # Measuring it might download a video.
-            return gym.spaces.Discrete(1)
-        shapes = [shape_of(recording, column) for column in columns]
-        shape = shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
-        kind = before[key].kind if key in before else None
-        if kind == "vector" and squeezed(before[key].shape) == squeezed(shape):
-            shape = before[key].shape
-        elif len(columns) == 1 and columns[0] in recording.images:
-            return levels_of(recording, columns[0]).space(size, prefers_pixels=kind == "pixels")
-        return gym.spaces.Box(-np.inf, np.inf, shape, np.float32)
-
-    observed = {key: columns for key, columns in chosen.items() if not key.startswith(_NOT_OBSERVED)}
-    if recording.spaces and not observed:
-        leaves = {trees.dotted("observation", path): leaf for path, leaf in trees.leaves(recording.spaces[0])}
-        for name in recording.images:
-            if leaves[name].dtype == np.uint8:
-                leaves[name] = gym.spaces.Box(0, 255, resized_shape(leaves[name].shape, size), np.uint8)
-        observation = trees.with_leaves(recording.spaces[0], iter(leaves.values()))
-        observation = trees.without(observation, set(map(key_of, recording.unusable)).difference(drop))
-    else:
-        if not observed:
-            observed = _observations(recording, chosen)
-            is_all_there = before and before.keys() <= observed.keys()
-            unseen = [key for key, (column,) in observed.items() if is_all_there or is_bookkeeping(recording, column)]
-            # A column that would be passed over may be dropped all the same.
-            drop = [key for key in drop if not {key, f"observation.{key}"} & recording.unusable.keys()]
-            drop += [key for key in unseen if key not in before]
-        observation = gym.spaces.Dict({key: space(key, columns) for key, columns in observed.items()})
-    actions = action_columns(recording, chosen) or {"action": ("action",)}
-    if recording.spaces and "action" not in chosen:
-        action = recording.spaces[1]
-    elif "action" in actions:
-        action = space("action", actions["action"])
-    else:
-        action = gym.spaces.Dict([(key.removeprefix("action."), space(key, each)) for key, each in actions.items()])
-    spaces = Spaces.of(observation, action, drop)
-    return replace(spaces, masked=bool(spaces.action.sizes) and "action_mask" in recording.shapes)
-
-
-def _observations(recording: Recording, chosen: Sources) -> dict[str, tuple[str, ...]]:
-    taken = {column for columns in chosen.values() for column in columns}
-    columns = [name for name in recording.columns if not name.startswith(_NOT_OBSERVED)]
-    marked = [name for name in columns if name.startswith("observation")]
-    return {key_of(name): (name,) for name in marked or columns if name not in taken}
-
-
 def passed_over(recording: Recording, sources: Sources) -> dict[str, str]:
     """Why each column that supplies nothing is not used."""
 
     def reason(column: str) -> str:
-        if column.startswith(_NOT_OBSERVED):
+        if column.startswith(NOT_OBSERVED):
             return "another column gives the action" if _ACTION_PART.fullmatch(column) else "it is no observation"
         return "it is bookkeeping" if is_bookkeeping(recording, column) else "the policy does not observe it"
 

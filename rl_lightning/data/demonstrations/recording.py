@@ -11,11 +11,14 @@ import gymnasium as gym
 import numpy as np
 from PIL import Image
 
+from rl_lightning.data.demonstrations.ragged import Ragged
 from rl_lightning.errors import DemonstrationError, RLLightningError, first_line
 from rl_lightning.naming import import_extra
 
 NOT_NUMBERS = "it holds no numbers"
 LEAVE_OUT = "leave the episode out with demo_episodes"
+# What a column is called that holds the whole of one.
+OBSERVATIONS, ACTIONS = ("observation", "observations", "obs"), ("action", "actions", "acts")
 
 
 class Recording(ABC):
@@ -33,6 +36,12 @@ class Recording(ABC):
         spaces: The observation and action space, if the format records them.
         keeps_order: Whether columns are listed in their author's order.
         is_remote: Whether files are downloaded as they are needed.
+        is_log: Whether it is a log of steps, as offline RL keeps them. With no env, its spaces are then as a plain
+            env's would be. A last step that has no successor is never replayed, unless it terminates.
+        own_keys: The keys of `demo_columns` that say how it is laid out, and so name no entry.
+        layout: The columns that do that, and others that only the format knows for bookkeeping.
+        groups: The episodes that a name stands for in `demo_episodes`.
+        facts: What `check` should say of how it was read.
         levels: What `levels_of` has found so far.
     """
 
@@ -41,6 +50,8 @@ class Recording(ABC):
     spaces: tuple[gym.Space, gym.Space] | None = None
     keeps_order = True
     is_remote = False
+    is_log = False
+    own_keys: tuple[str, ...] = ()
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,6 +60,9 @@ class Recording(ABC):
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.images: dict[str, tuple[int, ...]] = {}
         self.unusable: dict[str, str] = {}
+        self.layout: set[str] = set()
+        self.groups: dict[str, list[int]] = {}
+        self.facts: dict[str, str] = {}
         self.levels: dict[str, Any] = {}
         self._samples: dict[str, np.ndarray | None] = {}
 
@@ -59,6 +73,9 @@ class Recording(ABC):
     @abstractmethod
     def read(self, episode: int, column: str) -> np.ndarray:
         """A small column [time, ...]. An observation may have one more row, for the episode's final one."""
+
+    def read_many(self, episodes: Sequence[int], column: str) -> Ragged:
+        return Ragged.of([self.read(episode, column) for episode in episodes])
 
     @abstractmethod
     def frames(self, episode: int, column: str, start: int, stop: int) -> np.ndarray:
@@ -84,8 +101,24 @@ class Recording(ABC):
     def fetch(self, episodes: Sequence[int], columns: Collection[str]) -> None:  # noqa: B027
         """Download these together, if they are not here yet."""
 
+    def title(self, episode: int) -> str:
+        """What messages call an episode."""
+        return str(episode)
+
+    def moment(self, episode: int, step: int) -> str:
+        return f"step {step}"
+
     def place(self, episode: int, column: str) -> str:
-        return f"column {column} in episode {episode} of {self.path}"
+        return f"column {column} in episode {self.title(episode)} of {self.path}"
+
+    def _add_array(self, column: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        """List a column by the shape of its rows."""
+        if dtype.kind not in "biuf":
+            self.unusable[column] = NOT_NUMBERS
+        elif len(shape) == 3 and sorted(shape)[1] >= 3:
+            self.images[column] = shape
+        else:
+            self._add_numbers(column, shape, dtype)
 
     def _add_numbers(self, column: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
         """A plane of depths or of grey levels is an image, though its format lists it as any other array."""

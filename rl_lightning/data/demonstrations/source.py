@@ -16,7 +16,9 @@ from rl_lightning.data.demonstrations.cameras import Augmentation
 from rl_lightning.data.demonstrations.episodes import EpisodeReader
 from rl_lightning.data.demonstrations.formats import open_recording
 from rl_lightning.data.demonstrations.loader import FORKS, DemonstrationLoader
-from rl_lightning.data.demonstrations.matching import action_columns, spaces_of
+from rl_lightning.data.demonstrations.matching import action_columns
+from rl_lightning.data.demonstrations.naming import DemoColumns, Naming, Sources
+from rl_lightning.data.demonstrations.own_spaces import spaces_of
 from rl_lightning.data.demonstrations.recording import Recording
 from rl_lightning.data.demonstrations.table import DemonstrationTable
 from rl_lightning.data.layout import Experience, Imitation, Replay, Rollouts
@@ -48,7 +50,7 @@ class Demonstrations:
     ratio: float | None
     prefill: bool
     episodes: str | int | Sequence[int] | None
-    columns: Mapping[str, str | Sequence[str]]
+    columns: DemoColumns
     val_fraction: float
     test_fraction: float | None
     augmentation: Augmentation
@@ -67,7 +69,7 @@ class Demonstrations:
             raise ConfigError("demo_val_fraction and demo_test_fraction leave nothing to train on. Lower them.")
         self._shares = {"val": held, "test": test}
         self._spans = None if self.episodes is None else _read_spans(self.episodes)
-        self._sources = {key: _read_columns(key, columns) for key, columns in self.columns.items()}
+        self._naming = Naming.of(self.columns)
         self.recall({}, {})
 
     def check_use(self, algorithm: str, experience: Experience, collects: bool, total_steps: int) -> None:
@@ -103,7 +105,7 @@ class Demonstrations:
     def recording(self) -> Recording:
         """With its episodes chosen."""
         assert self.path is not None
-        recording = open_recording(self.path, self._hint)
+        recording = open_recording(self.path, self._naming, self._hint)
         known = list(recording.lengths)
         if not known:
             raise DemonstrationError(f"{self.path} has no episodes. Record some.")
@@ -118,6 +120,10 @@ class Demonstrations:
                 raise DemonstrationError(f"demo_episodes names episode {absent[0]}, but {has}.")
         recording.chosen = _numbers(self._spans)
         return recording
+
+    @property
+    def _sources(self) -> Sources:
+        return {key: columns for key, columns in self._naming.columns.items() if key not in self.recording.own_keys}
 
     def spaces(self, drop: Sequence[str], size: Size | None, trained: Spaces | None = None) -> Spaces:
         return spaces_of(self.recording, self._sources, drop, size, trained)
@@ -138,7 +144,7 @@ class Demonstrations:
         named = [column for columns in action_columns(recording, self._sources).values() for column in columns]
         actions = recording.shapes.keys() & named
         recording.fetch(recording.chosen, actions)
-        return {number: splitting.fingerprint(recording, number, actions) for number in recording.chosen}
+        return splitting.fingerprints(recording, actions)
 
     @cached_property
     def _copies(self) -> list[int] | None:
@@ -242,13 +248,6 @@ def _numbers(spans: list[range]) -> list[int]:
 
 def _set(settings: Mapping[str, object]) -> list[str]:
     return [name for name, value in settings.items() if value]
-
-
-def _read_columns(key: str, columns: object) -> tuple[str, ...]:
-    names = tuple(columns) if isinstance(columns, list | tuple) else (columns,)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise ConfigError(f"demo_columns must give {key} a column's name or a list of them, not {columns!r}.")
-    return names
 
 
 def _read_spans(episodes: str | int | Sequence[int]) -> list[range]:

@@ -18,16 +18,28 @@ STAGES = ("test", "val", "train")
 _FEW_VALUES = 8
 
 
-def fingerprint(recording: Recording, episode: int, action_columns: Collection[str]) -> str:
+def fingerprints(recording: Recording, action_columns: Collection[str]) -> dict[int, str]:
     """Known by its actions, an episode stays the same when it is renumbered, converted or given more columns."""
-    with reading(f"episode {episode} of {recording.path}"):
-        parts = [recording.read(episode, name).astype(np.float32) for name in action_columns]
-    if not any(len(np.unique(values)) > _FEW_VALUES for values in parts):
-        # Another episode may well have the same actions.
-        for name in recording.shapes.keys() - action_columns:
-            with suppress(Exception):
-                parts += [] if is_bookkeeping(recording, name) else [recording.read(episode, name).astype(np.float32)]
-    return hashlib.blake2b(b"".join(sorted(values.tobytes() for values in parts)), digest_size=8).hexdigest()
+    others = [name for name in recording.shapes.keys() - action_columns if not is_bookkeeping(recording, name)]
+    # How a log's episodes end depends on settings too.
+    others = [name for name in others if not (recording.is_log and name == "terminated")]
+    marks = {}
+    for episode in recording.chosen:
+        with reading(f"episode {episode} of {recording.path}"):
+            parts = [recording.read(episode, name).astype(np.float32) for name in action_columns]
+        if not any(map(_has_many_values, parts)):
+            # Another episode may well have the same actions.
+            for name in others:
+                with suppress(Exception):
+                    parts.append(recording.read(episode, name).astype(np.float32))
+        marks[episode] = hashlib.blake2b(b"".join(sorted(each.tobytes() for each in parts)), digest_size=8).hexdigest()
+    return marks
+
+
+def _has_many_values(values: np.ndarray) -> bool:
+    """A set is quicker for a short episode, and settles most long ones from their start."""
+    start = values.ravel()[:64].tolist()
+    return len(set(start)) > _FEW_VALUES or (values.size > len(start) and len(np.unique(values)) > _FEW_VALUES)
 
 
 def furthest(stages: Iterable[str | None]) -> str | None:

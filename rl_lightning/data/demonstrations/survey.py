@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rl_lightning.data.columns import concatenate
 from rl_lightning.data.demonstrations.episodes import EpisodeReader
 from rl_lightning.data.demonstrations.matching import passed_over
 from rl_lightning.data.demonstrations.recording import scattered
@@ -29,6 +30,7 @@ class DatasetSurvey:
         fps: Rows per second, if the format records that.
         sources: The recorded columns that supply each `observation.KEY`, `action` or `action.KEY`, and `reward` and
             `terminated` if anything does.
+        facts: What else the format says of how it was read.
         passed_over: Why each other column is not used.
         values: The sampled steps [rows, ...] of each observation entry but pictures, and `action` [rows, size] in the
             order of an action vector. All are in the recording's own units. Faulty episodes give none.
@@ -43,6 +45,7 @@ class DatasetSurvey:
     lengths: tuple[int, float, int]
     fps: float | None
     sources: dict[str, tuple[str, ...]]
+    facts: dict[str, str]
     passed_over: dict[str, str]
     values: Columns
     returns: np.ndarray | None
@@ -70,6 +73,7 @@ def survey(demonstrations: Demonstrations, spaces: Spaces) -> DatasetSurvey:
         lengths=(min(lengths), float(np.median(lengths)), max(lengths)),
         fps=recording.fps,
         sources=reader.sources,
+        facts=recording.facts,
         passed_over=passed_over(recording, reader.sources),
         values={name: np.concatenate([each[name] for each in values]) for name in (values[0] if values else ())},
         returns=np.array([each.sum(dtype=np.float64) for each in rewards]) if "reward" in reader.sources else None,
@@ -85,8 +89,9 @@ def _sample_values(reader: EpisodeReader, order: list[int], faults: list[str]) -
     for episode in _in_time(order):
         count += 1
         with _noting(faults):
-            recorded, length = reader.values(episode), reader.recording.lengths[episode]
-            tables[episode] = {"action": reader.rows(episode, recorded)["action"]}
+            read, length = reader.values([episode]), reader.recording.lengths[episode]
+            rows, recorded = reader.rows([episode], read), {name: each.values for name, each in read.items()}
+            tables[episode] = {name: rows[name] for name in ("action", "first", "valid")}
             steps = {"action": np.zeros((length, codec.size), np.float32)}
             for name, part in zip(reader.actions, codec.parts, strict=True):
                 steps["action"][:, part.place] = recorded[name][:length].reshape(length, -1)
@@ -97,7 +102,7 @@ def _sample_values(reader: EpisodeReader, order: list[int], faults: list[str]) -
             break
     if tables:
         with _noting(faults):
-            reader.clip_actions(tables)
+            reader.clip_actions(list(tables), concatenate(list(tables.values())))
     return count, values
 
 

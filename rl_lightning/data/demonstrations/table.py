@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from rl_lightning.data.columns import concatenate, select
+from rl_lightning.data.columns import select
 from rl_lightning.data.demonstrations.cameras import Camera
 from rl_lightning.data.demonstrations.episodes import EpisodeReader
 from rl_lightning.data.layout import Imitation, Replay, is_observation
@@ -30,14 +30,13 @@ class DemonstrationTable:
         cache_bytes: int,
         memory: Mapping[str, tuple[int, ...]],
     ) -> None:
-        self.episodes, self.spaces, self._experience = list(episodes), reader.spaces, experience
+        self.spaces, self._experience = reader.spaces, experience
         self._recorded = {name: memory[name] for name in getattr(experience, "recorded", ())}
-        tables = reader.read_all(self.episodes)
-        self.columns = concatenate(tables)
-        sizes = [len(table["first"]) for table in tables]
-        self._starts = np.cumsum([0, *sizes])
+        self.episodes, self.columns = reader.read_all(episodes)
+        self._places = {episode: index for index, episode in enumerate(self.episodes)}
+        self._starts = np.append(np.flatnonzero(self.columns["first"]), len(self.columns["first"]))
         # Each row's episode, and that episode's first and final row.
-        self._owner = np.repeat(np.arange(len(sizes)), sizes)
+        self._owner = np.cumsum(self.columns["first"]) - 1
         self._first, self._final = self._starts[self._owner], self._starts[self._owner + 1] - 1
         self.shapes = {entry.name: entry.shape for entry in self.spaces.observation.entries}
         share = cache_bytes // max(1, len(reader.cameras))
@@ -92,12 +91,13 @@ class DemonstrationTable:
         """Every window in order, or those of the episode with this number."""
         anchors = self.anchors
         if episode is not None:
-            anchors = anchors[self._owner[anchors] == self.episodes.index(episode)]
+            index = self._places[episode]
+            anchors = anchors[slice(*np.searchsorted(anchors, self._starts[index : index + 2]))]
         return (self.gather(anchors[start : start + size], images) for start in range(0, len(anchors), size))
 
     def rows_of(self, episode: int) -> Columns:
         """An episode's rows, as a collector would have written them."""
-        index = self.episodes.index(episode)
+        index = self._places[episode]
         rows = np.arange(*self._starts[index : index + 2])
         images = {name: camera.take(rows) for name, camera in self.cameras.items()}
         return select(self.columns, rows) | images | self._blank_memory(rows.shape)

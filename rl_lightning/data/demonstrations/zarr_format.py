@@ -67,10 +67,8 @@ class ZarrRecording(Recording):
             self.unusable[column] = NOT_NUMBERS
         elif rows in (0, 1, len(self.lengths)) and rows != self._starts[-1]:
             self.unusable[column] = "it has no row for each step"
-        elif len(shape) == 3 and sorted(shape)[1] >= 3:
-            self.images[column] = tuple(shape)
         else:
-            self._add_numbers(column, tuple(shape), np.dtype(dtype))
+            self._add_array(column, tuple(shape), np.dtype(dtype))
 
     def has_final_frame(self, episode: int, column: str) -> bool:
         total = self._starts[-1]

@@ -1,0 +1,168 @@
+"""Logs with a row for each step and their episodes end to end, and where those episodes end."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rl_lightning.data.demonstrations.naming import Naming, setting
+from rl_lightning.data.demonstrations.ragged import Ragged, times
+from rl_lightning.data.demonstrations.recording import Recording, reading
+from rl_lightning.errors import DemonstrationError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+_FLAGS = {
+    "terminated": ("terminated", "terminations", "terminals", "terminal", "is_terminal"),
+    "truncated": ("truncated", "truncations", "timeouts", "timeout"),
+    "done": ("done", "dones"),
+}
+
+
+class FlatRecording(Recording):
+    """A subclass lists its columns, and then calls `_divide`. The column `terminated` is made here.
+
+    A column `next_NAME` gives the final observations of the column `NAME`.
+    """
+
+    is_log = True
+    own_keys = ("episode", "step", *_FLAGS)
+    # Whether its episodes are known to be whole ones of an env, which either terminate or reach one time limit.
+    _has_rollouts = False
+
+    def __init__(self, path: Path, naming: Naming) -> None:
+        super().__init__(path)
+        self._naming, self._doubt = naming, ""
+        self._loaded: dict[str, Ragged] = {}
+
+    @abstractmethod
+    def _steps(self, column: str) -> np.ndarray:
+        """A column's row for each step: [steps, ...]."""
+
+    def _finals(self, column: str) -> tuple[np.ndarray, np.ndarray] | None:
+        """The final observations that there are of a column, and whether each episode has one."""
+        if f"next_{column}" not in self.columns:
+            return None
+        return self._steps(f"next_{column}")[self._stops - 1], np.ones(len(self._stops), bool)
+
+    def _flags(self, column: str) -> np.ndarray:
+        """Whether it is set, for each step."""
+        values = self._steps(column)
+        values = values.reshape(len(values), -1)
+        for row in np.flatnonzero(~np.isfinite(values).all(1))[:1]:
+            raise DemonstrationError(f"Column {column} of {self.path} is nan in row {row}. Correct it.")
+        return values.all(1)
+
+    def _named(self, key: str, usual: Sequence[str]) -> tuple[str, ...]:
+        """The columns that serve as `key`: those of `demo_columns`, or else the first that has a usual name."""
+        known = [*self.columns, *self.unusable]
+        taken = {column for own in self.own_keys for column in self._naming.columns.get(own, ())}
+        found = [column for name in usual for column in known if column.lower() == name and column not in taken]
+        columns = self._naming.columns.get(key, tuple(found[:1]))
+        for column in columns:
+            if column not in known:
+                hint = did_you_mean(column, known) or f" It has: {', '.join(known)}."
+                raise DemonstrationError(f"{self.path} has no column {column}, which demo_columns names.{hint}")
+        self.layout.update(columns)
+        return columns
+
+    def _divide(self, steps: int, edges: np.ndarray | None = None, seen: Sequence[str] = ()) -> None:
+        """Find the episodes, and how each ends.
+
+        Args:
+            edges: Whether an episode ends with each step, if the format says so apart from its flags.
+            seen: Observed columns. Where `next_NAME` is not the next row's, an episode ends.
+        """
+        named = {key: columns for key, usual in _FLAGS.items() if (columns := self._named(key, usual))}
+        flags = {key: np.logical_and.reduce([self._flags(each) for each in columns]) for key, columns in named.items()}
+        jumps = [self._jumps(column) for column in seen if {column, f"next_{column}"} <= self.shapes.keys()]
+        is_told = edges is not None or jumps or flags.keys() - {"terminated"}
+        limit = self._naming.time_limit or (None if is_told else self._naming.env_limit)
+        if not (is_told or limit):
+            raise DemonstrationError(self._no_episodes(named))
+        ends = np.logical_or.reduce([np.arange(steps) == steps - 1, *flags.values(), *jumps])
+        ends = ends if edges is None else ends | edges
+        if limit:
+            ends |= times(np.diff(np.flatnonzero(ends), prepend=-1)) % limit == limit - 1
+        self._stops = np.flatnonzero(ends) + 1
+        self._counts = np.diff(self._stops, prepend=0)
+        self._number(range(len(self._stops)))
+        last = {key: flag[self._stops - 1] for key, flag in flags.items()}
+        terminated, why = self._endings(last, {key: " and ".join(columns) for key, columns in named.items()})
+        self._loaded["terminated"] = Ragged(terminated.repeat(self._counts) & ends, self._counts)
+        self.shapes["terminated"] = ()
+        self.facts["Endings"] = self._doubt or f"{terminated.sum():,} of {len(terminated):,} terminate: {why}"
+        if np.mean(self._counts == 1) > 0.5 and self._counts.max() > 1:
+            log.warning(
+                "%s has %d episodes of one step among %d. Are its rows in order, and is an ending flagged only once?",
+                *(self.path, np.sum(self._counts == 1), len(self._counts)),
+            )
+
+    def _number(self, numbers: Sequence[int]) -> None:
+        self._places = {number: index for index, number in enumerate(numbers)}
+        self.lengths = dict(zip(numbers, self._counts.tolist(), strict=True))
+
+    def _jumps(self, column: str) -> np.ndarray:
+        with reading(f"column next_{column} of {self.path}"):
+            following, values = self._steps(f"next_{column}")[:-1], self._steps(column)[1:]
+            differs = np.abs(following.astype(np.float32) - values.astype(np.float32)) > 1e-6 * (1 + np.abs(values))
+        return np.append(differs.any(tuple(range(1, differs.ndim))), True)
+
+    def _no_episodes(self, named: dict[str, tuple[str, ...]]) -> str:
+        lack = "does not say where episodes ran out of time" if named else "has nothing that tells its episodes apart"
+        return (
+            f"{self.path} {lack}. Give their limit in steps with {setting('time_limit: 1000')}, or name a column as "
+            f"episode, done or truncated. It has: {', '.join([*self.columns, *self.unusable])}."
+        )
+
+    def _endings(self, flags: dict[str, np.ndarray], named: dict[str, str]) -> tuple[np.ndarray, str]:
+        """Whether each episode terminates, from the flags of its last step, and how that is known."""
+        counts, naming = self._counts, self._naming
+        if naming.terminates is not None:
+            return np.full(len(counts), naming.terminates), "demo_columns says so"
+        if "terminated" in flags:
+            return flags["terminated"], f"column {named['terminated']} says which"
+        if "done" not in flags and not self._has_rollouts:
+            return np.zeros(len(counts), bool), "no column says that any does"
+        done = flags.get("done", np.ones(len(counts), bool))
+        if "truncated" in flags:
+            return done & ~flags["truncated"], f"those that end without {named['truncated']}"
+        # `done` is set when time runs out too. Several episodes of the greatest length look like that.
+        longest = int(counts.max()) if np.sum(done & (counts == counts.max())) > 1 else None
+        limit = naming.time_limit or (naming.env_limit if naming.env_limit == counts.max() else None)
+        if longest and not limit and not self._has_rollouts:
+            self._doubt = (
+                f"Column {named['done']} of {self.path} may mean that an episode ended for good, or that its time ran "
+                f"out. Say which with {setting('terminated: ' + named['done'])}, or with {{time_limit: {longest}}} if "
+                "those of that length were cut short."
+            )
+        if limit := limit or longest:
+            return done & (counts < limit), f"those that end before a time limit of {limit:,} steps"
+        return done, "no time limit is known"
+
+    def _column(self, column: str) -> Ragged:
+        if column == "terminated" and self._doubt:
+            raise DemonstrationError(self._doubt)
+        if column not in self._loaded:
+            values, counts = self._steps(column), self._counts
+            if finals := self._finals(column):
+                values = np.concatenate([values, finals[0]])[
+                    np.insert(np.arange(len(values)), self._stops[finals[1]], len(values) + np.arange(len(finals[0])))
+                ]
+                counts = counts + finals[1]
+            self._loaded[column] = Ragged(values, counts)
+        return self._loaded[column]
+
+    def read(self, episode: int, column: str) -> np.ndarray:
+        return self._column(column)[self._places[episode]]
+
+    def read_many(self, episodes: Sequence[int], column: str) -> Ragged:
+        return self._column(column).pick([self._places[episode] for episode in episodes])
+
+    def frames(self, episode: int, column: str, start: int, stop: int) -> np.ndarray:
+        return self.read(episode, column)[start:stop].reshape(-1, *self.images[column])
+
+    def has_final_frame(self, episode: int, column: str) -> bool:
+        return len(self.read(episode, column)) > self.lengths[episode]
