@@ -70,6 +70,13 @@ class EnvRecipe:
     def target(self) -> str | Callable[..., Any]:
         return locate(self.env) if isinstance(self.env, str) else self.env
 
+    def time_limit(self) -> int | None:
+        """In steps, where a registered env says so without being made."""
+        if not isinstance(self.env, str) or self.wrappers or self.atari or self.action_repeat > 1:
+            return None
+        spec = gym.registry.get(self.env.rpartition(":")[2])
+        return self.kwargs.get("max_episode_steps", spec and spec.max_episode_steps)
+
     def isolation(self, seed: int, first_index: int = 0) -> Isolation:
         """What is to make and call the copies. A module that seeds as it is imported reaches none, nor the learner."""
         makers = list(self.kwargs.values())

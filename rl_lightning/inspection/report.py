@@ -129,7 +129,7 @@ def _seeds(data: EnvDataModule, trial: Trial) -> str:
 
 
 def _check_dataset(data: EnvDataModule, spaces: Spaces, report: CheckReport) -> bool:
-    """Returns whether it has rewards."""
+    """Returns whether it has rewards to learn from."""
     found, tally = survey(data.demonstrations, spaces), Tally(Policy(spaces))
     if found.values:
         valid = np.ones(len(found.values["action"]), bool)
@@ -153,7 +153,8 @@ def _check_dataset(data: EnvDataModule, spaces: Spaces, report: CheckReport) -> 
     facts["Looked at"] = f"{counted(found.sampled_episodes, 'episode')} and {counted(found.sampled_frames, 'frame')}"
     report.sections[without_secrets(f"{data.demonstrations.path} ({found.format})")] = facts
     report.faults += found.faults
-    return found.returns is not None
+    report.notes += [f"Only imitation can start. {found.doubt}"] if found.doubt else []
+    return found.returns is not None and not found.doubt
 
 
 def _entries(tally: Tally) -> dict[str, str]:

@@ -84,12 +84,14 @@ class EnvDataModule(LightningDataModule):
         buffer: The replay buffer of an off-policy algorithm. Each has a default.
         replay_on_resume: On resume, bring envs back mid-episode by replaying their actions, for as long as they
             answer as they did.
-        demonstrations: A Diffusion Policy zarr, a LeRobot dataset or its hub id, or a Minari dataset.
+        demonstrations: A Diffusion Policy zarr, a LeRobot dataset or its hub id, a Minari dataset, robomimic's HDF5,
+            or a log as npz, HDF5, CSV, TSV or parquet.
         offline_steps: Updates on demonstrations alone that an off-policy algorithm starts with.
         demo_ratio: The share of each later batch that is demonstrations. By default half, or none with
             `demo_prefill`.
         demo_prefill: Put the demonstrations into the replay buffer before the first step.
-        demo_episodes: Use only some: a count of the first ones, a list of numbers, or ranges such as `0-49,60`.
+        demo_episodes: Use only some: a count of the first ones, a list of numbers, ranges such as `0-49,60`, or a
+            name, such as robomimic's `train`.
         demo_columns: The recorded column for an observation key, `action` or `reward`, where the names differ.
             A list of columns is joined. With no env, the policy observes just the keys named here.
         demo_val_fraction: The share of episodes held out for `val/loss`. By default a tenth, or none with an env.
@@ -237,6 +239,7 @@ class EnvDataModule(LightningDataModule):
             wrappers=recipe.wrappers if eval_wrappers is None else eval_wrappers,
         )
         self.stage_envs = StageEnvs(self, recipe, eval_recipe)
+        self.demonstrations.env_limit = self.stage_envs.recipe.time_limit
         rewards = self.normalize_rewards, self.clip_rewards
         self._feeds = FeedFactory(self.total_steps, self.demonstrations, buffer, *rewards)
         self._is_fitting = self._is_stale = False

@@ -2,34 +2,20 @@
 
 import zipfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from rl_lightning.data.demonstrations.flat import FlatRecording
+from rl_lightning.data.demonstrations.flat import EPISODE_COLUMNS, FlatRecording
+from rl_lightning.data.demonstrations.hdf5 import Hdf5File, Listing, list_arrays
+from rl_lightning.data.demonstrations.matching import refuse_unusable
 from rl_lightning.data.demonstrations.naming import Naming, setting
-from rl_lightning.data.demonstrations.recording import ACTIONS, OBSERVATIONS, is_hidden, require
+from rl_lightning.data.demonstrations.recording import ACTIONS, OBSERVATIONS, is_hidden
 from rl_lightning.errors import DemonstrationError
-
-Listing = dict[str, tuple[tuple[int, ...], np.dtype]]
 
 
 def is_npz(path: Path) -> bool:
     with zipfile.ZipFile(path) as archive:
         return any(name.endswith(".npy") for name in archive.namelist())
-
-
-def list_hdf5(group: Any, prefix: str = "") -> Listing:
-    """The shape and type of each array in a group and below it. Links may lead to other files, and are left out."""
-    h5py, found = require("h5py"), {}
-    for name in group:
-        if isinstance(group.get(name, getlink=True), h5py.HardLink):
-            item = group[name]
-            if isinstance(item, h5py.Group):
-                found |= list_hdf5(item, f"{prefix}{name}/")
-            elif isinstance(item, h5py.Dataset):
-                found[prefix + name] = item.shape or (), item.dtype
-    return found
 
 
 class NpzRecording(FlatRecording):
@@ -45,7 +31,10 @@ class NpzRecording(FlatRecording):
         steps = self._count_steps(arrays)
         # imitation lists where each episode starts, and keeps its final observation among the others.
         self._cuts = self._whole("indices") if {"indices", "acts"} <= arrays.keys() else None
-        self._longer = set()
+        if self._cuts is not None:
+            # `terminal` is true of every whole episode, even one that ran out of time.
+            arrays.pop("terminal", None)
+        self._longer: set[str] = set()
         for column, (shape, dtype) in arrays.items():
             if self._cuts is not None and column == "obs" and shape[:1] == (steps + len(self._cuts) + 1,):
                 self._longer.add(column)
@@ -53,9 +42,6 @@ class NpzRecording(FlatRecording):
                 self.unusable[column] = f"it has {shape[0] if shape else 0:,} rows for {steps:,} steps"
                 continue
             self._add_array(column, shape[1:], dtype)
-        if self._cuts is not None:
-            # It is true of every whole episode, even one that ran out of time.
-            self.unusable.pop("terminal", self.shapes.pop("terminal", None))
         self.layout.update(column for column in arrays if column.startswith(("infos", "metadata")))
         seen = [column for column in self.shapes if column.partition(".")[0] in OBSERVATIONS]
         self._divide(steps, self._edges(steps), seen)
@@ -77,7 +63,7 @@ class NpzRecording(FlatRecording):
             if (np.diff([0, *self._cuts, steps]) < 1).any():
                 raise DemonstrationError(f"The indices of {self.path} must rise, and stay below its {steps:,} steps.")
             return np.isin(np.arange(1, steps + 1), self._cuts)
-        if columns := self._named("episode", ("episode", "episodes", "episode_id", "episode_ids", "episode_index")):
+        if columns := self._named("episode", EPISODE_COLUMNS):
             ids = np.column_stack([self._whole(column) for column in columns])
             return np.append((ids[1:] != ids[:-1]).any(1), True)
         if "episode_starts" in self.shapes:
@@ -103,6 +89,7 @@ class NpzRecording(FlatRecording):
             return arrays[self._names[column]]
 
     def _steps(self, column: str) -> np.ndarray:
+        refuse_unusable(self, [column])
         values = self._whole(column)
         return np.delete(values, self._final_rows(len(values)), axis=0) if column in self._longer else values
 
@@ -123,15 +110,16 @@ class Hdf5Recording(NpzRecording):
 
     format = "HDF5"
 
-    def _open(self) -> Any:
-        return require("h5py").File(self.path, "r")
+    def __init__(self, path: Path, naming: Naming) -> None:
+        self._file = Hdf5File(path)
+        super().__init__(path, naming)
 
     def _list(self) -> Listing:
-        with self._open() as file:
-            return list_hdf5(file)
+        with self._file as file:
+            return list_arrays(file)
 
     def _whole(self, column: str) -> np.ndarray:
-        with self._open() as file:
+        with self._file as file:
             return file[self._names[column]][()]
 
     def has_final_frame(self, episode: int, column: str) -> bool:
@@ -139,7 +127,7 @@ class Hdf5Recording(NpzRecording):
 
     def frames(self, episode: int, column: str, start: int, stop: int) -> np.ndarray:
         length, end = self.lengths[episode], self._stops[self._places[episode]]
-        with self._open() as file:
+        with self._file as file:
             frames = file[self._names[column]][end - length + start : end - length + min(stop, length)]
             if stop > length and self.has_final_frame(episode, column):
                 frames = np.concatenate([frames, file[self._names[f"next_{column}"]][end - 1 : end]])

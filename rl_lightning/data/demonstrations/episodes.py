@@ -62,6 +62,8 @@ class EpisodeReader:
         if needs_rewards is None and not matcher.offers("reward"):
             del self._wanted["reward"]
         self.sources = matcher.match(self._wanted)
+        if needs_rewards and recording.doubt:
+            raise DemonstrationError(recording.doubt)
         self._images = {
             name: FrameReader(recording, self.sources[name][0], entry, spaces)
             for name, entry in self._entries.items()
@@ -82,7 +84,8 @@ class EpisodeReader:
         self.recording.fetch(episodes, columns.difference(self._derived))
         for frames in self._images.values():
             frames.check(episodes)
-        rows = concatenate(list(self._blocks(episodes)))
+        with self.recording.opened():
+            rows = concatenate(list(self._blocks(episodes)))
         self.clip_actions(episodes, rows)
         has_steps = rows["valid"][rows["first"]]
         if has_steps.all():

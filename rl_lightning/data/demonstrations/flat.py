@@ -3,17 +3,19 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from rl_lightning.data.demonstrations.naming import Naming, setting
+from rl_lightning.data.demonstrations.naming import LAYOUT_KEYS, Naming, setting
 from rl_lightning.data.demonstrations.ragged import Ragged, times
-from rl_lightning.data.demonstrations.recording import Recording, reading
+from rl_lightning.data.demonstrations.recording import REWARDS, Recording, reading
 from rl_lightning.errors import DemonstrationError, did_you_mean
 
 log = logging.getLogger(__name__)
 
+EPISODE_COLUMNS = ("episode", "episode_id", "episode_index", "episode_idx", "trajectory", "trajectory_id", "traj_id")
 _FLAGS = {
     "terminated": ("terminated", "terminations", "terminals", "terminal", "is_terminal"),
     "truncated": ("truncated", "truncations", "timeouts", "timeout"),
@@ -28,13 +30,13 @@ class FlatRecording(Recording):
     """
 
     is_log = True
-    own_keys = ("episode", "step", *_FLAGS)
+    own_keys = LAYOUT_KEYS
     # Whether its episodes are known to be whole ones of an env, which either terminate or reach one time limit.
     _has_rollouts = False
 
     def __init__(self, path: Path, naming: Naming) -> None:
         super().__init__(path)
-        self._naming, self._doubt = naming, ""
+        self._naming = naming
         self._loaded: dict[str, Ragged] = {}
 
     @abstractmethod
@@ -68,6 +70,14 @@ class FlatRecording(Recording):
         self.layout.update(columns)
         return columns
 
+    @cached_property
+    def _flag_columns(self) -> dict[str, tuple[str, ...]]:
+        return {key: columns for key, usual in _FLAGS.items() if (columns := self._named(key, usual))}
+
+    @property
+    def _reward_columns(self) -> list[str]:
+        return [each for each in self._naming.columns.get("reward", REWARDS) if each in self.shapes]
+
     def _divide(self, steps: int, edges: np.ndarray | None = None, seen: Sequence[str] = ()) -> None:
         """Find the episodes, and how each ends.
 
@@ -75,10 +85,14 @@ class FlatRecording(Recording):
             edges: Whether an episode ends with each step, if the format says so apart from its flags.
             seen: Observed columns. Where `next_NAME` is not the next row's, an episode ends.
         """
-        named = {key: columns for key, usual in _FLAGS.items() if (columns := self._named(key, usual))}
+        if not steps:
+            raise DemonstrationError(f"{self.path} has no steps. Record some.")
+        named = self._flag_columns
         flags = {key: np.logical_and.reduce([self._flags(each) for each in columns]) for key, columns in named.items()}
         jumps = [self._jumps(column) for column in seen if {column, f"next_{column}"} <= self.shapes.keys()]
-        is_told = edges is not None or jumps or flags.keys() - {"terminated"}
+        # Terminations alone leave out the episodes that ran out of time. A `done` marks those too.
+        is_done = any(column.lower() in _FLAGS["done"] for column in named.get("terminated", ()))
+        is_told = edges is not None or jumps or is_done or {*flags, *self._naming.columns} & {"truncated", "done"}
         limit = self._naming.time_limit or (None if is_told else self._naming.env_limit)
         if not (is_told or limit):
             raise DemonstrationError(self._no_episodes(named))
@@ -93,7 +107,8 @@ class FlatRecording(Recording):
         terminated, why = self._endings(last, {key: " and ".join(columns) for key, columns in named.items()})
         self._loaded["terminated"] = Ragged(terminated.repeat(self._counts) & ends, self._counts)
         self.shapes["terminated"] = ()
-        self.facts["Endings"] = self._doubt or f"{terminated.sum():,} of {len(terminated):,} terminate: {why}"
+        known = f"{terminated.sum():,} of {len(terminated):,} terminate: {why}"
+        self.facts["Endings"] = "not known" if self.doubt else known
         if np.mean(self._counts == 1) > 0.5 and self._counts.max() > 1:
             log.warning(
                 "%s has %d episodes of one step among %d. Are its rows in order, and is an ending flagged only once?",
@@ -111,10 +126,12 @@ class FlatRecording(Recording):
         return np.append(differs.any(tuple(range(1, differs.ndim))), True)
 
     def _no_episodes(self, named: dict[str, tuple[str, ...]]) -> str:
-        lack = "does not say where episodes ran out of time" if named else "has nothing that tells its episodes apart"
+        lack, otherwise = "has nothing that tells its episodes apart", "name a column as episode or done"
+        if named:
+            lack, otherwise = "does not say where episodes ran out of time", "{truncated: []} if none did"
         return (
-            f"{self.path} {lack}. Give their limit in steps with {setting('time_limit: 1000')}, or name a column as "
-            f"episode, done or truncated. It has: {', '.join([*self.columns, *self.unusable])}."
+            f"{self.path} {lack}. Give their limit in steps with {setting('time_limit: 1000')}, or {otherwise}. "
+            f"It has: {', '.join([*self.columns, *self.unusable])}."
         )
 
     def _endings(self, flags: dict[str, np.ndarray], named: dict[str, str]) -> tuple[np.ndarray, str]:
@@ -125,6 +142,7 @@ class FlatRecording(Recording):
         if "terminated" in flags:
             return flags["terminated"], f"column {named['terminated']} says which"
         if "done" not in flags and not self._has_rollouts:
+            self._doubt_final_rewards()
             return np.zeros(len(counts), bool), "no column says that any does"
         done = flags.get("done", np.ones(len(counts), bool))
         if "truncated" in flags:
@@ -133,7 +151,7 @@ class FlatRecording(Recording):
         longest = int(counts.max()) if np.sum(done & (counts == counts.max())) > 1 else None
         limit = naming.time_limit or (naming.env_limit if naming.env_limit == counts.max() else None)
         if longest and not limit and not self._has_rollouts:
-            self._doubt = (
+            self.doubt = (
                 f"Column {named['done']} of {self.path} may mean that an episode ended for good, or that its time ran "
                 f"out. Say which with {setting('terminated: ' + named['done'])}, or with {{time_limit: {longest}}} if "
                 "those of that length were cut short."
@@ -142,9 +160,17 @@ class FlatRecording(Recording):
             return done & (counts < limit), f"those that end before a time limit of {limit:,} steps"
         return done, "no time limit is known"
 
+    def _doubt_final_rewards(self) -> None:
+        """An outcome that comes with the last step alone would be lost if that were taken for a time limit."""
+        for column in self._reward_columns:
+            paid = np.flatnonzero(np.nan_to_num(self._steps(column)))
+            if len(paid) and np.isin(paid + 1, self._stops).all():
+                self.doubt = (
+                    f"{self.path} has rewards only where episodes end, and does not say whether they end for good. "
+                    f"Say so with {setting('terminated: true')}, or give false or a column."
+                )
+
     def _column(self, column: str) -> Ragged:
-        if column == "terminated" and self._doubt:
-            raise DemonstrationError(self._doubt)
         if column not in self._loaded:
             values, counts = self._steps(column), self._counts
             if finals := self._finals(column):

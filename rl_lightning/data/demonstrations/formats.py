@@ -6,18 +6,20 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from rl_lightning.data.demonstrations import hub
+from rl_lightning.data.demonstrations import cells, hub
 from rl_lightning.data.demonstrations.arrays_format import Hdf5Recording, NpzRecording, is_npz
 from rl_lightning.data.demonstrations.lerobot_format import VERSIONS, LeRobotRecording
 from rl_lightning.data.demonstrations.minari_format import MinariRecording
 from rl_lightning.data.demonstrations.naming import Naming
 from rl_lightning.data.demonstrations.recording import Recording, is_hidden, reading
+from rl_lightning.data.demonstrations.robomimic_format import RobomimicRecording, is_robomimic
+from rl_lightning.data.demonstrations.table_format import TableRecording
 from rl_lightning.data.demonstrations.zarr_format import ZarrRecording, root_in_zip
 from rl_lightning.errors import DemonstrationError, RLLightningError, first_line
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
 _MINARI_ID = re.compile(r"(?:[\w-]+/)*[\w-]+-v\d+")
-_FORMATS = "a Diffusion Policy zarr, a LeRobot or Minari dataset, or an npz or HDF5 file"
+_FORMATS = "a Diffusion Policy zarr, a LeRobot or Minari dataset, or an npz, HDF5, CSV, TSV or parquet file"
 _HDF5 = b"\x89HDF"
 
 
@@ -60,9 +62,11 @@ def _datasets_in(folder: Path) -> list[Path]:
 
 
 def _format_of_file(path: Path) -> Any:
+    if cells.kind_of(path):
+        return TableRecording
     with path.open("rb") as file:
         if file.read(len(_HDF5)) == _HDF5:
-            return Hdf5Recording
+            return RobomimicRecording if is_robomimic(path) else Hdf5Recording
     if zipfile.is_zipfile(path):
         return ZarrRecording if root_in_zip(path) is not None else NpzRecording if is_npz(path) else None
     return None

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from rl_lightning.data.demonstrations.levels import levels_of
 from rl_lightning.data.demonstrations.naming import Sources
-from rl_lightning.data.demonstrations.recording import ACTIONS, Recording
+from rl_lightning.data.demonstrations.recording import ACTIONS, REWARDS, Recording
 from rl_lightning.envs.images import Size, resized_shape
 from rl_lightning.errors import DemonstrationError, did_you_mean
 
@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 
 # What LeRobot, Diffusion Policy and their converters call the entries that their own envs give.
 _OTHER_NAMES = {"observation": ("state", "obs", "observations"), "agent_pos": ("state",), "pixels": ("image", "img")}
-_OTHER_NAMES |= {"action": ACTIONS[1:], "reward": ("next.reward", "rewards", "rews")}
+_OTHER_NAMES |= {"action": ACTIONS[1:], "reward": REWARDS[1:]}
 _PREFIXES = ("", "observation.", "observation.images.", "obs.", "observations.")
 # `next.done` marks every episode's last frame, so alone it does not tell an ending from a time limit.
 _ENDINGS = (("next.done", "next.success"), ("terminated",))
@@ -34,7 +34,8 @@ _UNIX_TIME = 1e9
 
 def is_bookkeeping(recording: Recording, column: str) -> bool:
     """Whether it tells of the recording or of what came next, which a deployed policy cannot know."""
-    if column in recording.layout or _BOOKKEEPING.fullmatch(column):
+    is_temperature = recording.is_log and column == "T"
+    if column in recording.layout or (_BOOKKEEPING.fullmatch(column) and not is_temperature):
         return True
     values = recording.sample(column) if column in recording.shapes else None
     if values is None or values.dtype.kind not in "iuf" or len(values) < 2:
@@ -136,7 +137,7 @@ class Matcher:
         if key == "reward" and key not in self._chosen:
             raise DemonstrationError(
                 f"{place} has no column reward, and this algorithm learns from rewards. Name one with {flag}, "
-                f"or imitate with DiffusionPolicy. It has: {listing}."
+                f"or imitate with BC or DiffusionPolicy. It has: {listing}."
             )
         absent = next((each for each in self._chosen.get(key, ()) if each not in self._offered), f"for {key}")
         raise DemonstrationError(f"{place} has no column {absent}. Name one with {flag}. It has: {listing}.")

@@ -7,12 +7,13 @@ import json
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rl_lightning.data.demonstrations.hdf5 import Hdf5File
 from rl_lightning.data.demonstrations.recording import NOT_NUMBERS, Recording, arrow_to_numpy, decode_image, require
 from rl_lightning.envs import trees
 from rl_lightning.envs.observations import entry_of
@@ -30,6 +31,7 @@ class MinariRecording(Recording):
         super().__init__(path / "data" if (path / "data/metadata.json").is_file() else path)
         metadata = json.loads((self.path / "metadata.json").read_text(encoding="utf-8-sig"))
         self._format = metadata.get("data_format", "hdf5")
+        self._hdf5 = Hdf5File(self.path / "main_data.hdf5")
         self.format = f"Minari ({self._format})"
         if not {"observation_space", "action_space"} <= metadata.keys():
             raise DemonstrationError(f"{path} does not record its spaces. Write it again with Minari 0.5 or later.")
@@ -62,7 +64,7 @@ class MinariRecording(Recording):
             return sorted(int(found[1]) for found in map(_EPISODE.fullmatch, names) if found)[:total]
 
         if self._format == "hdf5":
-            with self._hdf5() as file:
+            with self._hdf5 as file:
                 yield from ((number, len(file.get(f"episode_{number}/rewards", ()))) for number in numbers(file))
             return
         for number in numbers(folder.name for folder in self.path.iterdir() if folder.is_dir()):
@@ -98,15 +100,15 @@ class MinariRecording(Recording):
         with self._open(episode, column if self._format == "hdf5" else "reward") as leaf:
             return len(leaf) > self.lengths[episode]
 
-    def _hdf5(self) -> Any:
-        return require("h5py").File(self.path / "main_data.hdf5", "r")
+    def opened(self) -> AbstractContextManager[Any]:
+        return self._hdf5 if self._format == "hdf5" else super().opened()
 
     @contextmanager
     def _open(self, episode: int, column: str) -> Iterator[Any]:
         place = self._places[column]
         if self._format == "hdf5":
             keys = (f"_index_{key}" if isinstance(key, int) else key for key in place)
-            with self._hdf5() as file:
+            with self._hdf5 as file:
                 yield file["/".join([f"episode_{episode}", *keys])]
             return
         path = self.path / str(episode) / f"part-0.{self._format}"

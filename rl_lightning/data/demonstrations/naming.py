@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from rl_lightning import checks
 from rl_lightning.errors import ConfigError
@@ -9,6 +10,8 @@ from rl_lightning.errors import ConfigError
 # For an entry's key or name, its column, or several that are joined.
 Sources = Mapping[str, tuple[str, ...]]
 DemoColumns = Mapping[str, bool | int | str | Sequence[str]]
+# These say how a log is laid out, and name no entry. An empty list says that no column does, whatever its name.
+LAYOUT_KEYS = ("episode", "step", "terminated", "truncated", "done")
 
 
 @dataclass(frozen=True)
@@ -18,12 +21,15 @@ class Naming:
     Attributes:
         time_limit: The steps after which a log's episodes were cut short.
         terminates: Whether every episode of a log ends for good, or none does, where no column says.
+        separator, decimal: What a table's text has between columns, if not its usual, and within numbers.
         env_limit: The time limit of the env that it is used with.
     """
 
     columns: Sources = field(default_factory=dict)
     time_limit: int | None = None
     terminates: bool | None = None
+    separator: str | None = None
+    decimal: str = "."
     env_limit: int | None = None
 
     @classmethod
@@ -31,7 +37,9 @@ class Naming:
         rest = dict(demo_columns)
         limit = checks.count("time_limit in demo_columns", rest.pop("time_limit")) if "time_limit" in rest else None
         terminates = bool(rest.pop("terminated")) if isinstance(rest.get("terminated"), bool) else None
-        return cls({key: _read_columns(key, columns) for key, columns in rest.items()}, limit, terminates)
+        marks: dict[str, Any] = {key: _read_mark(key, rest.pop(key)) for key in ("separator", "decimal") if key in rest}
+        columns = {key: _read_columns(key, columns) for key, columns in rest.items()}
+        return cls(columns, limit, terminates, **marks)
 
 
 def setting(text: str) -> str:
@@ -39,8 +47,14 @@ def setting(text: str) -> str:
     return f"--data.demo_columns '{{{text}}}'"
 
 
+def _read_mark(key: str, mark: object) -> str:
+    if not (isinstance(mark, str) and len(mark) == 1 and mark.isascii()):
+        raise ConfigError(f"The {key} in demo_columns must be one character, in quotes, not {mark!r}.")
+    return mark
+
+
 def _read_columns(key: str, columns: object) -> tuple[str, ...]:
     names = tuple(columns) if isinstance(columns, list | tuple) else (columns,)
-    if not names or not all(isinstance(name, str) for name in names):
+    if not (names or key in LAYOUT_KEYS) or not all(isinstance(name, str) for name in names):
         raise ConfigError(f"demo_columns must give {key} a column's name or a list of them, not {columns!r}.")
     return names

@@ -163,16 +163,25 @@ class _Leaves:
             )
         if columns[0] in recording.images or continuous or not (discrete or most):
             return None
-        samples = [recording.sample(column) for column in columns]
-        if not discrete and any(each is None or each.dtype.kind not in "biu" for each in samples):
+        if not (discrete or all(_is_whole(recording, recording.sample(column)) for column in columns)):
             return None
         parts = []
         for column in columns:
             with reading(f"column {column} of {recording.path}"):
                 values = recording.read_many(recording.chosen, column).values
             parts.append(values.reshape(len(values), -1))
-        lows, highs = (np.hstack([pick.reduce(part, 0) for part in parts]).astype(int) for pick in (np.fmin, np.fmax))
+        if not (discrete or all(_is_whole(recording, part) for part in parts)):
+            return None
+        # A value that is no number is reported with its episode, once that is read.
+        variables = [each[np.isfinite(each)] for part in parts for each in part.T]
+        lows, highs = np.array([(each.min(), each.max()) if len(each) else (0, 0) for each in variables], int).T
         return (lows, highs) if discrete or has_masks(recording, self._chosen) or (highs - lows < most).all() else None
+
+
+def _is_whole(recording: Recording, values: np.ndarray | None) -> bool:
+    if values is None or values.dtype.kind != "f":
+        return values is not None and values.dtype.kind in "biu"
+    return not recording.keeps_types and not (values[np.isfinite(values)] % 1).any()
 
 
 def _unbounded(shape: Shape) -> gym.Space:

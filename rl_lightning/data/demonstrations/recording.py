@@ -3,7 +3,7 @@
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ NOT_NUMBERS = "it holds no numbers"
 LEAVE_OUT = "leave the episode out with demo_episodes"
 # What a column is called that holds the whole of one.
 OBSERVATIONS, ACTIONS = ("observation", "observations", "obs"), ("action", "actions", "acts")
+REWARDS = ("reward", "next.reward", "rewards", "rews")
 
 
 class Recording(ABC):
@@ -35,12 +36,14 @@ class Recording(ABC):
         unusable: Why each of the other columns can be no input.
         spaces: The observation and action space, if the format records them.
         keeps_order: Whether columns are listed in their author's order.
+        keeps_types: Whether it tells the integer 1 from the float 1.0.
         is_remote: Whether files are downloaded as they are needed.
         is_log: Whether it is a log of steps, as offline RL keeps them. With no env, its spaces are then as a plain
             env's would be. A last step that has no successor is never replayed, unless it terminates.
         own_keys: The keys of `demo_columns` that say how it is laid out, and so name no entry.
         layout: The columns that do that, and others that only the format knows for bookkeeping.
         groups: The episodes that a name stands for in `demo_episodes`.
+        doubt: What must be settled before anything learns from its rewards, and how.
         facts: What `check` should say of how it was read.
         levels: What `levels_of` has found so far.
     """
@@ -49,7 +52,9 @@ class Recording(ABC):
     fps: float | None = None
     spaces: tuple[gym.Space, gym.Space] | None = None
     keeps_order = True
+    keeps_types = True
     is_remote = False
+    doubt = ""
     is_log = False
     own_keys: tuple[str, ...] = ()
 
@@ -100,6 +105,10 @@ class Recording(ABC):
 
     def fetch(self, episodes: Sequence[int], columns: Collection[str]) -> None:  # noqa: B027
         """Download these together, if they are not here yet."""
+
+    def opened(self) -> AbstractContextManager[Any]:
+        """For many reads in a row."""
+        return nullcontext()
 
     def title(self, episode: int) -> str:
         """What messages call an episode."""

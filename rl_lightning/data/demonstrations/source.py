@@ -1,9 +1,8 @@
 """What a user asked of their demonstrations, checked, and the tables that follow from it."""
 
-import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from rl_lightning.data.demonstrations.matching import action_columns
 from rl_lightning.data.demonstrations.naming import DemoColumns, Naming, Sources
 from rl_lightning.data.demonstrations.own_spaces import spaces_of
 from rl_lightning.data.demonstrations.recording import Recording
+from rl_lightning.data.demonstrations.selection import DemoEpisodes, Selection
 from rl_lightning.data.demonstrations.table import DemonstrationTable
 from rl_lightning.data.layout import Experience, Imitation, Replay, Rollouts
 from rl_lightning.envs.images import Size
@@ -32,8 +32,6 @@ from rl_lightning.randomness import derive_seed
 
 HELD_OUT_SHARE = 0.1
 
-_SPAN = re.compile(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?")
-
 
 @dataclass
 class Demonstrations:
@@ -42,6 +40,7 @@ class Demonstrations:
     Attributes:
         task: The built-in task that they are for, if any.
         test_fraction: None is a tenth of a dataset that can spare it.
+        env_limit: Gives the time limit of the env beside them, if that is known.
     """
 
     path: str | None
@@ -49,13 +48,14 @@ class Demonstrations:
     offline_steps: int
     ratio: float | None
     prefill: bool
-    episodes: str | int | Sequence[int] | None
+    episodes: DemoEpisodes
     columns: DemoColumns
     val_fraction: float
     test_fraction: float | None
     augmentation: Augmentation
     cache_gb: float
     num_workers: int | None
+    env_limit: Callable[[], int | None] = lambda: None
 
     def __post_init__(self) -> None:
         self.offline_steps = checks.count("offline_steps", self.offline_steps, 0)
@@ -68,7 +68,7 @@ class Demonstrations:
         if held + test >= 1:
             raise ConfigError("demo_val_fraction and demo_test_fraction leave nothing to train on. Lower them.")
         self._shares = {"val": held, "test": test}
-        self._spans = None if self.episodes is None else _read_spans(self.episodes)
+        self._selection = Selection(self.episodes)
         self._naming = Naming.of(self.columns)
         self.recall({}, {})
 
@@ -76,7 +76,7 @@ class Demonstrations:
         """Refuse a fit in which some setting could have no effect."""
         for_replay = {"demo_ratio": self.ratio, "demo_prefill": self.prefill}
         others: dict[str, object] = {"offline_steps": self.offline_steps}
-        others |= {"demo_episodes": self._spans, "demo_columns": self.columns}
+        others |= {"demo_episodes": self.episodes, "demo_columns": self.columns}
         others |= {"demo_val_fraction": self.val_fraction, "demo_test_fraction": self.test_fraction}
         others |= {"demo_shift": self.augmentation.shift, "demo_jitter": self.augmentation.jitter}
         if self.path is None:
@@ -105,20 +105,8 @@ class Demonstrations:
     def recording(self) -> Recording:
         """With its episodes chosen."""
         assert self.path is not None
-        recording = open_recording(self.path, self._naming, self._hint)
-        known = list(recording.lengths)
-        if not known:
-            raise DemonstrationError(f"{self.path} has no episodes. Record some.")
-        has = f"{self.path} has {len(known)}, numbered from {known[0]} to {known[-1]}"
-        if self._spans is None or isinstance(self.episodes, int | float):
-            if (count := int(self.episodes or len(known))) > len(known):  # type: ignore[arg-type]
-                raise DemonstrationError(f"demo_episodes asks for {count:,} episodes, but {has}.")
-            recording.chosen = known[:count]
-            return recording
-        for span in self._spans:
-            if absent := [number for number in span[: len(known) + 1] if number not in recording.lengths]:
-                raise DemonstrationError(f"demo_episodes names episode {absent[0]}, but {has}.")
-        recording.chosen = _numbers(self._spans)
+        recording = open_recording(self.path, replace(self._naming, env_limit=self.env_limit()), self._hint)
+        recording.chosen = self._selection.of(recording, self.path)
         return recording
 
     @property
@@ -144,7 +132,8 @@ class Demonstrations:
         named = [column for columns in action_columns(recording, self._sources).values() for column in columns]
         actions = recording.shapes.keys() & named
         recording.fetch(recording.chosen, actions)
-        return splitting.fingerprints(recording, actions)
+        with recording.opened():
+            return splitting.fingerprints(recording, actions)
 
     @cached_property
     def _copies(self) -> list[int] | None:
@@ -199,9 +188,10 @@ class Demonstrations:
         """Refuse too few episodes for a split, which by default is that of a new model."""
         chosen = self.recording.chosen
         if not (split or splitting.divide(chosen, self._shares, {}, needs_test=bool(self.test_fraction)))["train"]:
+            cut = " Or cut them shorter, with a time_limit in demo_columns." if self.recording.own_keys else ""
             raise DemonstrationError(
                 f"{self.path} gives {len(chosen)} episodes, and none is left to train on. "
-                "Record more, or lower demo_val_fraction."
+                f"Record more, or lower demo_val_fraction.{cut}"
             )
 
     def table(self, stage: str, policy: Policy, experience: Imitation | Replay, clip: bool) -> DemonstrationTable:
@@ -238,24 +228,9 @@ def saved_uses(record: Mapping[str, Any]) -> splitting.Uses:
     usual = 0 if data.get("env", True) or data.get("val_every") == 0 else HELD_OUT_SHARE
     val, episodes = data.get("demo_val_fraction"), data.get("demo_episodes")
     shares = {"val": usual if val is None else val, "test": data.get("demo_test_fraction") or 0}
-    chosen = None if episodes is None else _numbers(_read_spans(episodes))
+    chosen = Selection(episodes).numbers or None
     return {name: splitting.uses_by_number(each, shares, chosen) for name, each in record["trained_on"].items()}
-
-
-def _numbers(spans: list[range]) -> list[int]:
-    return sorted({number for span in spans for number in span})
 
 
 def _set(settings: Mapping[str, object]) -> list[str]:
     return [name for name, value in settings.items() if value]
-
-
-def _read_spans(episodes: str | int | Sequence[int]) -> list[range]:
-    if isinstance(episodes, int | float):
-        return [range(checks.count("demo_episodes", episodes))]
-    parts = episodes.split(",") if isinstance(episodes, str) else map(str, episodes)
-    found = [_SPAN.fullmatch(part) for part in parts]
-    spans = [range(int(each[1]), int(each[2] or each[1]) + 1) if each else range(0) for each in found]
-    if not spans or not all(spans):
-        raise ConfigError(f"demo_episodes must be a count, a list, or ranges such as 0-49,60, not {episodes!r}.")
-    return spans

@@ -36,6 +36,7 @@ class DatasetSurvey:
             order of an action vector. All are in the recording's own units. Faulty episodes give none.
         returns: Of the sampled episodes, or None if there are no rewards.
         sampled_episodes, sampled_frames: How many were looked at. Frames count over all cameras.
+        doubt: What a fit that learns from its rewards would stop on.
         faults: What a fit would stop on, each with its mend.
     """
 
@@ -51,6 +52,7 @@ class DatasetSurvey:
     returns: np.ndarray | None
     sampled_episodes: int
     sampled_frames: int
+    doubt: str
     faults: tuple[str, ...]
 
 
@@ -79,6 +81,7 @@ def survey(demonstrations: Demonstrations, spaces: Spaces) -> DatasetSurvey:
         returns=np.array([each.sum(dtype=np.float64) for each in rewards]) if "reward" in reader.sources else None,
         sampled_episodes=looked_at,
         sampled_frames=frames,
+        doubt=recording.doubt if "reward" in reader.sources else "",
         faults=(*faults[:_MAX_FAULTS], *more),
     )
 

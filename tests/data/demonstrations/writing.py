@@ -125,3 +125,16 @@ def table_of(path, experience=None, frame_stack=1, **arguments):
     recorded = data.demonstrations.spaces(data.drop_observations, data.image_size)
     spaces = data.prepared(recorded, recorded.masked)
     return data.demonstrations.table("train", Policy(spaces), experience or Imitation(1), clip=False)
+
+
+def episodes_of(path, experience=windows(), **arguments):  # noqa: B008
+    """Each episode's first observed value in every row, its rewards, and whether it terminates."""
+    table = table_of(path, experience, **arguments)
+    return [
+        (
+            rows[table.spaces.names[0]].reshape(len(rows["valid"]), -1)[:, 0].tolist(),
+            rows["reward"][:-1].tolist(),
+            bool(rows["terminated"].any()),
+        )
+        for rows in map(table.rows_of, table.episodes)
+    ]

@@ -1,0 +1,187 @@
+"""Logs as CSV, TSV and parquet, as people save them."""
+
+import gzip
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+from gymnasium import spaces
+
+from rl_lightning import DemonstrationError, check
+from tests.data.demonstrations.writing import episodes_of, table_of, windows
+
+LOG = """\
+episode,step,temp,action,reward,terminated
+4,0,20.5,1,0.5,0
+4,1,21.5,0,1.5,1
+7,0,30.5,2,2.5,0
+7,1,31.5,1,3.5,0
+7,2,32.5,0,4.5,0
+"""
+HEADER, *ROWS = LOG.splitlines()
+EPISODES = [([20.5, 21.5, 21.5], [0.5, 1.5], True), ([30.5, 31.5, 32.5], [2.5, 3.5], False)]
+
+
+def write(text=LOG, path="log.csv", encoding="utf-8"):
+    Path(path).write_bytes(text.encode(encoding))
+    return path
+
+
+def lines(*rows):
+    return "\n".join(rows)
+
+
+def without(*columns, text=LOG):
+    rows = [row.split(",") for row in text.splitlines()]
+    return lines(
+        *(",".join(cell for cell, name in zip(row, rows[0], strict=True) if name not in columns) for row in rows)
+    )
+
+
+def test_usual_names_need_no_setting():
+    table = table_of(write(), windows())
+    assert (table.episodes, table.spaces.action.space) == ([4, 7], spaces.Discrete(3))
+    assert table.spaces.observation.space == spaces.Dict(temp=spaces.Box(-np.inf, np.inf, ()))
+    assert episodes_of("log.csv") == EPISODES
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + LOG.replace("\n", "\r\n"),
+        LOG.replace("\n", "\r\r\n"),
+        LOG.replace(",", " , "),
+        LOG.replace(HEADER, HEADER.title().replace("Temp", "temp")),
+        LOG + ",,,,,\n\n  \n",
+        LOG.replace("\n", ",,\n"),
+        lines(*(f"{index},{row}" for index, row in zip(["", *range(5)], [HEADER, *ROWS], strict=True))),
+        lines(*(",".join(f'"{cell}"' for cell in row.split(",")) for row in [HEADER, *ROWS])),
+        lines(f"note,{HEADER}", f'"two\nlines, and a comma",{ROWS[0]}', *(f",{row}" for row in ROWS[1:])),
+        LOG.replace(",0\n", ",No\n").replace(",1\n", ",YES\n"),
+        LOG.replace(",0\n", ",False\n").replace(",1\n", ",True\n"),
+        LOG.replace(",0\n", ",\n"),
+        LOG.replace(",2,2.5", ",2.0,2.5").replace("\n4,", "\n4.0,"),
+        LOG.replace("\n4,", "\nB-17,").replace("\n7,", "\nB-18,"),
+        lines(HEADER, *ROWS[::-1]),
+        without("step", text=lines(HEADER, *(ROWS[index] for index in (2, 0, 3, 1, 4)))),
+        without("episode"),
+        without("episode", "step").replace("terminated", "done"),
+    ],
+)
+def test_each_way_to_save_it_gives_the_same(text):
+    assert episodes_of(write(text)) == EPISODES
+    table = table_of("log.csv")
+    assert (table.spaces.names, table.spaces.action.space) == (["observation.temp"], spaces.Discrete(3))
+
+
+def test_other_kinds_of_file():
+    table = pyarrow.csv.read_csv(write())
+    pq.write_table(table.set_column(0, "episode", table[0].cast("string").dictionary_encode()), "log.parquet")
+    Path("log.CSV.gz").write_bytes(gzip.compress(LOG.encode()))
+    for path in ("log.parquet", "log.CSV.gz", write(LOG.replace(",", "\t"), "log.tsv")):
+        assert episodes_of(path) == EPISODES
+    write(LOG.replace(",", ";").replace(".", ","))
+    assert episodes_of("log.csv", demo_columns={"separator": ";", "decimal": ","}) == EPISODES
+    seen, taken = [[row, 0.0] for row in range(5)], [[0.5, 1], None, [1.5, 2], [2.5, 3], None]
+    pq.write_table(pa.table({"episode": [0, 0, 1, 1, 1], "obs": seen, "action": taken}), "log.parquet")
+    rows = table_of("log.parquet").rows_of(1)
+    assert (rows["observation"].tolist(), rows["action"][:2].tolist()) == (seen[2:], taken[2:4])
+
+
+def test_columns_are_named_and_joined_in_that_order():
+    text = lines("batch_id,at,temp,pressure,valve,profit,done", "b,2026-01-02 10:00,3,30,0.3,3,1")
+    text = lines(text, "a,2026-01-01 10:00,2,20,0.2,2,1", "a,2026-01-01 09:00,1,10,0.1,1,0")
+    named = {"observation": ["pressure", "temp"], "action": "valve", "reward": "profit"}
+    named |= {"episode": "batch_id", "step": "at", "terminated": "done"}
+    table = table_of(write(text), windows(), demo_columns=named)
+    assert table.rows_of(0)["observation"].tolist() == [[10, 1], [20, 2], [20, 2]]
+    assert table.spaces.action.space == spaces.Box(-np.inf, np.inf, (1,))
+    assert episodes_of("log.csv", demo_columns=named, demo_episodes="b") == [([30, 30], [3], True)]
+    del named["observation"]
+    assert table_of("log.csv", demo_columns=named).spaces.names == ["observation.pressure", "observation.temp"]
+
+
+def test_numbered_columns_are_one_vector():
+    header = ["episode", *(f"obs_{index}" for index in (10, 2, 1)), "next_obs_1", "next_obs_2", "next_obs_10", "action"]
+    text = lines(",".join([*header, "action_mask_0", "action_mask_1", "action_mask_2"]), "0,3,2,1,4,5,6,1,0,1,1")
+    table = table_of(write(text))
+    assert (table.spaces.action.space, table.columns["action_mask"][0].tolist()) == (spaces.Discrete(3), [0, 1, 1])
+    assert table.columns["observation"].tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+def test_a_temperature_is_no_time():
+    assert episodes_of(write(without("step").replace("temp", "T").replace("31.5", "9")))[1][0] == [30.5, 9, 32.5]
+
+
+@pytest.mark.parametrize("columns", [(), ("episode",), ("episode", "step")])
+def test_a_last_row_with_no_action_is_the_final_observation(columns):
+    rows = [f"{HEADER},truncated", "4,0,1,1,5,0,0", "4,1,2,,,1,", "7,0,3,0,6,0,0", "7,1,4,1,7,0,1", "7,2,5,,0,,"]
+    assert episodes_of(write(without(*columns, text=lines(*rows)))) == [([1, 2], [5], True), ([3, 4, 5], [6, 7], False)]
+    assert table_of("log.csv").spaces.action.space == spaces.Discrete(2)
+
+
+def test_done_alone_is_a_termination_unless_it_may_be_a_time_limit():
+    path = write(lines("x,action,reward,done", "1,0,1,0", "2,1,1,1", "3,0,1,1", "4,1,1,0", "5,0,1,1"))
+    with pytest.raises(DemonstrationError, match=r"\{terminated: done\}', or with \{time_limit: 2\}"):
+        episodes_of(path)
+    assert len(table_of(path)) == 5
+    assert "Only imitation can start" in check(demonstrations=path).notes[0]
+    for named, expected in [({"terminated": "done"}, [1, 1, 1]), ({"time_limit": 2}, [0, 1, 0])]:
+        assert [ended for *_, ended in episodes_of(path, demo_columns=named)] == expected
+
+
+def test_a_log_with_no_episodes_is_cut_where_the_user_says():
+    path = write(without("episode", "step", "terminated"))
+    assert [seen for seen, *_ in episodes_of(path, demo_columns={"time_limit": 3})] == [
+        [20.5, 21.5, 30.5],
+        [31.5, 32.5],
+    ]
+
+
+def test_a_bad_episode_can_be_left_out():
+    table = table_of(write(LOG.replace("31.5,1", "Bad Input,")), demo_episodes=[4])
+    assert (table.rows_of(4)["observation.temp"][0], table.spaces.action.space) == (20.5, spaces.Discrete(2))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (LOG.replace("31.5", ""), r"episode 7 of log\.csv: temp is blank at step 1 \(row 5\)"),
+        (LOG.replace("31.5", "Bad Input"), r"temp is 'Bad Input' at step 1 \(row 5\).*drop_observations '\[temp\]'"),
+        (LOG.replace("31.5", '"31,5"'), r"temp is '31,5' at step 1 .*\{decimal: \",\"\}"),
+        (LOG.replace(".5,", " °C,"), "temp is '20 °C' at step 0"),
+        (LOG.replace("31.5,1", "31.5,").replace("\n7,", "\nB,"), r"episode 1 \(B\) .* action is blank at step 1"),
+        (LOG.replace("1.5,1\n", "1.5,maybe\n"), "Column terminated of log.csv is 'maybe' in row 3"),
+        (LOG.replace("\n7,1", "\n,1"), "Column episode of log.csv is blank in row 5"),
+        (lines(HEADER, *ROWS, ROWS[3]), "Column step of log.csv does not rise from row 6 to row 7"),
+        (lines(HEADER.replace("step", "time"), *ROWS[::-1]), r"does not rise .* \{step: time\}"),
+        (LOG.replace("7,2,32.5,0", "7,2,32.5,"), "reward in row 6, which has no action"),
+        (without("episode", "step", "terminated"), "nothing that tells its episodes apart.*time_limit"),
+        (without("reward"), "no column reward, and this algorithm learns from rewards"),
+        (lines("episode,x,action,reward", "0,1,0,0", "0,2,1,1"), r"only where episodes end.*\{terminated: true\}"),
+        (lines("episode,x,action,reward", "0,1,open,1", "0,2,shut,1"), "action of log.csv cannot be used"),
+        (LOG.replace(",", ";"), r"has no ',' between names of columns.*\{separator: \";\", decimal: \",\"\}"),
+        ("Plant 3\n" + LOG, "The first row of log.csv, 'Plant 3'.*Delete any rows above the names"),
+        (LOG.replace("step", "temp "), "2 columns named 'temp'"),
+        (LOG + "7,3\n", "Expected 6 columns, got 2"),
+        (HEADER + "\n", "has no rows"),
+    ],
+)
+def test_bad_tables_are_refused_with_the_cause(text, message):
+    with pytest.raises(DemonstrationError, match=message):
+        episodes_of(write(text))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_other_encodings_are_named(encoding):
+    with pytest.raises(DemonstrationError, match="is not UTF-8 text"):
+        table_of(write(LOG.replace("temp", "°C"), encoding=encoding))
+
+
+def test_check_describes_it():
+    facts = check(demonstrations=write(), demo_test_fraction=0).sections["log.csv (a table, as CSV)"]
+    assert facts["Order"] == "by column step, within each episode"
+    assert facts["Endings"] == "1 of 2 terminate: column terminated says which"
