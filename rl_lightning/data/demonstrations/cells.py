@@ -1,5 +1,6 @@
 """A CSV, TSV or parquet file as an Arrow table, and its cells as numbers."""
 
+import json
 import re
 from collections import Counter
 from pathlib import Path
@@ -12,7 +13,8 @@ from rl_lightning.data.demonstrations.recording import arrow_to_numpy, require
 from rl_lightning.errors import DemonstrationError, first_line
 
 _KINDS = {".csv": "CSV", ".tsv": "TSV", ".parquet": "parquet", ".pq": "parquet"}
-
+_ONE_HEADER = "Name every column there, and delete any rows above the names"
+_NOT_UTF8 = "is not UTF-8 text. Save it again as CSV UTF-8."
 _WORDS = dict.fromkeys(("true", "yes", "on", "t", "y"), 1.0) | dict.fromkeys(("false", "no", "off", "f", "n"), 0.0)
 # Also as a spreadsheet or a person spells one: 1,5 or 1 200 or 15% or $3 or (2.5) or 20 °C.
 _AMOUNT = re.compile(r"[^\w]{0,3}\d[\d.,'\s]*(?:e[-+]?\d+)?(?:[^\d:]{0,6})")
@@ -34,7 +36,8 @@ def read_table(path: Path, naming: Naming) -> Any:
     named = [(name, values) for name, values in named if name or values.null_count < len(values)]
     for name, count in Counter(name for name, _ in named).items():
         if count > 1:
-            raise DemonstrationError(f"{path} has {count} columns named {name!r}. Give each its own name in row 1.")
+            fault = f"named {name!r}. Give each its own name" if name else f"with no name in row 1. {_ONE_HEADER}"
+            raise DemonstrationError(f"{path} has {count} columns {fault}.")
     return arrow.table(dict(named))
 
 
@@ -45,7 +48,7 @@ def _read_text(path: Path, naming: Naming) -> Any:
         header, *_ = file.read(2**16).splitlines() or [b""]
     _check_header(path, header.decode("utf-8-sig", errors="replace"), separator)
     try:
-        return csv.read_csv(
+        table = csv.read_csv(
             path,
             csv.ReadOptions(use_threads=False),
             csv.ParseOptions(
@@ -60,17 +63,19 @@ def _read_text(path: Path, naming: Naming) -> Any:
         raise DemonstrationError(
             f"Cannot read {path}: {first_line(error)}. Row 1 must name the columns, and each later row have as many."
         ) from None
+    if arrow.binary() in table.schema.types:
+        raise DemonstrationError(f"{path} {_NOT_UTF8}")
+    return table
 
 
 def _check_header(path: Path, header: str, separator: str) -> None:
     if "\ufffd" in header or "\0" in header:
-        raise DemonstrationError(f"{path} is not UTF-8 text. Save it again as CSV UTF-8.")
+        raise DemonstrationError(f"{path} {_NOT_UTF8}")
     if separator not in header:
-        example = setting('separator: ";", decimal: ","')
-        raise DemonstrationError(
-            f"The first row of {path}, {header[:60]!r}, has no {separator!r} between names of columns. Delete any rows "
-            f"above the names, or say how the file is written, as in {example}."
-        )
+        mend = _ONE_HEADER
+        for other in filter(header.__contains__, ",|\t;"):
+            mend = f"If {other!r} separates them, give {setting(f'separator: {json.dumps(other)}')}"
+        raise DemonstrationError(f"Row 1 of {path} has no {separator!r} between columns: {header[:60]!r}. {mend}.")
 
 
 def _skip_if_blank(row: Any) -> str:

@@ -16,11 +16,13 @@ from rl_lightning.errors import DemonstrationError
 
 _COUNTERS = ("step", "timestep", "time_step", "step_index", "step_idx", "frame_index")
 _CLOCKS = ("timestamp", "datetime", "time", "t")
+_SUMS = ("total", "totals", "grand total", "sum", "average", "mean")
 _USUAL = re.compile(r"(next_)?(obs|observations?|state|actions?|action_mask|rewards?)(?:[._ ]?\[?(\d+)\]?)?", re.I)
 _BOOKKEEPING = re.compile(
     r"|unnamed: \d+|__index_level_\d+__|.*[_ ]id|date|seed|returns?|(?:episode|total|cum[a-z]*)_(?:reward|return)", re.I
 )
 
+_MEND_ROW = "Correct it, or delete the row if it is no step."
 _DECIMAL_COMMA = ". For decimal commas, give " + setting('decimal: ","')
 
 
@@ -90,7 +92,7 @@ class TableRecording(FlatRecording):
         for column in columns:
             values = self._cells(self._parts[column][0]).take(self._rows)
             for row in self._rows[cells.is_blank(values)][:1]:
-                raise DemonstrationError(f"Column {column} of {self.path} is blank in {self._row(row)}. Fill it in.")
+                raise DemonstrationError(f"Column {column} of {self.path} is blank in {self._row(row)}. {_MEND_ROW}")
             own = require("pyarrow.compute").rank(values, tiebreaker="dense").to_numpy().astype(np.int64)
             ranks = np.unique(ranks * (len(own) + 1) + own, return_inverse=True)[1]
         return ranks
@@ -176,6 +178,8 @@ class TableRecording(FlatRecording):
             return
         self._ids = [" ".join(map(str, parts)) for parts in zip(*ids, strict=True)]
         for number, name in enumerate(self._ids):
+            if name.lower() in _SUMS and self._counts[number] == 1:
+                raise DemonstrationError(f"{self.path} has a {name} in {self._row(first[number])}. Delete that row.")
             self.groups.setdefault(name, []).append(number)
 
     def _numbers(self, column: str, rows: np.ndarray) -> np.ndarray:
@@ -202,7 +206,9 @@ class TableRecording(FlatRecording):
         values, is_blank = self._numbers(column, rows).ravel(), self._are_blank(self._parts[column])[rows]
         for row in rows[~np.isin(values, (0, 1)) & ~(is_blank & (may_be_blank | (0 not in values)))][:1]:
             cell = self._cell(self._parts[column][0], row)
-            raise DemonstrationError(f"Column {column} of {self.path} is {cell} in {self._row(row)}. Write 1 or 0.")
+            raise DemonstrationError(
+                f"Column {column} of {self.path} is {cell} in {self._row(row)}, and not 1 or 0. {_MEND_ROW}"
+            )
         return values == 1
 
     def check(self, episode: int, column: str, is_action: bool) -> None:
@@ -219,7 +225,7 @@ class TableRecording(FlatRecording):
         for name in self._parts[f"next_{column}" if is_next else column]:
             if not np.isfinite(cells.numbers(self._cells(name)[row : row + 1], self._naming.decimal)).all():
                 cell = self._cell(name, row)
-                hint = _DECIMAL_COMMA if "," in cell and self._naming.decimal == "." else ""
+                hint = _DECIMAL_COMMA if "," in cell and "." not in cell and self._naming.decimal == "." else ""
                 raise ValueError(f"{name} is {cell} at {self.moment(episode, step)}, which is no plain number{hint}")
 
     def _cell(self, name: str, row: int) -> str:

@@ -163,8 +163,10 @@ def test_a_bad_episode_can_be_left_out():
         (without("reward"), "no column reward, and this algorithm learns from rewards"),
         (lines("episode,x,action,reward", "0,1,0,0", "0,2,1,1"), r"only where episodes end.*\{terminated: true\}"),
         (lines("episode,x,action,reward", "0,1,open,1", "0,2,shut,1"), "action of log.csv cannot be used"),
-        (LOG.replace(",", ";"), r"has no ',' between names of columns.*\{separator: \";\", decimal: \",\"\}"),
-        ("Plant 3\n" + LOG, "The first row of log.csv, 'Plant 3'.*Delete any rows above the names"),
+        (LOG.replace(",", ";"), r"has no ',' between columns.*\{separator: \";\"\}"),
+        ("Plant 3\n" + LOG, "Row 1 of log.csv .* 'Plant 3'.*delete any rows above the names"),
+        ("Plant 3,,,,,\n" + LOG, "5 columns with no name in row 1.*delete any rows above the names"),
+        (without("step", "terminated") + "\nTotal,136,4,12", "has a Total in row 7"),
         (LOG.replace("step", "temp "), "2 columns named 'temp'"),
         (LOG + "7,3\n", "Expected 6 columns, got 2"),
         (HEADER + "\n", "has no rows"),
@@ -179,6 +181,8 @@ def test_bad_tables_are_refused_with_the_cause(text, message):
 def test_other_encodings_are_named(encoding):
     with pytest.raises(DemonstrationError, match="is not UTF-8 text"):
         table_of(write(LOG.replace("temp", "°C"), encoding=encoding))
+    with pytest.raises(DemonstrationError, match="is not UTF-8 text"):
+        table_of(write(LOG.replace("31.5", "31°"), encoding=encoding))
 
 
 def test_check_describes_it():
