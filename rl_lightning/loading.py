@@ -67,6 +67,7 @@ def make_policy(
         model.build_for(model.adapt_spaces(replace(spaces, normalize_observations=True)))
         model.refuse_idle_arguments()
         model.policy.normalizer.start_from_bounds(spaces)
+        model.load_pretrained()
         model.initialize([])
     return model.policy.to(device).eval().requires_grad_(False)
 

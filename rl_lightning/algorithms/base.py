@@ -5,7 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import partial
-from os import PathLike
+from os import PathLike, fspath
 from typing import Any, Literal, NoReturn, Self
 
 import torch
@@ -22,9 +22,11 @@ from rl_lightning.data.evaluation import Episode
 from rl_lightning.data.layout import Experience, Rollouts
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError
 from rl_lightning.networks import weighing
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.targets import set_target_modes
+from rl_lightning.networks.text import TextEncoder
 from rl_lightning.optim.update import Loss, Update
 from rl_lightning.policies.base import Policy
 from rl_lightning.runtime import persistence
@@ -81,6 +83,8 @@ class Algorithm(LightningModule, ABC):
         gamma: Discount per step.
         max_grad_norm: Scale gradients down to this norm.
         compile: Compile the update. `auto` replays a small one in NumPy, and compiles others for long runs.
+        text_encoder: Reads tasks and other text, so that new wording works: a folder, or a hub id such as
+            `sentence-transformers/all-MiniLM-L6-v2`. By default the policy takes only texts that it has learned from.
 
     Attributes:
         policy: What acts. It exists once the model has met an env or a checkpoint.
@@ -115,6 +119,7 @@ class Algorithm(LightningModule, ABC):
         gamma: float = DEFAULT_GAMMA,
         max_grad_norm: float | None = None,
         compile: bool | Literal["auto"] = "auto",
+        text_encoder: str | None = None,
         **unknown: NoReturn,
     ) -> None:
         refuse_arguments(type(self), unknown)
@@ -133,6 +138,7 @@ class Algorithm(LightningModule, ABC):
         self.gamma = checks.fraction("gamma", gamma)
         self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
         self.compile_update = checks.one_of("compile", compile, ("auto", True, False))
+        self.text_encoder = text_encoder and fspath(text_encoder)
         self.steps = 0
         self.updates: dict[str, Update] = {}
         self.episodes: list[Episode] = []
@@ -240,6 +246,11 @@ class Algorithm(LightningModule, ABC):
             size = weights * (1 + trains_here * weighing.TRAINING_COPIES)
             room.require_memory([room.Need("The network", size, smaller())])
 
+        if self.text_encoder and not any(entry.kind == "text" for entry in spaces.observation.entries):
+            raise ConfigError(
+                "text_encoder would do nothing, since no text is observed. Leave it out, or have a dataset's only "
+                "task observed with --data.demo_columns '{task: task}'."
+            )
         # Building passes an example through each encoder.
         example = room.Need("An observation", 2 * weighing.input_bytes(spaces), "Lower frame_stack or image_size.")
         room.require_memory([example])
@@ -253,6 +264,11 @@ class Algorithm(LightningModule, ABC):
                     delattr(self, name)
             raise
         self.policy.may_replay = self.compile_update is not False
+
+    def load_pretrained(self) -> None:
+        """For a new model. A checkpoint holds all of this itself."""
+        if self.text_encoder:
+            self.policy.texts.use(TextEncoder.fetch(self.text_encoder))
 
     def refuse_idle_arguments(self, buffer: Any = None) -> None:
         arguments.refuse_idle_arguments(self, buffer)

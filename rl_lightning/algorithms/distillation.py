@@ -158,6 +158,9 @@ class Distillation(OnPolicyAlgorithm):
                 "The teacher learned behind a NormalizeObservation wrapper, and a student's env would scale otherwise. "
                 "Train it with normalize_observations in place of that wrapper."
             )
+        names = [each.encoder and each.encoder.saved["name"] for each in (model.policy.texts, self.policy.texts)]
+        if model.policy.texts.columns and names[0] != names[1]:
+            raise ConfigError(f"The teacher learned with text_encoder {names[0]}. Give the student the same.")
         keys = check_keys("teacher_observations", self._teacher_keys, spaces)
         if not keys and spaces.is_simulator and "teacher" in trees.dotted_keys(spaces.observation.space):
             keys = ("teacher",)

@@ -22,18 +22,22 @@ class Export:
         output: The ONNX file. By default `policy.onnx` beside the checkpoint.
         format: An ONNX file, or a model in the checkpoint's MLflow run.
         register: The name under which an MLflow model also enters the registry.
+        texts: More tasks for an ONNX file to list, beside those that the policy has learned from.
     """
 
     output: str | None = None
     format: Literal["onnx", "mlflow"] = "onnx"
     register: str | None = None
+    texts: list[str] | None = None
 
 
 def run(argv: Sequence[str]) -> None:
     command = Command("export", Export, argv)
     options, plan, checkpoint = command.options, command.plan, Path(command.config["ckpt_path"])
-    if options.output if options.format == "mlflow" else options.register:
-        raise ConfigError("--output goes with --format onnx, and --register with --format mlflow. Remove one.")
+    if (options.output or options.texts) if options.format == "mlflow" else options.register:
+        raise ConfigError(
+            "--output and --texts go with --format onnx, and --register with --format mlflow. Remove one."
+        )
     if options.format == "mlflow":
         # The plan has refused any code that the user did not name. What the file names in its place is left out.
         saved, described = read_checkpoint(checkpoint), plan.run_config()["model"]
@@ -46,6 +50,6 @@ def run(argv: Sequence[str]) -> None:
         raise ConfigError(f"--output must end in .onnx, as policy.onnx does, and {path} does not.")
     model = command.build("model")
     model.load_weights(checkpoint)
-    tensors = export_onnx(model.policy, path)
+    tensors = export_onnx(model.policy, path, options.texts or ())
     print(f"{path} acts in onnxruntime as {checkpoint} does. Its inputs and outputs:")
     print("\n".join(f"  {name:{max(map(len, tensors))}}  {kind}" for name, kind in tensors.items()))

@@ -16,6 +16,7 @@ from rl_lightning.data.columns import concatenate, select
 from rl_lightning.data.layout import Replay, Rollouts, is_observation
 from rl_lightning.data.training_collector import TrainingCollector
 from rl_lightning.envs.observations import Columns
+from rl_lightning.envs.texts import keys_of, texts_of
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.plain import pack, unpack
@@ -95,6 +96,8 @@ class CollectingFeed(Feed):
         self._bounded = len(actions.sizes) + np.flatnonzero(actions.is_bounded)
         self._at_bound: Any = 0
         self._bounded_values = 0
+        # The keys of the texts that a checkpoint's rows may hold.
+        self._text_keys: set[int] = set()
 
     def pop_saturation(self) -> np.ndarray:
         """How many of the policy's bounded values were at a bound since the last call, and how many there were."""
@@ -122,6 +125,9 @@ class CollectingFeed(Feed):
             )
             self._at_bound += (abs(action[:, index]) >= _AT_BOUND).sum()
             self._bounded_values += int(np.count_nonzero(rows["valid"])) * len(self._bounded)
+        if (texts := self.policy.texts).columns:
+            texts.note(rows, from_env=True)
+            self._text_keys |= texts.keys_in(rows) | texts.keys_in(self.collector.observation)
         if self._clip_rewards:
             rows["reward"] = np.sign(rows["reward"])
         self.policy.reward_unit.update(rows, self._look)
@@ -130,10 +136,12 @@ class CollectingFeed(Feed):
         return rows
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"collector": self.collector.state_dict()}
+        texts = texts_of(sorted(self._text_keys | self.policy.texts.keys_in(self.collector.observation)))
+        return super().state_dict() | {"collector": self.collector.state_dict(), "texts": texts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
+        self._text_keys = set(keys_of(state.get("texts", [])).tolist())
         if (final_rows := self.collector.load_state_dict(state["collector"])) is not None:
             self._close_episodes(final_rows)
 
@@ -157,6 +165,7 @@ class RolloutFeed(CollectingFeed):
         return math.ceil(steps / self.round_steps(steps))
 
     def advance(self, steps: int, progress: float) -> Iterable[Tensors]:
+        self._text_keys = set().union(*map(self.policy.texts.keys_in, self._earlier))
         rows, normalizer = self._collect(), self.policy.normalizer
         # The batch is scaled as the policy saw it when it acted, unless that scaling was provisional.
         if is_new := normalizer.is_new:

@@ -9,9 +9,12 @@ from gymnasium import spaces
 
 from rl_lightning.envs import trees
 from rl_lightning.envs.answers import as_numbers
+from rl_lightning.envs.texts import keys_of, texts_of
 from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
 
 Columns = dict[str, np.ndarray]
+# How many numbers a network gets for a text.
+TEXT_FEATURES = 256
 
 
 @dataclass(frozen=True)
@@ -21,18 +24,24 @@ class Entry:
     Attributes:
         kind: `pixels` are bytes from 0 to 255, and a `grid` is any other array with two spatial axes.
             A `categorical` entry holds indices that count from 0. `depth` is a `DepthMap`.
+            A `text` is stored as its key, which a policy turns into a vector.
         sizes: How many values each variable of a categorical entry takes.
         per_metre: What a depth is divided by.
     """
 
     name: str
-    kind: Literal["vector", "categorical", "pixels", "grid", "depth"]
+    kind: Literal["vector", "categorical", "pixels", "grid", "depth", "text"]
     shape: tuple[int, ...]
     sizes: tuple[int, ...] = ()
     dtype: np.dtype = field(default=np.dtype(np.float32), compare=False)
     path: trees.Path = field(default=(), compare=False)
     start: Any = field(default=None, compare=False)
     per_metre: int = 1
+
+    @property
+    def read_shape(self) -> tuple[int, ...]:
+        """That of what a network is given."""
+        return (*self.shape, TEXT_FEATURES) if self.kind == "text" else self.shape
 
     @property
     def is_image(self) -> bool:
@@ -49,6 +58,8 @@ class Entry:
         return self.is_resized or (self.kind == "grid" and math.prod(self.shape) >= 32 * 32)
 
     def __str__(self) -> str:
+        if self.kind == "text" and not self.shape:
+            return f"{self.name}: text"
         unit = " in millimetres" if self.per_metre == 1000 else ""
         return f"{self.name}: {self.kind} {list(self.sizes or self.shape)}{unit}"
 
@@ -61,6 +72,8 @@ def has_channels_last(shape: tuple[int, ...]) -> bool:
 
 def entry_of(path: trees.Path, space: Any) -> Entry:
     name = trees.dotted("observation", path)
+    if isinstance(space, spaces.Text | trees.TextKeys):
+        return Entry(name, "text", space.shape or (), (), np.dtype(np.int64), path)
     if not isinstance(space, trees.LEAF_SPACES):
         mend = "Turn it into numbers with a wrapper"
         if path and isinstance(path[-1], str):
@@ -113,7 +126,9 @@ class ObservationCodec:
             except (KeyError, IndexError, TypeError):
                 raise EnvError(f"{entry.name} is missing, though the observation space has it") from None
             shape = entry.shape if isinstance(row, int) else column[row].shape
-            if type(value) is not np.ndarray or value.shape != shape:
+            if entry.kind == "text" and not entry.shape:
+                value = _keyed(entry.name, value, shape)
+            elif type(value) is not np.ndarray or value.shape != shape:
                 value = _reshaped(entry.name, value, shape)
             if entry.start is not None:
                 value = value - entry.start
@@ -123,9 +138,8 @@ class ObservationCodec:
 
     def decode_batch(self, columns: Columns) -> Any:
         """Columns back as a batched observation, with the space's nesting, offsets and dtypes."""
-        dtypes = (leaf.dtype for _, leaf in trees.leaves(self.space))
-        values = (columns[entry.name] + entry.start if entry.sizes else columns[entry.name] for entry in self.entries)
-        return trees.assemble(self.space, (value.astype(dtype) for value, dtype in zip(values, dtypes, strict=True)))
+        pairs = zip(self.entries, trees.leaves(self.space), strict=True)
+        return trees.assemble(self.space, (_decoded(entry, leaf, columns[entry.name]) for entry, (_, leaf) in pairs))
 
     def check(self, columns: Columns, first_index: int = 0) -> None:
         """Raise for the first value that is not finite, or not one of its space's choices."""
@@ -142,6 +156,20 @@ class ObservationCodec:
                         f"Env {first_index + row}: {entry.name} is {column[row] + entry.start}, outside its "
                         "space. Correct the env or its observation_space"
                     )
+
+
+def _keyed(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """One text may stand for a whole batch's."""
+    try:
+        return np.broadcast_to(keys_of(value).squeeze(), shape)
+    except (TypeError, ValueError):
+        raise EnvError(f"{name} must be {'a text for each env' if shape else 'text'}, but is {value!r:.80}") from None
+
+
+def _decoded(entry: Entry, leaf: spaces.Space, column: np.ndarray) -> Any:
+    if isinstance(leaf, spaces.Text):
+        return texts_of(column.tolist())
+    return (column + entry.start if entry.sizes else column).astype(leaf.dtype)
 
 
 def check_finite(name: str, column: np.ndarray, first_index: int = 0) -> None:

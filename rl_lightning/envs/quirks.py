@@ -58,6 +58,11 @@ def is_one_mission(space: Any) -> bool:
     return type(space).__name__ == "MissionSpace" and getattr(space, "ordered_placeholders", ()) is None
 
 
+def is_mission(space: Any) -> bool:
+    """Its observations are texts, though it is no `Text`."""
+    return any(cls.__name__ == "MissionSpace" for cls in type(space).__mro__)
+
+
 def with_codes_declared(env: gym.Env) -> gym.Env:
     """MiniGrid declares its cells' small codes as pixels. Divided by 255, they would all look alike."""
     stack = layers(env)

@@ -12,7 +12,7 @@ from rl_lightning import checks
 from rl_lightning.envs import trees
 from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.envs.observations import Entry, ObservationCodec
-from rl_lightning.envs.quirks import is_one_mission
+from rl_lightning.envs.quirks import is_mission, is_one_mission
 from rl_lightning.envs.team import Team
 from rl_lightning.errors import ConfigError, did_you_mean
 
@@ -93,7 +93,7 @@ class Spaces:
     def global_state_size(self) -> int:
         """The size of the env's own state, or else of every agent's observation joined."""
         assert self.team is not None
-        joined = sum(math.prod(entry.shape) * max(entry.sizes, default=1) for entry in self.team.own.entries)
+        joined = sum(math.prod(entry.read_shape) * max(entry.sizes, default=1) for entry in self.team.own.entries)
         return self.team.state_size or len(self.team) * joined
 
     def normalization_of(self, column: str, entry: Entry) -> bool | Literal["auto", "unclipped"]:
@@ -192,4 +192,5 @@ def without_entries(space: gym.Space, drop: Sequence[str]) -> gym.Space:
         if key not in keys:
             hint = did_you_mean(key, keys) or f" It has: {', '.join(sorted(keys)) or 'no keys'}."
             raise ConfigError(f"drop_observations names {key!r}, which the observation lacks.{hint}")
-    return trees.without(space, {*drop, *constant, "action_mask"})
+    kept = trees.without(space, {*drop, *constant, "action_mask"})
+    return trees.with_leaves(kept, (trees.any_text() if is_mission(leaf) else leaf for _, leaf in trees.leaves(kept)))

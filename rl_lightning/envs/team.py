@@ -55,6 +55,8 @@ class Team:
         self.state_size, self.as_tuples, self.plain_ints = state_size, as_tuples, plain_ints
         self.observed = [ObservationCodec(observation_spaces[agent]) for agent in self.agents]
         self.is_alike = all(_layout(codec) == _layout(self.observed[0]) for codec in self.observed)
+        if not self.is_alike and any(entry.kind == "text" for codec in self.observed for entry in codec.entries):
+            raise ConfigError("Agents that observe text must all have one observation space. Make them alike.")
         widest = max(spaces.flatdim(codec.space) for codec in self.observed)
         self.own = self.observed[0] if self.is_alike else ObservationCodec(spaces.Box(-np.inf, np.inf, (widest,)))
 
@@ -202,6 +204,8 @@ def _layout(codec: ObservationCodec) -> list[Any]:
 
 def _stacked(entry: Entry, count: int) -> gym.Space:
     shape = (count, *entry.shape)
+    if entry.kind == "text":
+        return trees.TextKeys(shape)
     if entry.sizes:
         return spaces.MultiDiscrete(np.broadcast_to(np.reshape(entry.sizes, entry.shape), shape))
     if entry.dtype.kind == "f":

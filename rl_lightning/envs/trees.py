@@ -1,5 +1,6 @@
 """Nested Dict and Tuple spaces as flat lists of leaves, and as plain data."""
 
+import string
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -21,6 +22,18 @@ class DepthMap(spaces.Box):
     def __init__(self, shape: tuple[int, ...], per_metre: int) -> None:
         super().__init__(-np.inf, np.inf, shape, np.float32)
         self.per_metre = per_metre
+
+
+class TextKeys(spaces.Box):
+    """Several texts as their keys, which is how a team's joint observation holds them."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(-(2**63), 2**63 - 1, shape, np.int64)
+
+
+def any_text() -> spaces.Text:
+    """Stands for any space of texts. Nothing checks a text's length or its characters."""
+    return spaces.Text(256, min_length=0, charset=string.printable)
 
 
 def leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -122,6 +135,10 @@ def describe(space: Any) -> dict[str, Any]:
         return {"type": "MultiBinary", "shape": [int(size) for size in space.shape]}
     if isinstance(space, DepthMap):
         return {"type": "DepthMap", "shape": list(space.shape), "per_metre": space.per_metre}
+    if isinstance(space, spaces.Text):
+        return {"type": "Text"}
+    if isinstance(space, TextKeys):
+        return {"type": "TextKeys", "shape": list(space.shape)}
     dtype = str(space.dtype)
     if isinstance(space, spaces.Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
@@ -154,6 +171,10 @@ def rebuild(description: dict[str, Any]) -> spaces.Space:
             return spaces.MultiDiscrete(n, start=start, dtype=dtype)
         case {"type": "DepthMap", "shape": shape, "per_metre": per_metre}:
             return DepthMap(tuple(shape), per_metre)
+        case {"type": "Text"}:
+            return any_text()
+        case {"type": "TextKeys", "shape": shape}:
+            return TextKeys(tuple(shape))
         case {"type": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}:
             return spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), shape, dtype)
     raise ValueError(f"Unknown kind of space: {description!r}.")

@@ -153,6 +153,7 @@ def _check_dataset(data: EnvDataModule, spaces: Spaces, report: CheckReport) -> 
     facts["Looked at"] = f"{counted(found.sampled_episodes, 'episode')} and {counted(found.sampled_frames, 'frame')}"
     report.sections[without_secrets(f"{data.demonstrations.path} ({found.format})")] = facts
     report.faults += found.faults
+    report.notes += filter(None, [data.demonstrations.untold_tasks(spaces, data.drop_observations)])
     report.notes += [f"Only imitation can start. {found.doubt}"] if found.doubt else []
     return found.returns is not None and not found.doubt
 

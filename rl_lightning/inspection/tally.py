@@ -8,7 +8,7 @@ from rl_lightning.runtime.briefing import places
 from rl_lightning.runtime.progress import short
 
 _READINGS = {"vector": "as numbers", "categorical": "one-hot", "pixels": "as an image", "grid": "by convolutions"}
-_READINGS |= {"depth": "as an image, in metres"}
+_READINGS |= {"depth": "as an image, in metres", "text": "by its words, or by a text_encoder"}
 # More rows than any check sees.
 _WAIT = 10**12
 
@@ -27,6 +27,7 @@ class Tally:
                 low, high = self._ranges.get(name, (np.inf, -np.inf))
                 self._ranges[name] = min(low, float(values.min())), max(high, float(values.max()))
         self._update(rows, _WAIT)
+        self.policy.texts.note(rows)
         self._last = {name: column[:0] for name, column in rows.items()}
 
     def settle(self) -> None:
@@ -44,7 +45,9 @@ class Tally:
 
     def describe(self, column: str, entry: Entry) -> str:
         parts = [f"{entry.kind} {list(entry.sizes or entry.shape)}, read {_READINGS[entry.kind]}"]
-        if column in self._ranges and not entry.sizes:
+        if entry.kind == "text":
+            parts = [f"text, read {_READINGS[entry.kind]}", f"it showed {self.policy.texts.listing()}"]
+        elif column in self._ranges and not entry.sizes:
             parts.append(self.span(column))
         if (chosen := self.policy.normalizer.chosen.get(column)) is not None:
             parts.append(f"standardised{places(' at ', chosen) if not chosen.all() else ''}")

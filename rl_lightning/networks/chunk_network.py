@@ -50,6 +50,8 @@ class ChunkNetwork(nn.Module):
         readers = [EntryInput(entry, 1, flat=not entry.is_picture) for entry in spaces.observation.entries]
         self.readers = nn.ModuleList(readers)
         self._vectors = {reader.entry.name: reader for reader in readers if not reader.is_image}
+        # Scaled by the spread of a few tasks, new wording would be far out of range.
+        self._texts = [self._vectors.pop(each.entry.name) for each in readers if each.entry.kind == "text"]
         self._images = [reader for reader in readers if reader.is_image]
         self.origin = shown.action_origin and self._find(shown.action_origin, "action_origin", exact=True)
         self.relative = [self._find(key, "relative_observations", exact=False) for key in shown.relative_observations]
@@ -62,6 +64,7 @@ class ChunkNetwork(nn.Module):
         self.observation_scaler = Scaler(len(self.owners), shown.scaling)
         self.action_scaler = Scaler(len(self.centre), shown.scaling)
         self.fit_scalers([corners])
+        self.owners += [reader.entry.name for reader in self._texts for _ in range(reader.shape[0])]
 
     def _find(self, key: str, argument: str, exact: bool) -> str:
         names = {name.removeprefix("observation."): name for name in self._vectors}
@@ -124,8 +127,9 @@ class ChunkNetwork(nn.Module):
         return self.centre + self.radius * actions - self._origin(observation)
 
     def vectors(self, observation: Tensors) -> Tensor:
-        """Everything but the images, scaled: [batch, size]."""
-        return self.observation_scaler(self._describe(observation))
+        """Everything but the images, scaled, and then each newest text as it is: [batch, size]."""
+        texts = [self._read(reader, observation)[:, -1] for reader in self._texts]
+        return torch.cat([self.observation_scaler(self._describe(observation)), *texts], -1)
 
     def views(self, observation: Tensors) -> list[Tensor]:
         """What each camera makes of its images: [batch, frames, ...]."""

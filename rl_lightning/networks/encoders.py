@@ -69,7 +69,8 @@ def first_form() -> Iterator[None]:
 class EntryInput(nn.Module):
     """One entry as floats: images as [..., channels, height, width] in [0, 1], the rest as [..., size].
 
-    Categorical entries become one-hot, and stacked frames become more channels or a longer vector.
+    Categorical entries become one-hot, and stacked frames become more channels or a longer vector. A text has
+    become a vector before it gets here.
 
     Args:
         interleaved: Lay an image's channels side by side in memory, which a CPU convolves 1.6 times as fast.
@@ -85,7 +86,7 @@ class EntryInput(nn.Module):
         super().__init__()
         self.entry, self._interleaved = entry, interleaved
         self.is_image = (entry.is_resized if keeps_shape else entry.is_image) and not flat
-        stored = (frame_stack, *entry.shape) if frame_stack > 1 else entry.shape
+        stored = (frame_stack, *entry.read_shape) if frame_stack > 1 else entry.read_shape
         self.axes = len(stored)
         self._flattens = not self.axes if keeps_shape else self.axes != 1
         self.register_buffer("offsets", torch.tensor((0, *entry.sizes[:-1])).cumsum(0), persistent=False)

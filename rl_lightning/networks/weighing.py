@@ -68,5 +68,5 @@ def _outputs(layer: nn.Linear | nn.Conv1d | nn.Conv2d | EnsembleLinear) -> int:
 
 def input_bytes(spaces: Spaces) -> int:
     """A stacked observation as a network reads it: in floats, with categories one-hot."""
-    values = sum(sum(entry.sizes) or math.prod(entry.shape) for entry in spaces.observation.entries)
+    values = sum(sum(entry.sizes) or math.prod(entry.read_shape) for entry in spaces.observation.entries)
     return FLOAT_BYTES * values * spaces.frame_stack

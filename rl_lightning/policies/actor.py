@@ -49,6 +49,7 @@ class Actor:
 
     def decide(self, observation: Columns, deterministic: bool, random: bool) -> np.ndarray:
         """Action vectors [env, size] for raw columns [env, ...] that include `first`."""
+        observation = self._policy.texts.read(observation)
         if not random and deterministic not in self._replays:
             self._replays[deterministic] = self._traced[deterministic].replay(self._with_memory(observation))
         if not random and (replay := self._replays[deterministic]):

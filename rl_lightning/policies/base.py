@@ -20,6 +20,7 @@ from rl_lightning.policies.noise import NoiseSource, noise_column
 from rl_lightning.policies.normalizers import ObservationNormalizer
 from rl_lightning.policies.reading import is_batch, read_actions, read_batch, read_one, row_of
 from rl_lightning.policies.reward_scaling import RewardUnit
+from rl_lightning.policies.texts import TextReader
 from rl_lightning.transfers import send
 
 _FRAMES = "frames."
@@ -52,6 +53,7 @@ class Policy(nn.Module):
         self.spaces = spaces
         self.normalizer = ObservationNormalizer(spaces)
         self.reward_unit = RewardUnit()
+        self.texts = TextReader(spaces)
         self.agents = None if spaces.team is None else AgentView(spaces)
         self.like = nn.Buffer(torch.zeros(()), persistent=False)
         self.env_setup = EnvSetup()
@@ -201,6 +203,7 @@ class Policy(nn.Module):
         return read(self.spaces.actor, observation, mask)
 
     def _with_memory(self, columns: Columns, first: Any = None) -> tuple[Tensors, Tensors]:
+        self.texts.refuse_unknown(columns)
         count, memory = len(next(iter(columns.values()))), self._own_memory
         if memory and (kept := len(next(iter(memory.values())))) != count:
             if memory.keys() - self.exploration_memory:
@@ -288,9 +291,9 @@ class Policy(nn.Module):
         return torch.cat([Categoricals(logits, actions.sizes, observation.get("action_mask")).sample(), values], -1)
 
     def as_tensors(self, columns: Columns | Tensors) -> Tensors:
-        """Columns on the policy's device, with floats in its precision."""
+        """Columns on the policy's device, with floats in its precision and texts as vectors."""
         like, tensors = self.like, {}
-        for name, column in columns.items():
+        for name, column in self.texts.read(columns).items():
             tensor = torch.from_numpy(column) if isinstance(column, np.ndarray) else column
             dtype = like.dtype if tensor.dtype.is_floating_point else tensor.dtype
             # Even a `to` that changes nothing costs more than these comparisons.

@@ -62,6 +62,8 @@ class ControllerPolicy(Policy):
     def __init__(self, spaces: Spaces, controller: Controller) -> None:
         super().__init__(spaces)
         self._controllers = [controller]
+        # It is to get each text itself, and no vector.
+        self.texts.columns = []
 
     def forward(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         columns = {name: column.cpu().numpy() for name, column in observation.items()}

@@ -11,20 +11,26 @@ from rl_lightning.envs.answers import as_numbers
 from rl_lightning.envs.base import check_arrival
 from rl_lightning.envs.images import with_resized
 from rl_lightning.envs.masks import given_mask
-from rl_lightning.envs.observations import Columns
+from rl_lightning.envs.observations import Columns, Entry
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
 
 
 def is_batch(spaces: Spaces, observation: Any) -> bool:
     """Whether it is a list of observations, or a vector env's, with one more axis than a single one has."""
-    entry = spaces.observation.entries[0]
+    entry = _telling_entry(spaces)
     if spaces.team or (entry.path and isinstance(observation, list)):
         return isinstance(observation, list)
     try:
-        return as_numbers(entry.name, trees.at(observation, entry.path)).ndim == len(entry.shape) + 1
-    except (EnvError, LookupError, TypeError):
+        value = trees.at(observation, entry.path)
+        return np.ndim(value if entry.kind == "text" else as_numbers(entry.name, value)) == len(entry.shape) + 1
+    except (EnvError, LookupError, TypeError, ValueError):
         return False
+
+
+def _telling_entry(spaces: Spaces) -> Entry:
+    """The one that shows a batch's size. A text does not, since one may stand for every env's."""
+    return min(spaces.observation.entries, key=lambda entry: entry.kind == "text")
 
 
 def read_one(spaces: Spaces, observation: Any, mask: Any) -> Columns:
@@ -47,7 +53,7 @@ def read_batch(spaces: Spaces, observations: Any, masks: Any) -> Columns:
         form = "a list of" if spaces.team else "a vector env's observation, or a list of"
         raise ConfigError(f"A batch is {form} single observations. For one of those, use act.")
     is_list = isinstance(observations, list)
-    count = len(observations if is_list else trees.at(observations, spaces.observation.entries[0].path))
+    count = len(observations if is_list else trees.at(observations, _telling_entry(spaces).path))
     columns, masks = spaces.observation.allocate(count), given_mask(observations, {}) if masks is None else masks
     if masks is not None and len(masks) != count:
         raise ConfigError(f"action_mask has {len(masks)} rows for {count} observations. Give one for each env.")
@@ -68,7 +74,8 @@ def read_batch(spaces: Spaces, observations: Any, masks: Any) -> Columns:
 
 def row_of(space: Any, batch: Any, row: int) -> Any:
     """One env's share of a batched value of the space."""
-    return trees.assemble(space, (trees.at(batch, path)[row] for path, _ in trees.leaves(space)))
+    values = (trees.at(batch, path) for path, _ in trees.leaves(space))
+    return trees.assemble(space, (value if isinstance(value, str | bytes) else value[row] for value in values))
 
 
 def _write(spaces: Spaces, columns: Columns, row: int, observation: Any, mask: Any) -> None:

@@ -123,11 +123,16 @@ class RunCoordinator(Callback):
             raise ConfigError("A scheduler from configure_optimizers would never be stepped. Use lr_schedule.")
         if model.is_blank:
             model.refuse_idle_arguments(data.buffer)
+            model.load_pretrained()
         if not self._resumed:
             model.refuse_dead_code(trainer.optimizers)
         self._refuse_idling(trainer)
         if trainer.max_steps > 0 and data.feed.why_no_update(trainer.max_steps) and trainer.is_global_zero:
             log.warning(f"max_steps stops the run at step {trainer.max_steps:,}, before warmup_steps allows an update.")
+        if (
+            doubt := data.demonstrations.untold_tasks(model.policy.spaces, data.drop_observations)
+        ) and trainer.is_global_zero:
+            log.warning(doubt)
         learns_more = data.demonstrations.path and data.demonstrations.note_use(model.trained_on, model.episode_uses)
         if learns_more or not self._resumed:
             model.initialize(data.feed.demonstrations())
@@ -225,6 +230,7 @@ class RunCoordinator(Callback):
 
     def on_validation_start(self, trainer: Any, model: Any) -> None:
         model.episodes, model.held_out = [], []
+        model.policy.texts.unknown.clear()
         if trainer.state.fn != "fit":
             show_steps(trainer, model.steps)
         else:
@@ -243,6 +249,8 @@ class RunCoordinator(Callback):
 
     def on_test_epoch_end(self, trainer: Any, model: Any) -> None:
         report_episodes(model, "test")
+        if unknown := (texts := model.policy.texts).unknown:
+            log.warning(f"The test met texts that training never did, and `act` will refuse: {texts.listing(unknown)}.")
 
     def on_validation_end(self, trainer: Any, model: Any) -> None:
         if not trainer.sanity_checking:

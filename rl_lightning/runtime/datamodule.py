@@ -394,6 +394,7 @@ class EnvDataModule(LightningDataModule):
             recipe = self.stage_envs.recipe
             setup = recipe.action_repeat, recipe.atari, statistics, self._collector.fire_start
             self.feed.policy.env_setup = EnvSetup(*setup)
+            self.feed.policy.texts.share()
 
     @property
     def feed(self) -> Feed:

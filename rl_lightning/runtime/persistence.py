@@ -67,6 +67,7 @@ def record_of(model: "Algorithm", config: dict[str, Any]) -> dict[str, Any]:
         "episode_uses": model.episode_uses,
         "reward_unit": asdict(model.policy.reward_unit),
         "padding": model.policy.padding,
+        "texts": model.policy.texts.state_dict(),
     }
 
 
@@ -185,6 +186,8 @@ def restore_history(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     model.policy.env_setup = EnvSetup(data.get("action_repeat", 1), data.get("atari", False), statistics, fires)
     model.episode_uses = saved_uses(checkpoint[KEY])
     model.policy.padding = unpack(checkpoint[KEY].get("padding", {}))
+    if "texts" in checkpoint[KEY]:
+        model.policy.texts.load_state_dict(checkpoint[KEY]["texts"])
     # Values that were learned from raw rewards stay in those, as in 0.1.0. Those of a running scale have no unit.
     saved = checkpoint[KEY].get("reward_unit", {"is_fixed": True})
     if data.get("normalize_rewards") is True:
@@ -230,6 +233,9 @@ def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
             and not (is_pickled(before[key]) and is_pickled(now[key]))
         ):
             raise CheckpointError(f"The checkpoint's weights were learned with {key} {before[key]}. Keep it.")
+    encoder = (checkpoint[KEY].get("texts", {}).get("encoder") or {}).get("name")
+    if model.text_encoder not in (None, encoder):
+        raise CheckpointError(f"The checkpoint's weights were learned with text_encoder {encoder}. Keep it.")
     if "hidden_sizes" not in before or before["hidden_sizes"] == now.get("hidden_sizes"):
         _drop_idle_layers(model, checkpoint["state_dict"])
     _keep_first_form(model, checkpoint["state_dict"])

@@ -9,7 +9,7 @@ from rl_lightning.runtime.tracking.records import clean_name
 
 Settings = dict[str, str]
 
-PATHS = ("data.demonstrations", "model.pretrained", "model.teacher")
+PATHS = ("data.demonstrations", "model.pretrained", "model.text_encoder", "model.teacher")
 CALLBACK_OBJECTS = "trainer.callback_objects"
 _COUNTED = ("monitor", "monitor_mode", "trainer.precision", "trainer.callbacks", CALLBACK_OBJECTS)
 _INCIDENTAL = {

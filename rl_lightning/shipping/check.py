@@ -70,7 +70,9 @@ def _sample_inputs(flat: FlatPolicy, rng: np.random.Generator) -> Columns:
     for agent in flat.agents:
         for entry, (_, leaf) in zip(agent.observation.entries, trees.leaves(agent.observation.space), strict=True):
             column = inputs[agent.observation_name(entry)]
-            if entry.sizes:
+            if entry.kind == "text":
+                column[:] = rng.choice(np.array(sorted(flat.policy.texts.known or ["left", "right"]), object), EPISODES)
+            elif entry.sizes:
                 column[:] = rng.integers(np.reshape(entry.sizes, entry.shape), size=column.shape) + entry.start
             elif (moments := flat.policy.normalizer.moments_of(entry.name)) and column.dtype.kind == "f":
                 # Far from its statistics every value would be clipped, and a wrong scale would go unseen.

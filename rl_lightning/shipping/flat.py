@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rl_lightning.envs import trees
 from rl_lightning.envs.actions import ActionCodec
-from rl_lightning.envs.observations import Columns, Entry, ObservationCodec
+from rl_lightning.envs.observations import TEXT_FEATURES, Columns, Entry, ObservationCodec
 from rl_lightning.envs.tensor_codecs import TensorActions
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Policy
@@ -43,6 +43,22 @@ class FlatPolicy(nn.Module):
             self.agents = [*map(Agent, [f".{name}" for name in team.agents], team.observed, team.actions)]
         else:
             self.agents = [Agent("", self.spaces.actor.observation, self.spaces.action)]
+        named = (
+            (agent.observation_name(e), e, slot)
+            for slot, agent in enumerate(self.agents)
+            for e in agent.observation.entries
+        )
+        # With the agent's slot.
+        self.text_inputs = {name: slot for name, entry, slot in named if entry.kind == "text"}
+
+    def with_vectors(self, inputs: Columns) -> Columns:
+        """`forward` takes each text as its vector, since a graph can hold no tokenizer."""
+        vectors = {}
+        for name, slot in self.text_inputs.items():
+            vectors[name] = np.zeros((len(inputs[name]), TEXT_FEATURES), np.float32)
+            for row in np.flatnonzero(inputs["alive"][:, slot]) if "alive" in inputs else range(len(inputs[name])):
+                vectors[name][row] = self.policy.texts.vector(inputs[name][row])
+        return inputs | vectors
 
     def blank_inputs(self, count: int) -> Columns:
         """Every input in order, with its shape and dtype. The memory is that of an episode's start."""
@@ -51,6 +67,7 @@ class FlatPolicy(nn.Module):
             for entry in agent.observation.entries:
                 lowest = entry.start if entry.sizes else 0
                 inputs[agent.observation_name(entry)] = np.full((count, *entry.shape), lowest, _narrowed(entry.dtype))
+        inputs |= {name: np.full(count, min(self.policy.texts.known or [""]), object) for name in self.text_inputs}
         for agent in self.agents:
             if self.spaces.masked and agent.action.sizes:
                 inputs[f"action_mask{agent.suffix}"] = np.ones((count, agent.action.mask_size), bool)

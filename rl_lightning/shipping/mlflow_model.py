@@ -39,9 +39,12 @@ class ServedPolicy:
         model = Algorithm.load_from_checkpoint(folder / _CHECKPOINT, trust=settings["trust"], **settings["overrides"])
         self.flat = FlatPolicy(model.policy).eval()
         self._inputs = self.flat.blank_inputs(1)
+        self.needs_transformers = bool(model.policy.texts.encoder)
 
     def run(self, inputs: Columns) -> Columns:
-        given = {name: np.array(inputs[name], like.dtype) for name, like in self._inputs.items()}
+        given = self.flat.with_vectors(
+            {name: np.array(inputs[name], like.dtype) for name, like in self._inputs.items()}
+        )
         # Anything may stand for an agent that is not playing.
         playing = {
             agent.observation_name(entry): given["alive"][:, slot]
@@ -129,6 +132,7 @@ def _save(checkpoint: dict[str, Any], scratch: Path, trust: bool, overrides: dic
     warnings.filterwarnings("ignore", ".*An input example was not provided")
     # Not this package by name: an index may hold a stranger's under it.
     pinned = [f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "lightning", "gymnasium")]
+    pinned += [f"transformers=={version('transformers')}"] if served.needs_transformers else []
     # MLflow would add the working directory's pyproject.toml and uv.lock.
     with _variable("MLFLOW_UV_AUTO_DETECT", "false"):
         mlflow.pyfunc.save_model(

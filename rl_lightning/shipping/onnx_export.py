@@ -1,9 +1,10 @@
 """A policy as one ONNX file."""
 
 import copy
+import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
 from os import PathLike
@@ -23,13 +24,15 @@ from rl_lightning.shipping.check import check_against_policy
 from rl_lightning.shipping.flat import FlatPolicy
 
 MAX_SAMPLING_STEPS = 20
+MAX_LISTED_TEXTS = 1000
 _OTHERWISE = "It can still be shipped with --format mlflow."
 
 
-def export_onnx(policy: Policy, output: str | PathLike[str]) -> dict[str, str]:
+def export_onnx(policy: Policy, output: str | PathLike[str], texts: Sequence[str] = ()) -> dict[str, str]:
     """Write a policy's best actions as an ONNX graph, once onnxruntime has been seen to take the same ones.
 
     Returns each input's and output's dtype and shape by name, such as `"float32[batch, 4]"`.
+    A text goes in as its vector. The file's metadata lists those of `texts`, and of the texts that the policy knows.
     """
     runtime = import_extra("onnxruntime", "onnx", "Exporting")
     import_extra("onnxscript", "onnx", "Exporting")
@@ -41,22 +44,37 @@ def export_onnx(policy: Policy, output: str | PathLike[str]) -> dict[str, str]:
         )
     flat = FlatPolicy(copy.deepcopy(policy).cpu().float()).eval().requires_grad_(False)
     # Two rows, since a size of one would be taken for a constant.
-    inputs = flat.blank_inputs(2)
+    inputs = flat.with_vectors(flat.blank_inputs(2))
+    metadata = flat.policy.env_setup.metadata() | _text_table(flat, texts)
     with torch.no_grad():
         outputs = {name: value.numpy() for name, value in flat(inputs).items()}
     options = runtime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     try:
-        graph = _translate(flat, inputs, list(outputs))
+        graph = _translate(flat, inputs, list(outputs), metadata)
         session = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     except Exception as error:
         raise ExportError(f"{type(policy).__name__} cannot go to ONNX: {_cause(error)}. {_OTHERWISE}") from error
-    check_against_policy(flat, lambda given: dict(zip(outputs, session.run(None, given), strict=True)))
+
+    def run(given: Columns) -> Columns:
+        return dict(zip(outputs, session.run(None, flat.with_vectors(given)), strict=True))
+
+    check_against_policy(flat, run)
     write_atomically(Path(output).expanduser(), lambda file: file.write(graph))
     return {
         name: f"{value.dtype}[{', '.join(['batch', *map(str, value.shape[1:])])}]"
         for name, value in (inputs | outputs).items()
     }
+
+
+def _text_table(flat: FlatPolicy, texts: Sequence[str]) -> dict[str, str]:
+    reader, given = flat.policy.texts, [texts] if isinstance(texts, str) else list(texts)
+    if not flat.text_inputs:
+        if given:
+            raise ExportError("The policy observes no text. Leave texts out.")
+        return {}
+    known = sorted(reader.known) if reader.known and len(reader.known) <= MAX_LISTED_TEXTS else []
+    return {"texts": json.dumps({text: reader.vector(text).tolist() for text in (*known, *given)})}
 
 
 class _Positional(nn.Module):
@@ -68,7 +86,7 @@ class _Positional(nn.Module):
         return list(self.flat(dict(zip(self.names, values, strict=True))).values())
 
 
-def _translate(flat: FlatPolicy, inputs: Columns, outputs: list[str]) -> bytes:
+def _translate(flat: FlatPolicy, inputs: Columns, outputs: list[str], metadata: dict[str, str]) -> bytes:
     examples, batch = [torch.from_numpy(value) for value in inputs.values()], torch.export.Dim("batch")
     with _quietly(), torch.no_grad():
         program = torch.onnx.export(
@@ -85,7 +103,7 @@ def _translate(flat: FlatPolicy, inputs: Columns, outputs: list[str]) -> bytes:
     for node in program.model.graph.all_nodes():
         # Stack traces, with the paths of this machine.
         node.metadata_props.clear()
-    program.model.metadata_props.update(flat.policy.env_setup.metadata())
+    program.model.metadata_props.update(metadata)
     return program.model_proto.SerializeToString()
 
 

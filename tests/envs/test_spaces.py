@@ -101,8 +101,10 @@ def test_images_and_grids_are_recognised(space, kind):
 
 
 def test_an_unusable_entry_is_named_with_how_to_drop_it():
-    env = partial(Strict, spaces.Dict(position=UNIT, task=spaces.Dict(mission=spaces.Text(9))))
-    with pytest.raises(ConfigError, match=r"observation.task.mission is a Text.*drop_observations '\[task.mission\]'"):
+    env = partial(Strict, spaces.Dict(position=UNIT, task=spaces.Dict(mission=spaces.Sequence(UNIT))))
+    with pytest.raises(
+        ConfigError, match=r"observation.task.mission is a Sequence.*drop_observations '\[task.mission\]'"
+    ):
         fit(small("ppo"), env, 8)
     with pytest.raises(ConfigError, match=r"Did you mean 'task\.mission'"):
         fit(small("ppo"), env, 8, drop_observations=["task.mision"])

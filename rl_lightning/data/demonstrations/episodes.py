@@ -10,6 +10,7 @@ from rl_lightning.data.demonstrations.matching import Matcher, has_masks, key_of
 from rl_lightning.data.demonstrations.naming import Sources
 from rl_lightning.data.demonstrations.ragged import Ragged, times
 from rl_lightning.data.demonstrations.recording import LEAVE_OUT, Recording, reading
+from rl_lightning.data.demonstrations.tasks import read_keys, text_sources
 from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.spaces import Spaces
@@ -58,10 +59,13 @@ class EpisodeReader:
         if spaces.masked and has_masks(recording, chosen):
             self._wanted["action_mask"] = (spaces.action.mask_size,)
         self._derived = {name: values.shape[1:] for name, values in self._derive_for(recording.chosen[0]).items()}
-        matcher = Matcher(recording, chosen, self._derived, spaces.image_size)
+        self._texts = text_sources(recording, chosen, spaces)
+        numbers = {key: columns for key, columns in chosen.items() if key not in map(key_of, self._texts)}
+        matcher = Matcher(recording, numbers, self._derived, spaces.image_size)
         if needs_rewards is None and not matcher.offers("reward"):
             del self._wanted["reward"]
-        self.sources = matcher.match(self._wanted)
+        self.sources = matcher.match({name: each for name, each in self._wanted.items() if name not in self._texts})
+        self.sources |= self._texts
         if needs_rewards and recording.doubt:
             raise DemonstrationError(recording.doubt)
         self._images = {
@@ -132,6 +136,9 @@ class EpisodeReader:
         derived, values = [self._derive_for(episode) for episode in episodes if self._derived], {}
         for name, columns in self.sources.items():
             if name in self.cameras:
+                continue
+            if name in self._texts:
+                values[name] = read_keys(self.recording, episodes, columns[0])
                 continue
             if name in self._images:
                 counts = lengths + self._has_final_frames(episodes, name)

@@ -26,6 +26,7 @@ class _WithDemonstrations(Feed):
         self._loader = loader
         table, normalizer = loader.table, self.policy.normalizer
         rows = table.columns | {"env": np.zeros(len(table.columns["valid"]), np.int64)}
+        self.policy.texts.note(rows)
         if normalizer.is_new:
             normalizer.update(rows, look=0)
             for name in filter(table.cameras.__contains__, normalizer.watched):
@@ -97,7 +98,8 @@ class MixedFeed(_WithDemonstrations, ReplayFeed):
     def advance(self, steps: int, progress: float) -> Iterable[Tensors]:
         if steps == 0 and self._prefills and not self.buffer.num_timesteps:
             for episode in self._loader.own_episodes():
-                self.buffer.add(self._loader.table.rows_of(episode))
+                self.buffer.add(rows := self._loader.table.rows_of(episode))
+                self._text_keys |= self.policy.texts.keys_in(rows)
         if steps < self._offline_steps:
             return [self.prepare(self._loader.sample(self._replay.batch_size))]
         return super().advance(steps, progress)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from rl_lightning.data.demonstrations.recording import (
     arrow_to_numpy,
     decode_image,
     is_hidden,
+    reading,
     require,
 )
 from rl_lightning.data.demonstrations.video import read_video
@@ -50,8 +52,14 @@ class LeRobotRecording(Recording):
                 self.images[name] = shape if has_channels_last(shape) else (*shape[1:], shape[0])
             elif _NUMBERS.fullmatch(dtype):
                 self._add_numbers(name, shape, np.dtype(dtype))
+            elif dtype == "string":
+                self._add_text(name)
             else:
                 self.unusable[name] = NOT_NUMBERS
+        self._numbers_tasks = "task_index" in self.shapes and "task" not in self._features
+        if self._numbers_tasks:
+            self._add_text("task")
+            self._features["task"] = {"dtype": "string"}
         self._files: dict[Path, EpisodeFile] = {}
         self._homes: dict[int, list[EpisodeFile]] = {}
         self._latest: dict[str, tuple[tuple[Path, range], Any]] = {}
@@ -67,6 +75,24 @@ class LeRobotRecording(Recording):
             with require("pyarrow.parquet").ParquetFile(self._present(path)) as file:
                 yield from file.read([name for name in file.schema_arrow.names if "stats/" not in name]).to_pylist()
 
+    @cached_property
+    def _tasks(self) -> dict[int, str]:
+        """Each one's text, by its index."""
+        if not (path := self.path / f"meta/tasks.{'parquet' if self._shares_files else 'jsonl'}").exists():
+            return {}
+        if self._shares_files:
+            rows = require("pyarrow.parquet").read_table(self._present(path), use_threads=False).to_pylist()
+        else:
+            rows = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+        # LeRobot keeps the texts as a pandas index, which may have no name.
+        return {row["task_index"]: row["task"] if "task" in row else row["__index_level_0__"] for row in rows}
+
+    def may_vary(self, column: str) -> bool:
+        if column != "task" or not self._numbers_tasks:
+            return True
+        with reading(f"the tasks of {self.path}", "Restore meta/tasks, or set --data.drop_observations '[task]'"):
+            return len(self._tasks) != 1 and self.sample("task_index") is not None
+
     def _details(self, column: str) -> dict[str, Any]:
         feature = self._features[column]
         details = (feature.get("video_info") or {}) | (feature.get("info") or {})
@@ -76,6 +102,9 @@ class LeRobotRecording(Recording):
         return super().is_depth(column) or bool(self._details(column).get("is_depth_map"))
 
     def read(self, episode: int, column: str) -> np.ndarray:
+        if column == "task" and self._numbers_tasks:
+            indices = self.read(episode, "task_index").ravel().tolist()
+            return np.array([self._tasks.get(index, f"task {index}") for index in indices], object)
         return np.concatenate([arrow_to_numpy(part) for part in self._cells(episode, column, slice(None))])
 
     def frames(self, episode: int, column: str, start: int, stop: int) -> np.ndarray:

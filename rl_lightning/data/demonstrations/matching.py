@@ -182,4 +182,6 @@ def passed_over(recording: Recording, sources: Sources) -> dict[str, str]:
         return "it is bookkeeping" if is_bookkeeping(recording, column) else "the policy does not observe it"
 
     used = {column for columns in sources.values() for column in columns}
-    return {column: reason(column) for column in recording.columns if column not in used} | recording.unusable
+    texts = dict.fromkeys(recording.texts, "it is text that the policy does not observe")
+    reasons = {column: reason(column) for column in recording.columns} | recording.unusable | texts
+    return {column: why for column, why in reasons.items() if column not in used}

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Text
 
 from rl_lightning.data.demonstrations.hdf5 import Hdf5File
 from rl_lightning.data.demonstrations.recording import NOT_NUMBERS, Recording, arrow_to_numpy, decode_image, require
@@ -42,6 +43,8 @@ class MinariRecording(Recording):
             for place, leaf in trees.leaves(space):
                 name = trees.dotted(root, place).replace("observation.action_mask", "action_mask")
                 self._places[name] = (f"{root}s", *place)
+                if isinstance(leaf, Text) and root == "observation":
+                    self._add_text(name)
                 if not isinstance(leaf, trees.LEAF_SPACES):
                     self.unusable[name] = NOT_NUMBERS
                     continue
@@ -77,7 +80,7 @@ class MinariRecording(Recording):
         values = self._whole(episode, column)
         # Arrow flattens rows, and pads every column to the observations' length.
         is_padded = self._format != "hdf5" and not column.startswith(("observation", "action_mask"))
-        return values.reshape(len(values), *self.shapes[column])[: self.lengths[episode] if is_padded else None]
+        return values.reshape(len(values), *self.shapes.get(column, ()))[: self.lengths[episode] if is_padded else None]
 
     def _whole(self, episode: int, column: str) -> np.ndarray:
         with self._open(episode, column) as leaf:

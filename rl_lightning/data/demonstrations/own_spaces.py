@@ -22,6 +22,7 @@ from rl_lightning.data.demonstrations.matching import (
 )
 from rl_lightning.data.demonstrations.naming import Sources, setting
 from rl_lightning.data.demonstrations.recording import OBSERVATIONS, Recording, reading
+from rl_lightning.data.demonstrations.tasks import key_of_text, observed_texts
 from rl_lightning.envs import trees
 from rl_lightning.envs.images import Size, resized_shape
 from rl_lightning.envs.spaces import Spaces, without_entries
@@ -39,10 +40,14 @@ def spaces_of(
     Bookkeeping is left out. A `trained` policy goes on observing what it did, if that is all there.
     Unless the format records bounds there are none, so that a policy can go on to other data of the same robot.
     """
+    texts = observed_texts(recording, chosen, drop, trained)
+    # Text is added last, and naming it leaves the other observations as they were.
+    chosen = {key: columns for key, columns in chosen.items() if columns[0] not in recording.texts}
+    drop = [key for key in drop if recording.spaces or key not in map(key_of_text, recording.texts)]
     leaves = _Leaves(recording, chosen, size, trained)
     observed = {key: each for key, each in chosen.items() if not key.startswith(NOT_OBSERVED) and key not in KINDS}
     if recording.spaces and not observed:
-        observation = _recorded_observation(recording, drop, size)
+        observation = _recorded_observation(recording, [*drop, *texts], size)
     else:
         if not observed:
             observed, before = _observations(recording, chosen), leaves.observed_before
@@ -67,8 +72,16 @@ def spaces_of(
     else:
         parts = [(key.removeprefix("action."), leaves.action(key, columns)) for key, columns in actions.items()]
         action = gym.spaces.Dict(parts)
-    spaces = Spaces.of(observation, action, drop)
+    spaces = Spaces.of(_with_texts(observation, texts), action, drop)
     return replace(spaces, masked=bool(spaces.action.sizes) and has_masks(recording, chosen))
+
+
+def _with_texts(observation: gym.Space, keys: Sequence[str]) -> gym.Space:
+    held = {key_of(trees.dotted("observation", path)) for path, _ in trees.leaves(observation)}
+    if not (added := [(key, trees.any_text()) for key in keys if key not in held]):
+        return observation
+    own = observation.spaces.items() if isinstance(observation, gym.spaces.Dict) else [("observation", observation)]
+    return gym.spaces.Dict([*own, *added])
 
 
 def _recorded_observation(recording: Recording, drop: Sequence[str], size: Size | None) -> gym.Space:
@@ -109,7 +122,8 @@ class _Leaves:
     def __init__(self, recording: Recording, chosen: Sources, size: Size | None, trained: Spaces | None) -> None:
         self._recording, self._chosen, self._size = recording, chosen, size
         _check_present(recording, {kind: chosen[kind] for kind in KINDS if kind in chosen})
-        self.observed_before = {key_of(entry.name): entry for entry in trained.observation.entries} if trained else {}
+        entries = trained.observation.entries if trained else []
+        self.observed_before = {key_of(entry.name): entry for entry in entries if entry.kind != "text"}
         roots = {"observation": trained.observation.space, "action": trained.action.space} if trained else {}
         self._before = {
             key_of(trees.dotted(root, path)): leaf for root in roots for path, leaf in trees.leaves(roots[root])

@@ -33,7 +33,8 @@ class Recording(ABC):
         chosen: The numbers of the episodes that are in use.
         shapes: The declared shape of one row of each small column.
         images: The declared shape of one frame of each image column.
-        unusable: Why each of the other columns can be no input.
+        texts: The columns that `read` gives as strings, or as their UTF-8 bytes. They are among the `unusable` too.
+        unusable: Why each of the other columns can give no numbers.
         spaces: The observation and action space, if the format records them.
         keeps_order: Whether columns are listed in their author's order.
         keeps_types: Whether it tells the integer 1 from the float 1.0.
@@ -64,6 +65,7 @@ class Recording(ABC):
         self.chosen: list[int] = []
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.images: dict[str, tuple[int, ...]] = {}
+        self.texts: set[str] = set()
         self.unusable: dict[str, str] = {}
         self.layout: set[str] = set()
         self.groups: dict[str, list[int]] = {}
@@ -97,6 +99,10 @@ class Recording(ABC):
     def has_final_frame(self, episode: int, column: str) -> bool:
         return False
 
+    def may_vary(self, column: str) -> bool:
+        """False if a column of text is known, without reading it all, to hold just one."""
+        return True
+
     def is_depth(self, column: str) -> bool:
         return "depth" in column.lower()
 
@@ -122,12 +128,18 @@ class Recording(ABC):
 
     def _add_array(self, column: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
         """List a column by the shape of its rows."""
-        if dtype.kind not in "biuf":
+        if dtype.kind in "OSTU" and shape in ((), (1,)):
+            self._add_text(column)
+        elif dtype.kind not in "biuf":
             self.unusable[column] = NOT_NUMBERS
         elif len(shape) == 3 and sorted(shape)[1] >= 3:
             self.images[column] = shape
         else:
             self._add_numbers(column, shape, dtype)
+
+    def _add_text(self, column: str) -> None:
+        self.texts.add(column)
+        self.unusable[column] = NOT_NUMBERS
 
     def _add_numbers(self, column: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
         """A plane of depths or of grey levels is an image, though its format lists it as any other array."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rl_lightning import checks
-from rl_lightning.data.demonstrations import splitting
+from rl_lightning.data.demonstrations import splitting, tasks
 from rl_lightning.data.demonstrations.cameras import Augmentation
 from rl_lightning.data.demonstrations.episodes import EpisodeReader
 from rl_lightning.data.demonstrations.formats import open_recording
@@ -115,6 +115,9 @@ class Demonstrations:
 
     def spaces(self, drop: Sequence[str], size: Size | None, trained: Spaces | None = None) -> Spaces:
         return spaces_of(self.recording, self._sources, drop, size, trained)
+
+    def untold_tasks(self, spaces: Spaces, drop: Sequence[str]) -> str:
+        return tasks.untold_tasks(self.recording, self._sources, spaces, drop) if self.path else ""
 
     def reader(self, spaces: Spaces, needs_rewards: bool | None) -> EpisodeReader:
         derive = getattr(task_class(self.task), "derive_columns", None) if self.task else None

@@ -17,7 +17,7 @@ from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, RLLightningError, first_line
 
 # More than HDF5 needs for the header and the index of one array.
-_ARRAY_BYTES = 4096
+_ARRAY_BYTES, _TEXT_BYTES = 4096, 64
 
 
 class Stopped(KeyboardInterrupt):
@@ -141,4 +141,6 @@ def _bytes_for(tree: Any) -> int:
     """The most that nested arrays take in HDF5, which pads their chunks."""
     if isinstance(tree, dict | tuple):
         return _ARRAY_BYTES // 4 + sum(map(_bytes_for, tree.values() if isinstance(tree, dict) else tree))
+    if isinstance(tree, list):
+        return _ARRAY_BYTES + 2 * sum(_TEXT_BYTES + len(text.encode()) for text in tree)
     return 0 if tree is None else _ARRAY_BYTES + 2 * tree.nbytes

@@ -17,6 +17,7 @@ from rl_lightning.errors import DemonstrationError
 
 _MARK = "meta/episode_ends/"
 _NUMBERS = re.compile(r"[<>|][biuf]\d|bool|u?int\d+|float\d+")
+_TEXT = re.compile(r"^[<>|][OSU]|string|utf|bytes")
 # A read costs a millisecond however small it is, so episodes that are read in order are read ahead.
 _BLOCK_BYTES, _BLOCK_CHUNKS = 2**22, 64
 
@@ -63,7 +64,9 @@ class ZarrRecording(Recording):
         column, dtype = name.removeprefix("data/").replace("/", "."), metadata.get("dtype", metadata.get("data_type"))
         rows, *shape = metadata["shape"] or [0]
         self._names[column], self._rows[column] = name, rows
-        if not _NUMBERS.fullmatch(str(dtype)):
+        if _TEXT.search(str(dtype)) and rows >= self._starts[-1] and shape in ([], [1]):
+            self._add_text(column)
+        elif not _NUMBERS.fullmatch(str(dtype)):
             self.unusable[column] = NOT_NUMBERS
         elif rows in (0, 1, len(self.lengths)) and rows != self._starts[-1]:
             self.unusable[column] = "it has no row for each step"

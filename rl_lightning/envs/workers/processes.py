@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
+from rl_lightning.envs.texts import keys_of
 from rl_lightning.envs.workers.channel import Channel
 from rl_lightning.envs.workers.serving import NOTHING, STACK_SIGNAL, Unsendable
 from rl_lightning.envs.workers.shared import Progress, nameless_file
@@ -86,9 +87,11 @@ class Worker:
         if reply == NOTHING:
             return None
         try:
-            result, failure, messages = pickle.loads(reply)
+            result, failure, messages, texts = pickle.loads(reply)
         except Exception as error:
             raise Unsendable(str(error)) from error
+        if texts:
+            keys_of(texts)
         for text, category, filename, line in messages:
             warnings.warn_explicit(text, category, filename, line, registry=self._warned)
         if failure:

@@ -16,6 +16,7 @@ from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.simulators import is_batched
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.texts import forget_texts, held_texts
 from rl_lightning.envs.workers.channel import Channel
 from rl_lightning.envs.workers.handover import Handover
 from rl_lightning.envs.workers.pickling import Failure, dump_for_parent, load_in_worker, sendable
@@ -84,10 +85,12 @@ class Server:
 
     def restart(self, indices: list[int], seeds: list[int]) -> bool:
         """Returns whether the observations have masks."""
+        forget_texts()
         return self._post(self._group.restart(indices, seeds), indices)
 
     def step(self) -> Sequence[Any] | None:
         """Returns the infos, if any has an entry."""
+        forget_texts()
         board = self._board
         step = self._group.step(board.action, None if board.active.all() else board.active)
         self._post(step.observation)
@@ -119,21 +122,22 @@ class Server:
 
 
 def _answer(server: Server, request: bytes, warned: list[Any]) -> bytes:
-    """The pickled result, failure and warnings. A result that cannot be pickled fails as `Unsendable`."""
+    """The pickled result, failure, warnings and texts. A result that cannot be pickled fails as `Unsendable`."""
     result = failure = None
     try:
         name, *arguments = ("step",) if request == STEP else load_in_worker(request)
         result = getattr(server, name)(*arguments)
     except Exception as error:
         failure = Failure.of(error)
-    if result is None and failure is None and not warned:
+    texts = held_texts()
+    if result is None and failure is None and not warned and not texts:
         return NOTHING
     messages = [(str(each.message), each.category, each.filename, each.lineno) for each in warned]
     warned.clear()
     try:
-        return dump_for_parent((result, failure, messages))
+        return dump_for_parent((result, failure, messages, texts))
     except Exception as error:
-        return dump_for_parent((None, Failure(Unsendable(str(error)), None), messages))
+        return dump_for_parent((None, Failure(Unsendable(str(error)), None), messages, texts))
 
 
 class Unsendable(Exception):

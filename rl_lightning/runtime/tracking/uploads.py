@@ -20,7 +20,7 @@ from rl_lightning.yaml_text import write_yaml
 _YAML = (".yaml", ".yml")
 _TEXT = (*_YAML, ".json", ".toml", ".txt", ".log")
 # Their names are the network's, the env's and our own.
-_LEFT_ALONE = ("state_dict", "optimizer_states", KEY, "spaces", "tracking", "origin")
+_LEFT_ALONE = ("state_dict", "optimizer_states", KEY, "spaces", "tracking", "origin", "texts", "pretrained")
 
 
 def masked_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -59,13 +59,6 @@ def test_zarr_columns_that_nothing_uses_cannot_fail():
         table_of("demo.zarr")
 
 
-@pytest.mark.parametrize("data_format", ["arrow", "parquet"])
-def test_minari_text_is_passed_over(monkeypatch, data_format):
-    _, path = write_minari(monkeypatch, spaces.Dict(mission=spaces.Text(9), x=UNIT), UNIT, data_format=data_format)
-    for drop in ([], ["mission"]):
-        assert list(table_of(path, drop_observations=drop).shapes) == ["observation.x"]
-
-
 @every_writer
 def test_stray_files_are_passed_over(write):
     path = Path(write("outer/demo.zarr"))

@@ -1,0 +1,131 @@
+"""Where text ends: a policy turns its columns of keys into vectors, and knows which texts it has learned from."""
+
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from rl_lightning import ranks
+from rl_lightning.envs.observations import TEXT_FEATURES
+from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.texts import BLANK, keys_of, texts_of
+from rl_lightning.errors import ConfigError
+from rl_lightning.networks.text import TextEncoder, word_vector
+
+AnyColumns = TypeVar("AnyColumns", bound=Mapping[str, Any])
+
+# An env that shows more texts than this makes them up as it goes, so a new one is no mistake.
+MOST_FROM_AN_ENV = 256
+# A kilobyte each.
+_MOST_VECTORS = 2**18
+_LISTED = 12
+
+
+class TextReader:
+    """Each distinct text is made a vector once.
+
+    Attributes:
+        columns: Those that hold text.
+        encoder: What reads a text, if not its words alone.
+        known: The texts that training has shown, or None once an env has shown too many.
+        unknown: The others that have been read since this was last cleared.
+    """
+
+    def __init__(self, spaces: Spaces) -> None:
+        self.columns = [entry.name for entry in spaces.observation.entries if entry.kind == "text"]
+        self.encoder: TextEncoder | None = None
+        self.known: set[str] | None = set()
+        self.unknown: set[str] = set()
+        self._vectors: dict[int, np.ndarray] = {}
+
+    def use(self, encoder: TextEncoder | None) -> None:
+        self.encoder, self._vectors = encoder, {}
+
+    def keys_in(self, columns: Mapping[str, Any]) -> set[int]:
+        found = [np.unique(keys).tolist() for keys in self._key_columns(columns).values()]
+        return set().union(*found) - {BLANK}
+
+    def _key_columns(self, columns: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Less any that are vectors already."""
+        held = {name: torch.as_tensor(columns[name]) for name in self.columns if name in columns}
+        return {name: column.cpu().numpy() for name, column in held.items() if not column.is_floating_point()}
+
+    def read(self, columns: AnyColumns) -> AnyColumns:
+        """With each column of keys [...] as vectors [..., TEXT_FEATURES]."""
+        if not self.columns:
+            return columns
+        vectors = {}
+        for name, column in self._key_columns(columns).items():
+            keys, places = np.unique(column, return_inverse=True)
+            vectors[name] = np.array([self._vector(key) for key in keys.tolist()], np.float32)[places]
+            self.unknown.update(self._strangers(keys.tolist()))
+        return {**columns, **vectors}  # type: ignore[return-value]
+
+    def _vector(self, key: int) -> np.ndarray:
+        if key not in self._vectors:
+            if len(self._vectors) >= _MOST_VECTORS:
+                self._vectors.clear()
+            (text,) = _clean([key])
+            self._vectors[key] = (self.encoder or word_vector)(text) if text else np.zeros(TEXT_FEATURES, np.float32)
+        return self._vectors[key]
+
+    def vector(self, text: str) -> np.ndarray:
+        """What an ONNX export takes for a text: [TEXT_FEATURES]."""
+        key = keys_of(text).item()
+        self._refuse([key])
+        return self._vector(key).copy()
+
+    def refuse_unknown(self, columns: Mapping[str, Any]) -> None:
+        if self.columns:
+            self._refuse(self.keys_in(columns))
+
+    def _refuse(self, keys: Iterable[int]) -> None:
+        for text in self._strangers(keys):
+            raise ConfigError(
+                f"The policy never learned from the text {text!r:.200}. It knows {self.listing()}. "
+                "Give one of those, or train with a text_encoder, which reads new wording."
+            )
+
+    def _strangers(self, keys: Iterable[int]) -> list[str]:
+        """An untrained policy is as good at one text as at any other."""
+        if self.encoder or not self.known:
+            return []
+        return [text for text in _clean(key for key in keys if key != BLANK) if text not in self.known]
+
+    def listing(self, texts: Iterable[str] | None = None) -> str:
+        """Some of `texts`, or of the known ones."""
+        listed = sorted(self.known or () if texts is None else texts)
+        more = f" and {len(listed) - _LISTED:,} more" * (len(listed) > _LISTED)
+        return ", ".join(f"{text!r:.200}" for text in listed[:_LISTED]) + more
+
+    def note(self, rows: Mapping[str, Any], from_env: bool = False) -> None:
+        """Training learns from these rows."""
+        if self.columns:
+            self._add(_clean(self.keys_in(rows)), from_env)
+
+    def _add(self, texts: Iterable[str] | None, from_env: bool) -> None:
+        if texts is None:
+            self.known = None
+        elif self.known is not None and (new := set(texts) - self.known):
+            self.known = None if from_env and len(self.known) + len(new) > MOST_FROM_AN_ENV else self.known | new
+
+    def share(self) -> None:
+        """The weights learn from every rank's envs. Every rank calls it."""
+        for texts in ranks.gather(self.known) if self.columns else ():
+            self._add(texts, from_env=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        known = None if self.known is None else sorted(self.known)
+        return {"known": known, "encoder": self.encoder and self.encoder.saved}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """What this run's demonstrations have shown already stays known."""
+        self._add(state["known"], from_env=False)
+        self.use(state["encoder"] and TextEncoder(state["encoder"]))
+
+
+def _clean(keys: Iterable[int]) -> list[str]:
+    """Without the differences that nobody can see."""
+    return [unicodedata.normalize("NFC", text).strip() for text in texts_of(keys)]
