@@ -79,6 +79,8 @@ class TableRecording(FlatRecording):
             first = self._cells(names[0]).drop_null()
             if len(names) > 1:
                 self.shapes[column] = (len(names),)
+            elif len(first) and cells.is_text(first) and not cells.holds_numbers(first):
+                self._add_text(column)
             elif not len(first) or not cells.holds_numbers(first):
                 self.unusable[column] = NOT_NUMBERS if len(first) else "it is blank"
             else:
@@ -183,6 +185,8 @@ class TableRecording(FlatRecording):
             self.groups.setdefault(name, []).append(number)
 
     def _numbers(self, column: str, rows: np.ndarray) -> np.ndarray:
+        if column in self.texts:
+            return self._cells(self._parts[column][0]).take(rows).to_numpy(zero_copy_only=False)
         parts = [cells.numbers(self._cells(name).take(rows), self._naming.decimal) for name in self._parts[column]]
         return parts[0] if len(parts) == 1 else np.column_stack(parts)
 

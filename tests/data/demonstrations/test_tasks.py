@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from gymnasium import spaces
+from pyarrow import csv
 
 from rl_lightning import ConfigError, DemonstrationError, EnvDataModule, check, load_policy
 from rl_lightning.envs.texts import texts_of
@@ -48,6 +49,8 @@ def log(path="log.npz"):
     columns = {"observations": counting()[:, None], "actions": counting()[:, None] / 1000, "timeouts": ends}
     if path.endswith("npz"):
         np.savez(path, task=TEXTS, **columns)
+    elif path.endswith("csv"):
+        csv.write_csv(pa.table({name: each.ravel() for name, each in columns.items()} | {"task": TEXTS}), path)
     else:
         with h5py.File(path, "w") as file:
             file.update(columns | {"task": np.array(TEXTS.tolist(), h5py.string_dtype())})
@@ -73,6 +76,7 @@ WRITERS = {
     "strings": lambda: write_lerobot(task=TEXTS.tolist(), features={"task": {"dtype": "string", "shape": [1]}}),
     "zarr": lambda: write_zarr(task=TEXTS),
     "npz": log,
+    "csv": partial(log, "log.csv"),
     "hdf5": partial(log, "log.hdf5"),
 }
 
