@@ -89,7 +89,7 @@ class NpzRecording(FlatRecording):
             return arrays[self._names[column]]
 
     def _steps(self, column: str) -> np.ndarray:
-        refuse_unusable(self, [column])
+        refuse_unusable(self, [] if column in self.texts else [column])
         values = self._whole(column)
         return np.delete(values, self._final_rows(len(values)), axis=0) if column in self._longer else values
 
