@@ -23,7 +23,7 @@ _FORMATS = "a Diffusion Policy zarr, a LeRobot or Minari dataset, or an npz, HDF
 _HDF5 = b"\x89HDF"
 
 
-def open_recording(name: str, naming: Naming, hint: str = "") -> Recording:
+def open_recording(name: str, naming: Naming | None = None, hint: str = "") -> Recording:
     """A path comes first, then the id of an installed Minari dataset, and then `owner/name[@revision]` on the hub."""
     path, hub_id, download = Path(name).expanduser(), _HUB_ID.fullmatch(name), None
     if not path.exists() and _MINARI_ID.fullmatch(name):
@@ -49,7 +49,7 @@ def open_recording(name: str, naming: Naming, hint: str = "") -> Recording:
         inner = [] if _format_of(path) or path.is_file() else _datasets_in(path)
         path = inner[0] if len(inner) == 1 else path
         if recording := _format_of(path):
-            return recording(path, naming) if recording.is_log else recording(path)
+            return recording(path, naming or Naming()) if recording.is_log else recording(path)
     if inner:
         raise DemonstrationError(f"{path} holds {len(inner)} datasets. Give one, such as {inner[0]}.")
     raise DemonstrationError(f"{path} holds no demonstrations that are known here. Give the path of {_FORMATS}.")
