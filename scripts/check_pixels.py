@@ -29,7 +29,7 @@ MODEL = {
 }
 
 
-def held_out_loss(path: str, drop: list[str], steps: int, seed: int) -> float:
+def held_out_loss(path: str, drop: list[str], steps: int, seed: int, **arguments: object) -> float:
     L.seed_everything(seed)
     data = EnvDataModule(
         "pusht",
@@ -38,11 +38,12 @@ def held_out_loss(path: str, drop: list[str], steps: int, seed: int) -> float:
         drop_observations=drop,
         demonstrations=path,
         demo_val_fraction=0.1,
+        num_workers=0,
         total_steps=steps,
         val_every=steps,
     )
     trainer = L.Trainer(logger=False, enable_checkpointing=False, num_sanity_val_steps=0, callbacks=StepProgressBar())
-    trainer.fit(DiffusionPolicy(**MODEL), data)
+    trainer.fit(DiffusionPolicy(**MODEL | arguments), data)
     return trainer.callback_metrics["val/loss"].item()
 
 

@@ -39,6 +39,7 @@ def smaller_network(model: Any) -> str:
 def refuse_idle_arguments(model: Any, buffer: Any = None) -> None:
     """For a new model only, since a saved one must open as it is. Each flag in the mend undoes a preset's value."""
     idle, chosen = model.idle_arguments(), chosen_arguments(model)
+    idle |= model.image_model.idle_arguments() if model.image_model else {}
     found = [
         (name, why, f"--model.{name} {json.dumps(chosen[name], default=str)}")
         for name, why in idle.items()

@@ -4,6 +4,7 @@ import io
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from os import PathLike, fspath
 from typing import Any, Literal, NoReturn, Self
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 from rl_lightning import checks, randomness, room
 from rl_lightning.algorithms import arguments
 from rl_lightning.algorithms.overrides import refuse_unheld_weights, refuse_unused_overrides
+from rl_lightning.algorithms.pretrained import PretrainedImages
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape, remaining
 from rl_lightning.data.demonstrations.held_out import HeldOutEpisode
 from rl_lightning.data.demonstrations.splitting import Uses
@@ -83,6 +85,9 @@ class Algorithm(LightningModule, ABC):
         gamma: Discount per step.
         max_grad_norm: Scale gradients down to this norm.
         compile: Compile the update. `auto` replays a small one in NumPy, and compiles others for long runs.
+        pretrained: The image model to start from: a folder, or a hub id such as `microsoft/resnet-18` or
+            `facebook/dinov2-small`. Also a file of ResNet-18 weights, or `timm/resnet18.a1_in1k`.
+        pretrained_lr_scale: Its share of the learning rate. 0 freezes it. By default 0, or 1 for action chunks.
         text_encoder: Reads tasks and other text, so that new wording works: a folder, or a hub id such as
             `sentence-transformers/all-MiniLM-L6-v2`. By default the policy takes only texts that it has learned from.
 
@@ -96,6 +101,7 @@ class Algorithm(LightningModule, ABC):
         episode_uses: Which episodes have trained, validated or been kept to test them, known by their content.
         bound_arguments: Those that give the weights their meaning without changing their shapes.
         live_arguments: Those whose attribute may be set during a fit. A change to any other is refused.
+        image_model, text_model: What `pretrained` and `text_encoder` name, if anything.
         adapts_lr: `learn` moves the optimisers' rates itself, so no schedule does.
     """
 
@@ -103,6 +109,7 @@ class Algorithm(LightningModule, ABC):
     bound_arguments: tuple[str, ...] = ()
     live_arguments = frozenset({"lr", "lr_schedule", "lr_warmup_steps", "gamma", "max_grad_norm"})
     adapts_lr = False
+    usual_pretrained_lr_scale = 0.0
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -119,6 +126,8 @@ class Algorithm(LightningModule, ABC):
         gamma: float = DEFAULT_GAMMA,
         max_grad_norm: float | None = None,
         compile: bool | Literal["auto"] = "auto",
+        pretrained: str | None = None,
+        pretrained_lr_scale: float | None = None,
         text_encoder: str | None = None,
         **unknown: NoReturn,
     ) -> None:
@@ -138,7 +147,13 @@ class Algorithm(LightningModule, ABC):
         self.gamma = checks.fraction("gamma", gamma)
         self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
         self.compile_update = checks.one_of("compile", compile, ("auto", True, False))
-        self.text_encoder = text_encoder and fspath(text_encoder)
+        if pretrained_lr_scale is not None and not pretrained:
+            raise ConfigError("pretrained_lr_scale would do nothing without pretrained. Leave it out.")
+        share = self.usual_pretrained_lr_scale if pretrained_lr_scale is None else pretrained_lr_scale
+        share = checks.fraction("pretrained_lr_scale", share)
+        self.image_model = PretrainedImages(fspath(pretrained), share) if pretrained else None
+        self.text_model = text_encoder and fspath(text_encoder)
+        self._precompute: Callable[[Tensors], Tensors] | None = None
         self.steps = 0
         self.updates: dict[str, Update] = {}
         self.episodes: list[Episode] = []
@@ -246,7 +261,7 @@ class Algorithm(LightningModule, ABC):
             size = weights * (1 + trains_here * weighing.TRAINING_COPIES)
             room.require_memory([room.Need("The network", size, smaller())])
 
-        if self.text_encoder and not any(entry.kind == "text" for entry in spaces.observation.entries):
+        if self.text_model and not any(entry.kind == "text" for entry in spaces.observation.entries):
             raise ConfigError(
                 "text_encoder would do nothing, since no text is observed. Leave it out, or have a dataset's only "
                 "task observed with --data.demo_columns '{task: task}'."
@@ -255,7 +270,8 @@ class Algorithm(LightningModule, ABC):
         example = room.Need("An observation", 2 * weighing.input_bytes(spaces), "Lower frame_stack or image_size.")
         room.require_memory([example])
         try:
-            with room.naming_shortage("The network", smaller):
+            images = self.image_model.building(self, spaces) if self.image_model else nullcontext()
+            with room.naming_shortage("The network", smaller), images:
                 weighing.build_if_it_fits(partial(self.build, spaces), check)
         except Exception:
             # A model with hollow weights must not pass for a built one.
@@ -267,8 +283,10 @@ class Algorithm(LightningModule, ABC):
 
     def load_pretrained(self) -> None:
         """For a new model. A checkpoint holds all of this itself."""
-        if self.text_encoder:
-            self.policy.texts.use(TextEncoder.fetch(self.text_encoder))
+        if self.image_model:
+            self.image_model.load(self)
+        if self.text_model:
+            self.policy.texts.use(TextEncoder.fetch(self.text_model))
 
     def refuse_idle_arguments(self, buffer: Any = None) -> None:
         arguments.refuse_idle_arguments(self, buffer)
@@ -280,6 +298,7 @@ class Algorithm(LightningModule, ABC):
     def prepare_to_train(self) -> None:
         # Only now, because Lightning warns of any module that starts a fit without dropout and batch statistics.
         set_target_modes(self)
+        self._precompute = self.image_model.precompute(self) if self.image_model else None
         self._schedules = [module for module in self.modules() if isinstance(module, Schedule)]
 
     def follow_schedules(self, progress: float) -> float:
@@ -297,6 +316,8 @@ class Algorithm(LightningModule, ABC):
         for each in RunCoordinator.of(self.trainer).rounds(self, round, alone=is_overridden):
             if self.transforms_batches:
                 each.transform(self.transform_batch)
+            if self._precompute:
+                each.transform(self._precompute)
             self.learn(each)
 
     def validation_step(self, episodes: list[Episode] | HeldOutEpisode) -> None:
@@ -343,6 +364,8 @@ class Algorithm(LightningModule, ABC):
         self._take_weights(read_checkpoint(ckpt_path))
 
     def _take_weights(self, checkpoint: dict[str, Any]) -> None:
+        if self.image_model:
+            self.image_model.recall(checkpoint)
         with randomness.forked(torch.device("cpu")):
             self.build_for(Spaces.rebuild(checkpoint[KEY]["spaces"]))
             self.call_own_hook("configure_model")

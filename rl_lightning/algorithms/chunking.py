@@ -32,7 +32,6 @@ class ChunkImitation(Algorithm):
         frame_differences: Also show how each vector changed from frame to frame.
         channels: Widths of the stages of a camera's ResNet. By default ResNet-18's.
         crop_fraction: The share of an image's sides to keep: at random in training, and otherwise in the centre.
-        pretrained: ResNet-18 weights to start from: a file, or a hub id such as `timm/resnet18.a1_in1k`.
 
     Attributes:
         camera_arguments: What every `Camera` is made from, beside its image's shape.
@@ -41,6 +40,7 @@ class ChunkImitation(Algorithm):
     network: ChunkNetwork
     bound_arguments: tuple[str, ...] = ("activation", "scaling", "action_origin", "relative_observations")
     live_arguments = Algorithm.live_arguments - {"gamma"}
+    usual_pretrained_lr_scale = 1.0
 
     def __init__(
         self,
@@ -54,7 +54,6 @@ class ChunkImitation(Algorithm):
         relative_observations: Sequence[str] = (),
         frame_differences: bool = False,
         channels: Sequence[int] | None = None,
-        pretrained: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -64,11 +63,9 @@ class ChunkImitation(Algorithm):
         self.horizon = checks.count("horizon", horizon, maximum=MAX_STEPS)
         self.n_obs_steps = checks.count("n_obs_steps", n_obs_steps, maximum=self.horizon)
         self.presentation = Presentation(scaling, action_origin, relative_observations, frame_differences)
-        self.pretrained = pretrained
         self.camera_arguments: dict[str, Any] = {
             "channels": checks.widths("channels", channels or RESNET18),
             "crop_fraction": checks.positive_fraction("crop_fraction", crop_fraction),
-            "for_pretrained": pretrained is not None,
         }
 
     def adapt_spaces(self, spaces: Spaces) -> Spaces:
@@ -81,13 +78,9 @@ class ChunkImitation(Algorithm):
         require_continuous(self, spaces)
         if spaces.frame_stack != self.n_obs_steps:
             raise ConfigError(f"The saved policy has an n_obs_steps of {spaces.frame_stack}. Keep it.")
-        if self.pretrained and not any(entry.is_picture for entry in spaces.observation.entries):
-            raise ConfigError("pretrained is for images, and the observation has none. Leave it out.")
 
     def initialize(self, demonstrations: Iterable[Tensors]) -> None:
         self.network.fit_scalers(demonstrations, keep_scale=not self.is_blank)
-        for camera in self.network.cameras if self.pretrained and self.is_blank else ():
-            camera.backbone.load_pretrained(self.pretrained)  # type: ignore[union-attr, operator]
 
     def idle_arguments(self) -> dict[str, str]:
         blind = idle_if(not self.network.cameras, "with no image", "crop_fraction")

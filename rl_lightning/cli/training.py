@@ -20,6 +20,7 @@ from rl_lightning.cli.saved import Start
 from rl_lightning.cli.values import Value
 from rl_lightning.errors import ConfigError
 from rl_lightning.naming import parameters
+from rl_lightning.runtime.checkpoint import read_checkpoint
 from rl_lightning.runtime.config import class_path
 from rl_lightning.runtime.datamodule import EnvDataModule
 from rl_lightning.runtime.trainer import make_trainer
@@ -158,6 +159,9 @@ class TrainingCLI(LightningCLI):
         self.model, self.datamodule = self._get(self.config_init, "model"), self._get(self.config_init, "data")
         if self.plan.start.init_from:
             self.model.load_weights(self.plan.start.init_from)
+        elif self.plan.start.ckpt_path and self.model.image_model:
+            # The Trainer builds the networks before it opens the checkpoint.
+            self.model.image_model.recall(read_checkpoint(self.plan.start.ckpt_path))
         self._add_configure_optimizers_method_to_model(self.subcommand)
         with parsing.one_line_errors(self.plan.merger):
             self.trainer = self.instantiate_trainer()

@@ -126,8 +126,9 @@ class CollectingFeed(Feed):
             self._at_bound += (abs(action[:, index]) >= _AT_BOUND).sum()
             self._bounded_values += int(np.count_nonzero(rows["valid"])) * len(self._bounded)
         if (texts := self.policy.texts).columns:
-            texts.note(rows, from_env=True)
-            self._text_keys |= texts.keys_in(rows) | texts.keys_in(self.collector.observation)
+            for seen in (rows, self.collector.observation):
+                texts.note(seen, from_env=True)
+                self._text_keys |= texts.keys_in(seen)
         if self._clip_rewards:
             rows["reward"] = np.sign(rows["reward"])
         self.policy.reward_unit.update(rows, self._look)

@@ -111,6 +111,8 @@ class TrainingCollector(Collector):
 
     def step(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Step]:
         seen = self.observation
+        # Before it acts, so that a new text is not taken for another.
+        self.policy.texts.note(seen, from_env=True)
         actions, step = super().step(*args, **kwargs)
         self.journal.record(seen, actions, step.reward)
         return actions, step

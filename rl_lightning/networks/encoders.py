@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -20,9 +21,11 @@ from rl_lightning.envs.observations import Entry, has_channels_last
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
 from rl_lightning.naming import call_checked
+from rl_lightning.networks.backbones import Backbone, offered_backbone
 from rl_lightning.networks.custom import ModuleSpec, is_short_name, module_factory
 from rl_lightning.networks.layers import MLP
-from rl_lightning.networks.vision import ConvEncoder, ImpalaEncoder
+from rl_lightning.networks.resnet import shifted
+from rl_lightning.networks.vision import ConvEncoder, ImpalaEncoder, MapEncoder
 from rl_lightning.tracing import traceable
 
 Tensors = dict[str, Tensor]
@@ -33,6 +36,8 @@ PIECE = 2**22
 # Up to so many pieces, a second forward pass costs more than their memory does.
 WORTH_RECOMPUTING = 4
 USUAL_WIDTHS = (64, 64)
+# Along a side of a pretrained model's map. A ResNet leaves so many of 224 pixels.
+_MOST_CELLS = 7
 _IS_FIRST_FORM = ContextVar("is_first_form", default=False)
 
 
@@ -92,7 +97,7 @@ class EntryInput(nn.Module):
         self.register_buffer("offsets", torch.tensor((0, *entry.sizes[:-1])).cumsum(0), persistent=False)
         self.register_buffer("like", torch.zeros(()), persistent=False)
         self.example = torch.zeros(1, *stored, dtype=torch.int64 if entry.sizes else torch.uint8)
-        self.shape = tuple(self.forward(self.example).shape[1:])
+        self.shape = tuple(EntryInput.forward(self, self.example).shape[1:])
 
     def forward(self, value: Tensor) -> Tensor:
         entry, leading = self.entry, value.shape[: value.ndim - self.axes]
@@ -122,11 +127,49 @@ class EntryInput(nn.Module):
         return leaf if is_alike else gym.spaces.Box(-math.inf, math.inf, self.shape)
 
 
+class PretrainedInput(EntryInput):
+    """A picture as a pretrained model's map [..., channels, rows, columns], with each frame's channels in turn.
+
+    Args:
+        shift: In training, images first move at random by up to this many pixels.
+    """
+
+    def __init__(self, entry: Entry, frame_stack: int, backbone: Backbone, shift: int = 0) -> None:
+        super().__init__(entry, frame_stack, flat=False)
+        self.backbone, self._shift = backbone, shift
+        self._frame = self.shape[0] // frame_stack, *self.shape[1:]
+        depth, *plane = backbone.map_shape(self._frame)
+        self._pooled = [math.ceil(side / _MOST_CELLS) for side in plane]
+        self.shape = frame_stack * depth, *(math.ceil(side / n) for side, n in zip(plane, self._pooled, strict=True))
+
+    def forward(self, value: Tensor) -> Tensor:
+        leading = value.shape[: value.ndim - self.axes]
+        if value.shape[len(leading) :] == self.example.shape[1:]:
+            images = shifted(super().forward(value).flatten(0, -4), self._shift * self.training)
+            value = F.avg_pool2d(self.backbone(images.reshape(-1, *self._frame)), self._pooled, ceil_mode=True)
+        return value.reshape(*leading, *self.shape)
+
+    @torch.no_grad()
+    def precomputed(self, value: Tensor) -> Tensor:
+        """A column that stands in for the pictures, and that `forward` only reshapes."""
+        leading = value.shape[: value.ndim - self.axes]
+        pieces = value.flatten(0, len(leading) - 1).split(max(1, PIECE // self.example.numel()))
+        return torch.cat([self.forward(piece) for piece in pieces]).reshape(*leading, *[1] * (self.axes - 1), -1)
+
+
+def image_input(entry: Entry, frame_stack: int, interleaved: bool = False, shift: int = 0) -> EntryInput:
+    """Any entry's reader for a network that convolves: through the pretrained model, if one is on offer."""
+    if entry.is_picture and (backbone := offered_backbone()) is not None:
+        return PretrainedInput(entry, frame_stack, backbone, shift)
+    return EntryInput(entry, frame_stack, flat=False, interleaved=interleaved)
+
+
 @traceable
 class ObservationEncoder(nn.Module):
     """Observation columns [..., *entry shape] to features [..., size].
 
-    Each image gets a convolutional network. The images' features and the other entries then pass through an MLP.
+    Each image gets a convolutional network, or the algorithm's `pretrained` one. The images' features and the other
+    entries then pass through an MLP.
 
     Args:
         spaces: What is observed.
@@ -172,7 +215,9 @@ class ObservationEncoder(nn.Module):
         self._is_keyed = len(entries) > 1 or (keeps_shapes and bool(entries[0].path))
         # A user's module may `view` its features, which needs the usual layout.
         self._inputs = [
-            EntryInput(entry, spaces.frame_stack, encoder == "mlp", not self.is_custom, keeps_shapes)
+            EntryInput(entry, spaces.frame_stack, encoder == "mlp", keeps_shape=keeps_shapes)
+            if self.is_custom or encoder == "mlp"
+            else image_input(entry, spaces.frame_stack, interleaved=True)
             for entry in entries
         ]
         self.inputs = nn.ModuleList(self._inputs)
@@ -191,10 +236,13 @@ class ObservationEncoder(nn.Module):
                 f"{'; '.join(map(str, entries))}. Use encoder auto."
             )
         network = ImpalaEncoder if encoder == "impala" else ConvEncoder
-        self.images = nn.ModuleDict(
-            {str(i): network(reader.shape, **sizes) for i, reader in enumerate(self._inputs) if reader.is_image}
-        )
-        width = sum(image[-2].out_features for image in self.images.values())  # type: ignore[index]
+        self.images = nn.ModuleDict()
+        for index, reader in enumerate(self._inputs):
+            if isinstance(reader, PretrainedInput):
+                self.images[str(index)] = MapEncoder(reader.shape, sizes.get("features", 512))
+            elif reader.is_image:
+                self.images[str(index)] = network(reader.shape, **sizes)
+        width = sum(image.size for image in self.images.values())  # type: ignore[misc]
         flat = sum(reader.shape[0] for reader in self._inputs if not reader.is_image)
         self.mlp = MLP(width + flat, hidden_sizes, activation)
         self.size = self.mlp.size

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.distributions import Gaussian, full_precision
-from rl_lightning.networks.encoders import EntryInput, Tensors
+from rl_lightning.networks.encoders import PretrainedInput, Tensors, image_input
 from rl_lightning.networks.layers import EnsembleLinear, EnsembleNorm, Mish, orthogonal
-from rl_lightning.networks.resnet import crop
+from rl_lightning.networks.resnet import shifted
+from rl_lightning.networks.vision import MapEncoder
 from rl_lightning.objectives.two_hot import TwoHot
 
 _KERNELS = (7, 5, 3, 3)
@@ -50,9 +50,7 @@ class _Camera(nn.Sequential):
         self.shift, self.size = shift, depth * plane[0] * plane[1]
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.training and self.shift:
-            images = crop(F.pad(images, [self.shift] * 4, "replicate"), images.shape[-2:], random=True)
-        return super().forward(images - 0.5)
+        return super().forward(shifted(images, self.shift * self.training) - 0.5)
 
 
 class LatentEncoder(nn.Module):
@@ -74,10 +72,16 @@ class LatentEncoder(nn.Module):
         squash: nn.Module,
     ) -> None:
         super().__init__()
-        readers = [EntryInput(entry, spaces.frame_stack, flat=False) for entry in spaces.observation.entries]
+        shifts = {entry: image_shift * (entry.kind == "pixels") for entry in spaces.observation.entries}
+        readers = [image_input(entry, spaces.frame_stack, shift=shift) for entry, shift in shifts.items()]
         self.readers = nn.ModuleList(readers)
         self._images, self._vectors = ([each for each in readers if each.is_image is kind] for kind in (True, False))
-        cameras = [_Camera(each.shape, channels, image_shift * (each.entry.kind == "pixels")) for each in self._images]
+        cameras: list[MapEncoder | _Camera] = [
+            MapEncoder(each.shape)
+            if isinstance(each, PretrainedInput)
+            else _Camera(each.shape, channels, shifts[each.entry])
+            for each in self._images
+        ]
         bodies: list[tuple[list[nn.Module], int]] = [([camera], camera.size) for camera in cameras]
         if self._vectors:
             bodies.append((hidden(sum(reader.shape[0] for reader in self._vectors)), width))

@@ -164,6 +164,6 @@ def orthogonal(module: M, gain: float = math.sqrt(2)) -> M:
         if module.bias is not None:
             nn.init.zeros_(module.bias)
     for name, child in module.named_children():
-        if name != "custom":
+        if name not in ("custom", "backbone"):
             orthogonal(child, gain)
     return module

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from rl_lightning.errors import ConfigError, RLLightningError, first_line
 from rl_lightning.naming import import_extra
 
+WEIGHT_FILES = (".safetensors", ".pth", ".pt", ".bin")
+
 
 class Source:
     """A folder, or `owner/name[@revision]` on the hub. `argument` is the one that named it."""
@@ -40,7 +42,7 @@ class Source:
     def weights(self) -> dict[str, Tensor]:
         """It may also be the one file. One from `torch.save` is read without its pickled objects."""
         with self.reading():
-            if self.path.suffix in (".pth", ".pt", ".bin"):
+            if self.path.suffix in WEIGHT_FILES[1:]:
                 return torch.load(self.path, map_location="cpu", weights_only=True)
             file = self.path if self.path.suffix == ".safetensors" else self._locate("model.safetensors")
             return import_extra("safetensors.torch", "pretrained", self.argument).load_file(file)
@@ -65,8 +67,9 @@ class Source:
         except RLLightningError:
             raise
         except Exception as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
             raise ConfigError(
-                f"Cannot read the {self.argument} model {self.name}: {first_line(error)}. "
+                f"Cannot read the {self.argument} model {self.name}: {cause}. "
                 "Give a hub model's id, or a folder with its files."
             ) from None
 
@@ -84,6 +87,8 @@ def make_model(
     kind, settings = _model_class(config, classes, argument), own_settings(config, classes, argument)
     del settings["model_type"]
     settings |= {name: 0.0 for name in _fields(kind.config_class) if "dropout" in name or name == "drop_path_rate"}
+    # DINOv3 would shake its positions in training.
+    settings |= {name: None for name in _fields(kind.config_class) if name.startswith("pos_embed_")}
     with _quietly(), torch.device("cpu"), torch.random.fork_rng([]), torch.inference_mode(False):
         if weights is None:
             return _without_pooler(kind(kind.config_class(**settings)).float())

@@ -2,28 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_lightning.errors import ConfigError, first_line
+from rl_lightning.errors import ConfigError
+from rl_lightning.networks.backbones import Backbone, FrozenBatchNorm, offered_backbone
+from rl_lightning.networks.pretrained import Source
 
 RESNET18 = (64, 128, 256, 512)
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-
-class _FrozenBatchNorm(nn.Module):
-    """Pretrained statistics that stay as they are. Moving ones would not match averaged weights, or other ranks'."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
-        self.running_mean, self.running_var = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.ones(width))
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return F.batch_norm(inputs, self.running_mean, self.running_var, self.weight, self.bias)
 
 
 def _group_norm(width: int) -> nn.Module:
@@ -53,7 +42,7 @@ class ResNet(nn.Sequential):
 
     def __init__(self, depth: int, channels: Sequence[int] = RESNET18, for_pretrained: bool = False) -> None:
         super().__init__()
-        norm = _FrozenBatchNorm if for_pretrained else _group_norm
+        norm = FrozenBatchNorm if for_pretrained else _group_norm
         self.conv1, self.bn1 = nn.Conv2d(depth, channels[0], 7, 2, 3, bias=False), norm(channels[0])
         self.relu, self.pool = nn.ReLU(), nn.MaxPool2d(3, 2, 1)
         for index, (inputs, width) in enumerate(zip([channels[0], *channels], channels, strict=False)):
@@ -63,37 +52,27 @@ class ResNet(nn.Sequential):
             if isinstance(layer, nn.Conv2d):
                 nn.init.kaiming_normal_(layer.weight, mode="fan_out")
 
-    def load_pretrained(self, source: str) -> None:
-        """From a `.safetensors` or `.pth` file, or a hub model's id. A ResNet with fewer stages takes the first."""
-        weights = _read_weights(source)
+
+class PretrainedResNet(Backbone, ResNet):
+    """For ImageNet's ResNet-18 weights as timm and torchvision name them. One with fewer stages takes the first."""
+
+    def __init__(self, channels: Sequence[int]) -> None:
+        super().__init__(3, channels, for_pretrained=True)
+        self.scale_by(_IMAGENET_MEAN, _IMAGENET_STD)
+
+    def encode(self, scaled: Tensor) -> Tensor:
+        return ResNet.forward(self, scaled)
+
+    def load(self, source: Source) -> None:
+        weights = source.weights()
         for name, own in self.state_dict().items():
             if name not in weights or weights[name].shape != own.shape:
                 raise ConfigError(
-                    f"The pretrained weights {source} have no {name} of {list(own.shape)}. Give a ResNet-18's, "
-                    f"for RGB images, with channels that begin as {list(RESNET18)} does."
+                    f"The pretrained weights {source.name} have no {name} of {list(own.shape)}. Give a model of the "
+                    f"transformers library with its config.json, or a ResNet-18 and channels that begin as "
+                    f"{list(RESNET18)} does."
                 )
         self.load_state_dict({name: weights[name] for name in self.state_dict()})
-
-
-def _read_weights(source: str) -> dict[str, Tensor]:
-    path = Path(source).expanduser()
-    try:
-        if path.suffix in (".pth", ".pt", ".bin"):
-            return torch.load(path, map_location="cpu", weights_only=True)
-        from huggingface_hub import hf_hub_download
-        from safetensors.torch import load_file
-
-        path = path / "model.safetensors" if path.is_dir() else path
-        return load_file(path if path.suffix == ".safetensors" else hf_hub_download(source, "model.safetensors"))
-    except ImportError as error:
-        raise ConfigError(
-            f"pretrained needs the demonstrations extra ({error}): pip install '.[demonstrations]'"
-        ) from None
-    except Exception as error:
-        cause = first_line(error)
-        raise ConfigError(
-            f"Cannot read the pretrained weights {source}: {cause}. Give a file, or a hub model's id."
-        ) from None
 
 
 def crop(images: Tensor, size: Sequence[int], random: bool) -> Tensor:
@@ -110,42 +89,50 @@ def crop(images: Tensor, size: Sequence[int], random: bool) -> Tensor:
     return images
 
 
+def shifted(images: Tensor, pixels: int) -> Tensor:
+    """Each of [batch, depth, height, width] moved at random by up to so many pixels, with its edges repeated."""
+    return crop(F.pad(images, [pixels] * 4, "replicate"), images.shape[-2:], random=True) if pixels else images
+
+
 class Camera(nn.Module):
     """One camera's images [batch, frames, depth, height, width] in [0, 1] to maps [batch, frames, *map_shape].
+
+    Its backbone is the pretrained one, if one is on offer.
 
     Args:
         crop_fraction: The share of each side to keep: at random in training, and otherwise in the centre.
     """
 
-    def __init__(
-        self, shape: Sequence[int], channels: Sequence[int], crop_fraction: float, for_pretrained: bool
-    ) -> None:
+    def __init__(self, shape: Sequence[int], channels: Sequence[int], crop_fraction: float) -> None:
         super().__init__()
         depth, *plane = shape
         self.crop_size = [max(1, round(side * crop_fraction)) for side in plane]
         mean, std = (_IMAGENET_MEAN, _IMAGENET_STD) if depth == 3 else ((0.45,), (0.225,))
         self.mean, self.std = (nn.Buffer(torch.tensor(each).view(-1, 1, 1)) for each in (mean, std))
-        self.backbone = ResNet(depth, channels, for_pretrained)
-        self.map_shape = channels[-1], *(math.ceil(side / 2 ** (len(channels) + 1)) for side in self.crop_size)
+        if (backbone := offered_backbone()) is None:
+            self.backbone: nn.Module = ResNet(depth, channels)
+            self.map_shape = channels[-1], *(math.ceil(side / 2 ** (len(channels) + 1)) for side in self.crop_size)
+        else:
+            self.backbone, self.map_shape = backbone, backbone.map_shape([depth, *self.crop_size])
 
     def forward(self, images: Tensor) -> Tensor:
-        cropped = (crop(images, self.crop_size, random=self.training).flatten(0, 1) - self.mean) / self.std
-        return self.backbone(cropped).unflatten(0, images.shape[:2])
+        cropped = crop(images, self.crop_size, random=self.training).flatten(0, 1)
+        # A pretrained one has its own scale.
+        scaled = cropped if isinstance(self.backbone, Backbone) else (cropped - self.mean) / self.std
+        return self.backbone(scaled).unflatten(0, images.shape[:2])
 
 
 class KeypointEncoder(Camera):
     """A camera that ends in [batch, frames, 2 × keypoints]."""
 
-    def __init__(
-        self, shape: Sequence[int], channels: Sequence[int], keypoints: int, crop_fraction: float, for_pretrained: bool
-    ) -> None:
-        super().__init__(shape, channels, crop_fraction, for_pretrained)
+    def __init__(self, shape: Sequence[int], channels: Sequence[int], keypoints: int, crop_fraction: float) -> None:
+        super().__init__(shape, channels, crop_fraction)
         width, *sides = self.map_shape
         self.heatmaps = nn.Conv2d(width, keypoints, 1)
         if min(sides) < 2:
             raise ConfigError(
-                f"A ResNet of {len(channels)} stages leaves too little of a {shape[1]}×{shape[2]} image to find "
-                "keypoints in. Give fewer channels, or a larger image_size."
+                f"The camera's network leaves too little of a {shape[1]}×{shape[2]} image to find keypoints in. "
+                "Give a larger image_size, or a ResNet fewer channels."
             )
         self.places = nn.Buffer(torch.cartesian_prod(*(torch.linspace(-1, 1, n) for n in sides)), persistent=False)
         self.size = 2 * keypoints

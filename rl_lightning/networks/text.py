@@ -53,7 +53,7 @@ class TextEncoder:
             raise CheckpointError("The checkpoint's text encoder is damaged: a checksum fails. Use another copy.")
         # A checkpoint's tensors would hold its file open.
         weights = {name: value.clone() for name, value in saved["weights"].items()}
-        self.saved = saved | {"weights": weights, "projection": saved["projection"].clone()}
+        self.saved: dict[str, Any] = saved | {"weights": weights, "projection": saved["projection"].clone()}
         self._model = make_model(saved["config"], _CLASSES, _ARGUMENT, dict(weights)).requires_grad_(False)
         self._tokenizer = import_extra("tokenizers", "pretrained", _ARGUMENT).Tokenizer.from_str(saved["tokenizer"])
         self._tokenizer.no_padding()

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 # The kernels and strides of Mnih et al. (2015), which leave nothing of an image under 36 pixels.
 _ATARI_LAYERS = ((8, 4), (4, 2), (3, 1))
 _SMALLEST_ATARI_SIDE = 36
+_CELL_FEATURES = 32
 
 
 class ConvEncoder(nn.Sequential):
@@ -24,6 +25,21 @@ class ConvEncoder(nn.Sequential):
             layers += [nn.Conv2d(depth, width, kernel, stride), nn.ReLU()]
             depth, plane = width, [(side - kernel) // stride + 1 for side in plane]
         super().__init__(*layers, nn.Flatten(), nn.Linear(depth * plane[0] * plane[1], features), nn.ReLU())
+        self.size = features
+
+
+class MapEncoder(nn.Module):
+    """What follows a pretrained model, whose maps are too wide to flatten, and of any scale."""
+
+    def __init__(self, map_shape: Sequence[int], features: int = 512) -> None:
+        super().__init__()
+        depth, *plane = map_shape
+        self.cells = nn.Sequential(nn.LayerNorm(depth), nn.Linear(depth, _CELL_FEATURES), nn.Flatten())
+        self.whole = nn.Sequential(nn.Linear(_CELL_FEATURES * plane[0] * plane[1], features), nn.LayerNorm(features))
+        self.size = features
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return self.whole(self.cells(maps.movedim(1, -1))).relu()
 
 
 class _Residual(nn.Sequential):
@@ -50,3 +66,4 @@ class ImpalaEncoder(nn.Sequential):
             depth, plane = width, [(side + 1) // 2 for side in plane]
         projection = nn.Linear(depth * plane[0] * plane[1], features)
         super().__init__(*layers, nn.Flatten(), nn.ReLU(), projection, nn.ReLU())
+        self.size = features

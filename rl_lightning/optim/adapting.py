@@ -16,8 +16,8 @@ def adapt_rate(optimizer: Optimizer, kl: Tensor, target: float) -> None:
     """
     is_far, is_near = kl > 2 * target, (kl < target / 2) & (kl > _UNMOVED)
     for group in optimizer.param_groups:
-        rate = group["lr"]
+        rate, share = group["lr"], group.get("lr_scale", 1)
         rate = rate.to(kl.device) if isinstance(rate, Tensor) else kl.new_full((), rate, dtype=torch.float32)
         # A rate that starts outside the limits moves only towards them.
-        lower, higher = (rate / _FACTOR).clamp(min=_LOWEST), (rate * _FACTOR).clamp(max=_HIGHEST)
+        lower, higher = (rate / _FACTOR).clamp(min=_LOWEST * share), (rate * _FACTOR).clamp(max=_HIGHEST * share)
         group["lr"] = torch.where(is_far, lower.minimum(rate), torch.where(is_near, higher.maximum(rate), rate))

@@ -40,6 +40,8 @@ class Optimization:
         self._model, self._optimizers, self._compiled, self._lr = model, optimizers, compiled, model.lr
         # A hook may freeze a weight between two updates.
         self._hooks = hooks and [*hooks, lambda _: self.check_weights()]
+        if model.image_model:
+            model.image_model.lower_rates(model, optimizers)
         self._configured = [_with_rate(group, float(group["lr"])) for group in self._groups()]
         self.configure()
         self._weights = [(name, weight, weight.requires_grad) for name, weight in model.named_parameters()]

@@ -16,8 +16,9 @@ from rl_lightning.networks.text import TextEncoder, word_vector
 
 AnyColumns = TypeVar("AnyColumns", bound=Mapping[str, Any])
 
-# An env that shows more texts than this makes them up as it goes, so a new one is no mistake.
-MOST_FROM_AN_ENV = 256
+# Up to so many texts are a list of tasks. More are a language: an env makes them up as it goes, and they reach into
+# every direction of a vector, so that a network can make sense of one that it has not met.
+FEW_TEXTS = 256
 # A kilobyte each.
 _MOST_VECTORS = 2**18
 _LISTED = 12
@@ -38,10 +39,11 @@ class TextReader:
         self.encoder: TextEncoder | None = None
         self.known: set[str] | None = set()
         self.unknown: set[str] = set()
-        self._vectors: dict[int, np.ndarray] = {}
+        self._vectors: dict[str, np.ndarray] = {}
+        self._nearest: dict[str, str] = {}
 
     def use(self, encoder: TextEncoder | None) -> None:
-        self.encoder, self._vectors = encoder, {}
+        self.encoder, self._vectors, self._nearest = encoder, {}, {}
 
     def keys_in(self, columns: Mapping[str, Any]) -> set[int]:
         found = [np.unique(keys).tolist() for keys in self._key_columns(columns).values()]
@@ -59,23 +61,34 @@ class TextReader:
         vectors = {}
         for name, column in self._key_columns(columns).items():
             keys, places = np.unique(column, return_inverse=True)
-            vectors[name] = np.array([self._vector(key) for key in keys.tolist()], np.float32)[places]
+            vectors[name] = np.array(
+                [self._vector(self.taken_for(text)) for text in _clean(keys.tolist())], np.float32
+            )[places]
             self.unknown.update(self._strangers(keys.tolist()))
         return {**columns, **vectors}  # type: ignore[return-value]
 
-    def _vector(self, key: int) -> np.ndarray:
-        if key not in self._vectors:
+    def _vector(self, text: str) -> np.ndarray:
+        if text not in self._vectors:
             if len(self._vectors) >= _MOST_VECTORS:
-                self._vectors.clear()
-            (text,) = _clean([key])
-            self._vectors[key] = (self.encoder or word_vector)(text) if text else np.zeros(TEXT_FEATURES, np.float32)
-        return self._vectors[key]
+                self._vectors, self._nearest = {}, {}
+            self._vectors[text] = (self.encoder or word_vector)(text) if text else np.zeros(TEXT_FEATURES, np.float32)
+        return self._vectors[text]
+
+    def taken_for(self, text: str) -> str:
+        """With an encoder, new wording stands for the nearest of a few known texts.
+
+        Its own vector lies between theirs, where a network has learned nothing and does a blend of their tasks.
+        """
+        if not (text and self.encoder and self.known) or text in self.known or len(self.known) > FEW_TEXTS:
+            return text
+        if text not in self._nearest:
+            self._nearest[text] = max(sorted(self.known), key=lambda each: self._vector(each) @ self._vector(text))
+        return self._nearest[text]
 
     def vector(self, text: str) -> np.ndarray:
         """What an ONNX export takes for a text: [TEXT_FEATURES]."""
-        key = keys_of(text).item()
-        self._refuse([key])
-        return self._vector(key).copy()
+        self._refuse(keys := [keys_of(text).item()])
+        return self._vector(self.taken_for(*_clean(keys))).copy()
 
     def refuse_unknown(self, columns: Mapping[str, Any]) -> None:
         if self.columns:
@@ -109,7 +122,8 @@ class TextReader:
         if texts is None:
             self.known = None
         elif self.known is not None and (new := set(texts) - self.known):
-            self.known = None if from_env and len(self.known) + len(new) > MOST_FROM_AN_ENV else self.known | new
+            self.known = None if from_env and len(self.known) + len(new) > FEW_TEXTS else self.known | new
+            self._nearest = {}
 
     def share(self) -> None:
         """The weights learn from every rank's envs. Every rank calls it."""

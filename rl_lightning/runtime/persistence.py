@@ -45,6 +45,7 @@ _FIXED_AT_THE_START = (
     "model.init_args.noise_type",
     "model.init_args.n_action_steps",
     "model.init_args.teacher",
+    "model.init_args.pretrained_lr_scale",
     "data.seed",
     "data.demo_prefill",
     "data.clip_rewards",
@@ -67,6 +68,7 @@ def record_of(model: "Algorithm", config: dict[str, Any]) -> dict[str, Any]:
         "episode_uses": model.episode_uses,
         "reward_unit": asdict(model.policy.reward_unit),
         "padding": model.policy.padding,
+        "pretrained": model.image_model and model.image_model.description,
         "texts": model.policy.texts.state_dict(),
     }
 
@@ -234,7 +236,7 @@ def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
         ):
             raise CheckpointError(f"The checkpoint's weights were learned with {key} {before[key]}. Keep it.")
     encoder = (checkpoint[KEY].get("texts", {}).get("encoder") or {}).get("name")
-    if model.text_encoder not in (None, encoder):
+    if model.text_model not in (None, encoder):
         raise CheckpointError(f"The checkpoint's weights were learned with text_encoder {encoder}. Keep it.")
     if "hidden_sizes" not in before or before["hidden_sizes"] == now.get("hidden_sizes"):
         _drop_idle_layers(model, checkpoint["state_dict"])
@@ -252,9 +254,8 @@ def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     for name, weight in model.named_parameters(remove_duplicate=False):
         first = first_names.setdefault(weight, name)
         if first != name and name in saved and not torch.equal(saved[first], saved[name]):
-            raise CheckpointError(
-                f"{first} and {name} differ in the checkpoint, and are one here. Set share_encoder to false."
-            )
+            mend = "Keep the saved pretrained_lr_scale" if ".backbone." in name else "Set share_encoder to false"
+            raise CheckpointError(f"{first} and {name} differ in the checkpoint, and are one here. {mend}.")
 
 
 def _keep_first_form(model: "Algorithm", saved: dict[str, Any]) -> None:

@@ -21,6 +21,7 @@ from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Columns
 from rl_lightning.errors import ConfigError, ExportError, NonFiniteError
 from rl_lightning.masking import masked
+from rl_lightning.networks.backbones import TransformersBackbone
 from rl_lightning.runtime.checkpoint import KEY, TRAINING_ONLY, read_checkpoint
 from rl_lightning.runtime.tracking import MLflowLogger
 from rl_lightning.runtime.tracking.store import describe, run_with_key
@@ -39,7 +40,9 @@ class ServedPolicy:
         model = Algorithm.load_from_checkpoint(folder / _CHECKPOINT, trust=settings["trust"], **settings["overrides"])
         self.flat = FlatPolicy(model.policy).eval()
         self._inputs = self.flat.blank_inputs(1)
-        self.needs_transformers = bool(model.policy.texts.encoder)
+        self.needs_transformers = bool(model.policy.texts.encoder) or any(
+            isinstance(each, TransformersBackbone) for each in model.modules()
+        )
 
     def run(self, inputs: Columns) -> Columns:
         given = self.flat.with_vectors(

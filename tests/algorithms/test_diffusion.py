@@ -141,7 +141,7 @@ def test_the_networks_have_the_papers_sizes():
 
 
 def test_a_keypoint_is_where_its_heatmap_peaks():
-    encoder = KeypointEncoder((1, 20, 36), [1], keypoints=1, crop_fraction=1, for_pretrained=False)
+    encoder = KeypointEncoder((1, 20, 36), [1], keypoints=1, crop_fraction=1)
     encoder.backbone, encoder.heatmaps, encoder.head = torch.nn.MaxPool2d(4), torch.nn.Identity(), torch.nn.Identity()
     image = torch.zeros(1, 1, 1, 20, 36)
     image[..., 5, 33] = 100

@@ -108,7 +108,7 @@ def test_a_text_of_evaluation_alone_is_scored_and_named_but_not_learned(caplog):
 
 
 def test_an_env_that_makes_its_texts_up_has_none_refused(monkeypatch):
-    monkeypatch.setattr(reading, "MOST_FROM_AN_ENV", 4)
+    monkeypatch.setattr(reading, "FEW_TEXTS", 4)
     assert saved(train("ppo", ENDLESS)).act({"order": "left 7", "x": X}) in (0, 1)
 
 
