@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Imported on first use: torch and Lightning take seconds, and `--version` needs neither.
 _HOMES = {
     "A2C": "algorithms.a2c",
+    "ACT": "algorithms.act",
     "DDPG": "algorithms.td3",
     "DQN": "algorithms.dqn",
     "DiffusionPolicy": "algorithms.diffusion",
@@ -91,6 +92,7 @@ __all__ = list(_HOMES)
 # By public path, so that saved configs do not depend on which file a class lives in.
 ALGORITHMS = {
     "a2c": "rl_lightning.A2C",
+    "act": "rl_lightning.ACT",
     "ddpg": "rl_lightning.DDPG",
     "diffusion": "rl_lightning.DiffusionPolicy",
     "distillation": "rl_lightning.Distillation",

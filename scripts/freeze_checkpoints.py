@@ -52,6 +52,8 @@ RUNS = {
     "mappo": f"--model ppo --model.rollout_steps 16 --model.central_critic true {HUNT}",
     "qmix": f"--model qmix {TEAM}",
     "wqmix": f"--model wqmix --model.star_size 4 {TEAM}",
+    "act": f"--model act {SHOWN} --model.horizon 4 --model.temporal_ensembling true --model.token_size 4 "
+    "--model.num_heads 2 --model.encoder_layers 1 --model.posterior_layers 1 --model.latent_size 2 --model.lr 1e-3",
     "diffusion": f"--model diffusion {SHOWN} --model.batch_size 8 --model.horizon 4 --model.n_action_steps 3 "
     "--model.level_size 4 --model.noise_levels 4 --model.prediction velocity --model.lr_warmup_steps 0",
     "distillation": "--model distillation --model.teacher recorded/../frozen/format2/ppo.ckpt --model.rollout_steps 8 "

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parent.parent
 pytest_plugins = ["tests.commands"]
 # Each takes several seconds, and varies what a quicker test covers. `scripts/test -m slow` runs them.
 SLOW = [
-    r"test_(precision|bf16_computes_in_half|each_live_argument_acts).*[\[-](ddpg|distillation|tdmpc2?|tqc|wqmix)[\]-]",
+    r"test_(precision|bf16_computes_in_half|each_live_argument_acts).*[\[-](act|ddpg|distillation|tdmpc2?|tqc|wqmix)[\]-]",
     r"test_(values_bootstrap_through_a_time_limit|it_pays_now_to_earn_later).*tdmpc\]",
     r"test_a_chunk_starts_at_the_newest_observation_in_raw_units\[arguments1",
     r"test_a_backbone_gives_the_published_models_map_in_its_own_scale\[(?!ResNet|Dinov2M)",
@@ -32,6 +32,7 @@ SLOW = [
     r"test_a_wide_compiled_network_stays_equal",
     r"test_agents_remember_and_play_different_parts\[(ippo|vdn|wqmix)",
     r"test_an_(mlflow_model_takes_the_text|onnx_file_holds_both|onnx_file_lists_the_vector_of_each_text\[qmix)",
+    r"test_an_ensemble_of_two_cameras_trains_and_is_exported",
     r"test_baselines_are_reported_on_the_episodes",
     r"test_bit_flipping_is_learned_only_in_hindsight",
     r"test_both_weightings_find_the_payoff_of_eight\[(optimistic|.*-1\])",
@@ -40,6 +41,7 @@ SLOW = [
     r"test_each_row_holds_one_kind_of_result_and_all_of_it\[1",
     r"test_every_algorithm_holds_a_frozen_backbone.*\[(?!diffusion|tdmpc\])",
     r"test_every_algorithm_reads_an_envs_text\[(a2c|ddpg|dqn|ppo|td3|tdmpc2|tqc|wqmix)",
+    r"test_every_kind_of_policy_loads_and_acts\[act",
     r"test_fake_gpus_train_with_workers",
     r"test_go1_trains_resumes_and_exports",
     r"test_infos_arrive_even_with_entries",
@@ -53,7 +55,7 @@ SLOW = [
     r"test_no_steps_is_a_dry_run_that_builds_each_trial",
     r"test_one_run_survives_ctrl_c_sigterm_and_sigkill",
     r"test_only_the_first_of_two_ranks_draws",
-    r"test_ranks_agree_and_resume_exactly\[(ddpg|diffusion|distillation|dreamerv3|td3|tdmpc|tqc|wqmix)",
+    r"test_ranks_agree_and_resume_exactly\[(act|ddpg|diffusion|distillation|dreamerv3|td3|tdmpc|tqc|wqmix)",
     r"test_ranks_agree_in_hindsight",
     r"test_ranks_(know_each_others_texts|tune_a_backbone)",
     r"test_runs_start_at_once_on_a_database_whose_first_creator",
@@ -64,7 +66,7 @@ SLOW = [
     r"test_the_example_algorithm_compiles_and_agrees_on_two_ranks",
     r"test_the_example_subclass_can_be_swept",
     r"test_the_other_critics_learn_from_prioritised_replay",
-    r"test_the_other_kinds_of_policy_pass_the_check\[(distillation|dreamerv3|tdmpc|wqmix)",
+    r"test_the_other_kinds_of_policy_pass_the_check\[(act|distillation|dreamerv3|tdmpc|wqmix)",
     r"test_training_gives_the_same_weights_for_any_number_of_workers\[3",
     r"test_two_cameras_with_no_env_on_two_ranks",
     r"test_two_folders_share_a_search_through_its_storage",

@@ -7,6 +7,7 @@ import torch
 
 from rl_lightning import (
     A2C,
+    ACT,
     DDPG,
     DQN,
     PPO,
@@ -41,6 +42,8 @@ DIFFUSION = {
     "channels": [4],
     "num_keypoints": 2,
 }
+TRANSFORMER = {"lr": 1e-3, "batch_size": 4, "horizon": 4, "n_action_steps": 3, "token_size": 8, "num_heads": 2}
+TRANSFORMER |= {"encoder_layers": 1, "posterior_layers": 1, "latent_size": 2, "n_obs_steps": 2, "channels": [4]}
 STUDENT = {"teacher": str(RECORDED.parent / "frozen/format2/ppo.ckpt"), "rollout_steps": 8, "update_steps": 4}
 STUDENT |= {"recurrent": True, "recurrent_size": 4}
 DREAMER = {
@@ -101,6 +104,7 @@ SMALL = {
     "xqc": (XQC, CRITICS, "Pendulum-v1"),
     "qmix": (QMIX, TEAM | {"td_lambda": 0.5}, "tests.probes:small_hunt"),
     "wqmix": (WQMIX, TEAM | {"weighting": "central", "star_size": 8}, "tests.probes:small_hunt"),
+    "act": (ACT, TRANSFORMER, "Pendulum-v1"),
     "diffusion": (DiffusionPolicy, DIFFUSION, "Pendulum-v1"),
     "distillation": (Distillation, STUDENT, "Pendulum-v1"),
     "dreamerv3": (DreamerV3, DREAMER, "CartPole-v1"),
@@ -110,6 +114,7 @@ SMALL = {
 SHORT = {"env_kwargs": {"max_episode_steps": 25}}
 # What its data needs beside that env.
 SMALL_DATA = {
+    "act": SHORT | {"demonstrations": RECORDED / "pendulum-v0"},
     "diffusion": SHORT | {"demonstrations": RECORDED / "pendulum-v0"},
     "tdmpc": SHORT | {"demonstrations": RECORDED / "pendulum-v0", "offline_steps": 16},
     "tdmpc2": SHORT,

@@ -31,6 +31,7 @@ from rl_lightning.networks.targets import set_target_modes
 from rl_lightning.networks.text import TextEncoder
 from rl_lightning.optim.update import Loss, Update
 from rl_lightning.policies.base import Policy
+from rl_lightning.policies.chunks import with_delay
 from rl_lightning.runtime import persistence
 from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from rl_lightning.runtime.config import outermost_argument_names
@@ -103,6 +104,7 @@ class Algorithm(LightningModule, ABC):
         live_arguments: Those whose attribute may be set during a fit. A change to any other is refused.
         image_model, text_model: What `pretrained` and `text_encoder` name, if anything.
         adapts_lr: `learn` moves the optimisers' rates itself, so no schedule does.
+        eval_delay: The steps by which a `ChunkPolicy`'s predictions are late in validation and test.
     """
 
     policy: Policy
@@ -110,6 +112,7 @@ class Algorithm(LightningModule, ABC):
     live_arguments = frozenset({"lr", "lr_schedule", "lr_warmup_steps", "gamma", "max_grad_norm"})
     adapts_lr = False
     usual_pretrained_lr_scale = 0.0
+    eval_delay = 0
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -280,6 +283,8 @@ class Algorithm(LightningModule, ABC):
                     delattr(self, name)
             raise
         self.policy.may_replay = self.compile_update is not False
+        # Refuses a delay that is too long now, rather than at the first validation.
+        with_delay(self.policy, self.eval_delay)
 
     def load_pretrained(self) -> None:
         """For a new model. A checkpoint holds all of this itself."""

@@ -25,6 +25,7 @@ class ChunkImitation(Algorithm):
         batch_size: Samples in an update.
         n_obs_steps: Observations that it sees.
         horizon: Actions that it predicts.
+        eval_delay: Validate and test as if each prediction took this many steps, as it may in the background.
         scaling: Map the demonstrations' `range` to [-1, 1], or give them a `standard` mean and deviation.
         action_origin: An observation key in the actions' own units, such as the position that they command.
             Actions are then learned as offsets from its latest value.
@@ -50,6 +51,7 @@ class ChunkImitation(Algorithm):
         horizon: int,
         scaling: Scaling,
         crop_fraction: float,
+        eval_delay: int = 0,
         action_origin: str | None = None,
         relative_observations: Sequence[str] = (),
         frame_differences: bool = False,
@@ -62,6 +64,7 @@ class ChunkImitation(Algorithm):
         self.batch_size = checks.count("batch_size", batch_size, maximum=checks.MAX_ROWS)
         self.horizon = checks.count("horizon", horizon, maximum=MAX_STEPS)
         self.n_obs_steps = checks.count("n_obs_steps", n_obs_steps, maximum=self.horizon)
+        self.eval_delay = checks.count("eval_delay", eval_delay, 0)
         self.presentation = Presentation(scaling, action_origin, relative_observations, frame_differences)
         self.camera_arguments: dict[str, Any] = {
             "channels": checks.widths("channels", channels or RESNET18),

@@ -32,6 +32,7 @@ class PlanningAlgorithm(ReplayAlgorithm):
         round_steps: Steps to collect before making their updates, rounded up to one step of every env.
         horizon: Steps that the model is unrolled for, in training and in a plan.
         n_action_steps: Actions of a plan that are taken before the next is made.
+        eval_delay: Validate and test as if each prediction took this many steps, as it may in the background.
         iterations: How often the planner refits. With 0, the learned policy acts alone.
         num_samples: Gaussian candidates in each iteration.
         num_policy_samples: Candidates that the learned policy proposes.
@@ -73,6 +74,7 @@ class PlanningAlgorithm(ReplayAlgorithm):
         replay_ratio: float = 1.0,
         round_steps: int = 1,
         n_action_steps: int = 1,
+        eval_delay: int = 0,
         iterations: int = 6,
         temperature: float = 0.5,
         hidden_sizes: Sequence[int] = (512, 512),
@@ -86,6 +88,7 @@ class PlanningAlgorithm(ReplayAlgorithm):
         **kwargs: Any,
     ) -> None:
         super().__init__(batch_size=batch_size, replay_ratio=replay_ratio, round_steps=round_steps, **kwargs)
+        self.eval_delay = checks.count("eval_delay", eval_delay, 0)
         counts = num_samples, num_policy_samples, num_elites
         self.planner = Planner(horizon, self.gamma, iterations, *counts, temperature, momentum)
         self.n_action_steps, width = n_action_steps, partial(checks.count, maximum=checks.MAX_LAYER_WIDTH)

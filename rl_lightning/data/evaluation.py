@@ -18,6 +18,7 @@ from rl_lightning.data.episodes import Episodes, figures_of
 from rl_lightning.envs.base import Envs
 from rl_lightning.errors import EnvError, NonFiniteError
 from rl_lightning.policies.base import Policy
+from rl_lightning.policies.chunks import with_delay
 
 Episode = dict[str, float]
 _LABELS = ("episode", "seed")
@@ -43,6 +44,8 @@ class Evaluation:
     heed_signals: Callable[[], None]
     # Where these are the training envs, it borrows them.
     borrow: Callable[[], AbstractContextManager[None]] = nullcontext
+    # The steps that a chunk takes to arrive.
+    delay: int = 0
 
     def __len__(self) -> int:
         return math.ceil(self.episodes / (self.envs.num_envs * ranks.world_size()))
@@ -76,7 +79,7 @@ class Evaluation:
 
         randomness.seed_globals(seed_of(0))
         collector = Collector(self.envs, seed_of)
-        collector.attach(self.policy)
+        collector.attach(with_delay(self.policy, self.delay))
         collector.reset()
         look()
         num_envs, count = self.envs.num_envs, min(self.envs.num_envs, self.episodes - start)

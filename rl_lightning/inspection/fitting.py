@@ -20,6 +20,7 @@ from rl_lightning.runtime.datamodule import EnvDataModule
 _SLOW = 200
 # Their usual networks take seconds to make, and a size has no say in what fits.
 _SMALL: dict[str, dict[str, Any]] = {
+    "act": {"token_size": 8, "hidden_sizes": [8]},
     "diffusion": {"hidden_sizes": [8]},
     "dreamerv3": {"size": "tiny"},
     "xqc": {"hidden_sizes": [8]},
@@ -45,7 +46,7 @@ def fitting_algorithms(spaces: Spaces, data: EnvDataModule, steps_per_second: fl
         if is_fed and (data.buffer is None or isinstance(experience, Replay)):
             names.append(type(model).__name__)
     # DQN's defaults are for millions of steps.
-    order = ["DiffusionPolicy", *["SAC"] * (steps_per_second < _SLOW), "PPO", "SAC", "DQN", "QMIX"]
+    order = ["DiffusionPolicy", "ACT", *["SAC"] * (steps_per_second < _SLOW), "PPO", "SAC", "DQN", "QMIX"]
     return sorted(names, key=lambda name: order.index(name) if name in order else len(order))
 
 

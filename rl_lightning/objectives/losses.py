@@ -35,6 +35,11 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
     return log_ratio.expm1() - log_ratio
 
 
+def standard_normal_kl(mean: Tensor, log_variance: Tensor) -> Tensor:
+    """KL(N(μ, σ²) ‖ N(0, I)), summed over the last axis: ½·Σ(μ² + σ² − 1 − log σ²)."""
+    return (mean.square() + log_variance.expm1() - log_variance).sum(-1) / 2
+
+
 def explained_variance(prediction: Tensor, target: Tensor, valid: Tensor) -> Tensor:
     """1 − Var(target − prediction) / Var(target): 1 for a perfect critic, 0 for a constant one."""
 

@@ -1,6 +1,10 @@
 """Policies that predict several actions at once."""
 
-from typing import Any
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -10,13 +14,24 @@ from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Policy, acting
-
-_QUEUE = ("chunk", "queued")
+from rl_lightning.policies.delays import Background, Delay, FixedDelay, Job, put
 
 
 def pick(values: Tensor, places: Tensor) -> Tensor:
     """Each env's entries [env, n, ...] at `places` [env, n]. `take_along_dim` would fix an export's batch size."""
     return values[torch.arange(places.shape[0], device=places.device)[:, None], places]
+
+
+def advance(values: Tensor, steps: Tensor) -> Tensor:
+    """Sequences [env, time, size] as they are `steps` [env] later: what has passed is gone, and zeros follow."""
+    places = torch.arange(values.shape[1], device=values.device) + steps.long()[:, None]
+    inside = places.clamp(0, values.shape[1] - 1)
+    return pick(values, inside).masked_fill((places != inside).unsqueeze(-1), 0)
+
+
+def _played(memory: Tensors) -> Tensor:
+    """The steps [env] since the current chunk's observation."""
+    return memory["chunk"].shape[1] - memory["queued"]
 
 
 class ChunkPolicy(Policy):
@@ -26,50 +41,105 @@ class ChunkPolicy(Policy):
     `super().memory_shapes()`.
     """
 
+    _delay: Delay | None = None
+
     def __init__(self, spaces: Spaces, n_action_steps: int) -> None:
         super().__init__(spaces)
         if spaces.team or spaces.masked:
             raise ConfigError("Action chunks are for one agent with no action masks, which they could not foresee.")
         self.n_action_steps = checks.count("n_action_steps", n_action_steps)
 
-    def predict(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
-        """Return action vectors [env, n_action_steps, size] and the new memory, for the envs whose queue is empty.
+    @property
+    def lookahead(self) -> int:
+        """How many actions `predict` returns. Any after `n_action_steps` are played only while the next is delayed."""
+        return self.n_action_steps
 
-        `observation` is as in `Policy.decide`. A choice goes by its index, and a bounded value spans -1 to 1.
+    def predict(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
+        """Return action vectors [env, lookahead, size] and the new memory, for the envs that are due a chunk.
+
+        `observation` is as in `Policy.decide`, with the steps that have `elapsed` [env] since any earlier prediction
+        of the episode. A choice goes by its index, and a bounded value spans -1 to 1.
         """
         raise NotImplementedError
 
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"chunk": (self.n_action_steps, self.spaces.action.size), "queued": ()}
+        size = self.spaces.action.size
+        return self._delay.memory_shapes(size) if self._delay else {"chunk": (self.n_action_steps, size), "queued": ()}
 
     def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
-        is_empty = memory["queued"] == 0
-        if torch.compiler.is_exporting():
-            # An exported graph has one path: it predicts for every env, and keeps what the empty ones need.
-            new = self._refill(observation, memory, deterministic)
-            memory = memory | {
-                name: torch.where(is_empty.view(-1, *[1] * (value.ndim - 1)), value, memory[name])
-                for name, value in new.items()
-            }
-        elif len(empty := is_empty.nonzero()[:, 0]):
-            seen, own = ({name: value[empty] for name, value in each.items()} for each in (observation, memory))
-            new = self._refill(seen, own, deterministic)
-            memory = memory | {name: memory[name].index_copy(0, empty, value) for name, value in new.items()}
-        place = (self.n_action_steps - memory["queued"]).long()
-        action = pick(memory["chunk"], place[:, None])[:, 0]
+        if self._delay:
+            memory = self._delay.refill(memory, partial(self._job, observation, deterministic))
+        else:
+            memory = self._refill(observation, memory, deterministic)
+        action = pick(memory["chunk"], _played(memory).long()[:, None])[:, 0]
         return action, memory | {"queued": memory["queued"] - 1}
 
     def _refill(self, observation: Tensors, memory: Tensors, deterministic: bool) -> Tensors:
-        own = {name: value for name, value in memory.items() if name not in _QUEUE}
-        match self.predict(observation, own, deterministic):
+        is_empty = memory["queued"] == 0
+        if torch.compiler.is_exporting():
+            # An exported graph has one path: it predicts for every env, and keeps what the empty ones need.
+            memory = memory | {
+                name: torch.where(is_empty.view(-1, *[1] * (value.ndim - 1)), value, memory[name])
+                for name, value in self._next_chunk(observation, memory, deterministic).items()
+            }
+        elif len(empty := is_empty.nonzero()[:, 0]):
+            memory = put(memory, empty, self._job(observation, deterministic, empty, memory)())
+        return memory | {"queued": memory["queued"].masked_fill(is_empty, self.n_action_steps)}
+
+    def _job(self, observation: Tensors, deterministic: bool, envs: Tensor, memory: Tensors) -> Job:
+        """A prediction for these envs, from copies of their rows."""
+        seen, own = ({name: value[envs] for name, value in each.items()} for each in (observation, memory))
+        return partial(self._next_chunk, seen, own, deterministic)
+
+    def _next_chunk(self, observation: Tensors, memory: Tensors, deterministic: bool) -> Tensors:
+        queue = ChunkPolicy.memory_shapes(self)
+        own = {name: value for name, value in memory.items() if name not in queue}
+        match self.predict(observation | {"elapsed": _played(memory)}, own, deterministic):
             case Tensor() as chunk, dict() as kept if kept.keys() <= own.keys():
-                own = kept
+                own = own | kept
             case _:
                 raise ConfigError("predict must return `chunk, memory`: a tensor, and what memory_shapes names.")
-        if chunk.shape != (wanted := memory["chunk"].shape):
+        envs, length, size = memory["chunk"].shape
+        if chunk.shape != (wanted := (envs, self.lookahead, size)):
             raise ConfigError(f"{type(self).__name__}.predict must return {list(wanted)}, not {list(chunk.shape)}.")
-        new = own | {"chunk": chunk, "queued": torch.full_like(memory["queued"], self.n_action_steps)}
-        return {name: value.to(self.like) for name, value in new.items()}
+        return {name: value.to(self.like) for name, value in (own | {"chunk": chunk[:, :length]}).items()}
+
+    @contextmanager
+    def in_background(self) -> Iterator[Self]:
+        """Within this block a thread predicts the next chunk while `act` hands out the current one.
+
+        Only an episode's first `act` waits. A new chunk loses as many actions as `act` was called while it was being
+        computed. Entering and leaving the block each start a new episode.
+        """
+        if self._delay:
+            raise ConfigError("This policy is delayed or in the background already. Use the plain one, once.")
+        background = Background(self.lookahead, self.n_action_steps, self.like.device)
+        if not background.longest:
+            raise ConfigError("A chunk of one action leaves none to play meanwhile. Raise n_action_steps or horizon.")
+        self._delay, self._own_memory = background, None
+        try:
+            # Dropout must also stay off between two calls of `act`.
+            with acting(self.modules()), background.running():
+                yield self
+        finally:
+            self._delay = self._own_memory = None
+
+    def delayed(self, steps: int) -> Self:
+        """A policy with the same weights, which acts as `in_background` does when a prediction takes `steps` steps."""
+        delay = FixedDelay(self.lookahead, self.n_action_steps, checks.count("A delay", steps, 0))
+        if steps > delay.longest:
+            raise ConfigError(
+                f"A delay of {steps} steps would stall a policy that predicts {self.lookahead} actions from now on. "
+                f"Give at most {delay.longest}, or predict further."
+            )
+        policy = copy.copy(self)
+        policy._delay, policy._own_memory = delay if steps else None, None
+        return policy
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no share in the thread, or in the episode that waits for it."""
+        plain = {"_delay": None, "_own_memory": None} if isinstance(self._delay, Background) else {}
+        return super().__getstate__() | plain
 
     def wander(self, observation: Tensors, memory: Tensors) -> tuple[Tensor, Tensors]:
         _, own, frames = self._recall(observation, memory)
@@ -80,6 +150,8 @@ class ChunkPolicy(Policy):
 
         If the policy sees several frames, show it the observations between two calls with `observe`.
         """
+        if self._delay:
+            raise ConfigError("act_chunk waits for a whole chunk. In the background or with a delay, call act.")
         self._empty_queue()
         self.act(observation, deterministic=deterministic)
         self._empty_queue()
@@ -95,3 +167,12 @@ class ChunkPolicy(Policy):
     def _empty_queue(self) -> None:
         if self._own_memory is not None:
             self._own_memory["queued"] = self.like.new_zeros(1)
+
+
+def with_delay(policy: Policy, steps: int) -> Policy:
+    """Any policy as it is, or a chunk policy whose predictions are late."""
+    if not steps:
+        return policy
+    if not isinstance(policy, ChunkPolicy):
+        raise ConfigError(f"eval_delay is for a ChunkPolicy, and {type(policy).__name__} is none. Leave it out.")
+    return policy.delayed(steps)

@@ -30,11 +30,15 @@ class DenoisingPolicy(ChunkPolicy):
         self.network, self.schedule, self.noise = network, schedule, NoiseSource()
         self.horizon, self.sampler, self.sampling_steps = horizon, sampler, sampling_steps
 
+    @property
+    def lookahead(self) -> int:
+        return self.horizon - (self.spaces.frame_stack - 1)
+
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
         return super().memory_shapes() | {"predictions": ()}
 
     def predict(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
-        network, now = self.network, self.spaces.frame_stack - 1
+        network = self.network
         noise = self.noise.stream(observation, memory["predictions"], deterministic)
         unet = partial(network.unet, features=network.encode(observation))
         draw, clip = partial(noise, self.horizon, self.spaces.action.size), network.action_scaler.clip
@@ -42,5 +46,5 @@ class DenoisingPolicy(ChunkPolicy):
             scaled = self.schedule.sample(unet, draw, clip, self.sampling_steps)
         else:
             scaled = self.schedule.sample(unet, draw, clip, self.sampler, self.sampling_steps)
-        actions = network.restore_actions(scaled[:, now : now + self.n_action_steps], observation)
+        actions = network.restore_actions(scaled[:, -self.lookahead :], observation)
         return actions, {"predictions": memory["predictions"] + 1}

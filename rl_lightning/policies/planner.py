@@ -12,7 +12,7 @@ from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.latent_models import LatentModel
 from rl_lightning.networks.scaler import Scaler
-from rl_lightning.policies.chunks import ChunkPolicy, pick
+from rl_lightning.policies.chunks import ChunkPolicy, advance, pick
 from rl_lightning.policies.noise import Noise, NoiseSource
 
 MIN_STD, MAX_STD = 0.05, 2.0
@@ -108,6 +108,10 @@ class PlanningPolicy(ChunkPolicy):
         self.model, self.planner, self.explores = model, planner, explores
         self.noise, self.action_scaler = NoiseSource(), Scaler(spaces.action.size)
 
+    @property
+    def lookahead(self) -> int:
+        return self.planner.horizon if self.planner.iterations else self.n_action_steps
+
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
         return super().memory_shapes() | {"predictions": (), "plan": (self.planner.horizon, self.spaces.action.size)}
 
@@ -122,13 +126,14 @@ class PlanningPolicy(ChunkPolicy):
         if not self.planner.iterations:
             actions = self.planner.follow_policy(self.model, latent, noise(1, steps, size) * (not deterministic))
             return self.action_scaler.restore(actions[:, 0]), memory
-        plans = self.planner(self.model, latent, memory["plan"], noise)
+        # What was kept of the last plan starts `steps` after it, and a delay makes this one earlier or later.
+        plans = self.planner(self.model, latent, advance(memory["plan"], observation["elapsed"] - steps), noise)
         if deterministic:
-            actions = plans.elites[:, 0, :steps]
+            actions = plans.elites[:, 0]
         else:
             drawn = torch.multinomial(plans.weights, 1)
-            actions = pick(plans.elites, drawn)[:, 0, :steps]
-            actions = actions + plans.std[:, :steps] * noise(steps, size) if self.explores else actions
+            actions = pick(plans.elites, drawn)[:, 0]
+            actions = actions + plans.std * noise(self.lookahead, size) if self.explores else actions
         # The next plan starts from what is left of this one.
         rest = torch.cat([plans.mean[:, steps:], torch.zeros_like(plans.mean[:, :steps])], 1)
         return self.action_scaler.restore(actions), memory | {"plan": rest}

@@ -445,6 +445,7 @@ class EnvDataModule(LightningDataModule):
             info_metrics=self.info_metrics,
             heed_signals=partial(heed_signals, self.trainer),
             borrow=self._lend_envs if envs is self.stage_envs.training else nullcontext,
+            delay=self.trainer.lightning_module.eval_delay,
         )
 
     def _lend_envs(self) -> AbstractContextManager[None]:

@@ -40,7 +40,9 @@ _RELEASED_MODELS = {
     "A2C": _ON_POLICY,
     "PPO": _ON_POLICY | {"clip_gradients_apart": "False"},
     "DQN": {"hidden_sizes": "[64, 64]", "orthogonal_init": "False", "tau": "1.0", "target_update_every": "10000"},
-    "DiffusionPolicy": {"objective": "diffusion"},
+    "DiffusionPolicy": {"objective": "diffusion", "eval_delay": "0"},
+    "TDMPC": {"eval_delay": "0"},
+    "TDMPC2": {"eval_delay": "0"},
     "SAC": {"orthogonal_init": "False", "actor_delay": "1", "target_entropy_scale": "0.89"},
 }
 

@@ -162,7 +162,7 @@ def test_a_fresh_policy_is_scaled_by_the_bounds(name):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"name": "act"}, "one of a2c, ddpg, diffusion"),
+        ({"name": "smolvla"}, "one of a2c, act, "),
         ({"name": "tdmpc", "env": "Pendulum-v1", "horizn": 2}, "Did you mean 'horizon'"),
         ({"name": "tdmpc"}, "Give env or ckpt_path"),
         ({"name": "tdmpc2", "env": "CartPole-v1"}, "continuous actions"),
