@@ -222,13 +222,14 @@ def test_robot_learning_page():
     pusht = EnvDataModule("pusht", env_kwargs={"max_steps": 8})
     collect(pusht, make_policy("ppo", "pusht"), "pushes-v0", episodes=2)
     save("diffusion", env="pusht", demonstrations="pushes-v0")
-    playing, controlling = blocks(ROOT / "docs/robot-learning.md", "python")
-    exec(playing, names := {"robot": Robot()})
+    playing, *loops = blocks(ROOT / "docs/robot-learning.md", "python")
+    exec(playing, names := {})
     assert len(names["trajectory"].actions) == 300
     assert (names["policy"].sampling_steps, names["untrained"].planner.horizon) == (10, 3)
-    # The robot's loop has no end of its own.
-    with pytest.raises(ConnectionAbortedError):
-        exec(controlling, names)
+    for loop in loops:
+        # A robot's loop has no end of its own.
+        with pytest.raises(ConnectionAbortedError):
+            exec(loop, names | {"robot": Robot()})
 
 
 def test_shipping_page():

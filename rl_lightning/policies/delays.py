@@ -153,8 +153,8 @@ class Background(Delay):
         jobs, waited = [self._jobs[env] for env in envs], memory["waited"].tolist()
         if any(waited[env] and not self.is_in(env, waited[env]) for env in envs):
             warnings.warn(
-                "The actions ran out before the next chunk was predicted, so act waited for it. A prediction may take "
-                f"{self.longest} steps. Make it quicker, the horizon longer, or the loop slower.",
+                "The actions ran out before the next chunk was predicted, so act waited for it. The longest delay "
+                f"that it can hide is {self.longest}, in steps. Predict faster or further, or slow the loop.",
                 stacklevel=1,
             )
         rows = [{name: value[row] for name, value in future.result().items()} for future, row in jobs]

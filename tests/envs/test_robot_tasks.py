@@ -127,7 +127,7 @@ def run(line):
     main(shlex.split(line))
 
 
-@pytest.mark.parametrize("name", ["tdmpc", "diffusion"])
+@pytest.mark.parametrize("name", ["tdmpc", "diffusion", "act"])
 @pytest.mark.parametrize("task", ["pusht", "simxarm"])
 def test_each_preset_fits_resumes_and_tests(name, task, capsys):
     preset = f"--config {name}/{task} --data.env_kwargs.max_steps 4 --data.num_eval_envs 1 --trainer.logger false"

@@ -115,7 +115,7 @@ def test_act_waits_and_warns_when_a_prediction_outlasts_the_chunk():
         assert [policy.act([step]).item() for step in range(1, 8)] == pytest.approx(np.arange(1, 8) / 10)
         ((future, _),) = policy._delay._jobs.values()
         future.result = lambda result=future.result: gate.set() or result()
-        with pytest.warns(UserWarning, match="ran out .* may take 4 steps"):
+        with pytest.warns(UserWarning, match="ran out .* can hide is 4"):
             assert policy.act([8]) == pytest.approx(4.4)
 
 
