@@ -51,6 +51,7 @@ _HOMES = {
     "PrioritizedReplayBuffer": "data.buffers",
     "RLLightningError": "errors",
     "RankError": "errors",
+    "Relative": "envs.relative",
     "Replay": "data.layout",
     "ReplayAlgorithm": "algorithms.off_policy",
     "ReplayBuffer": "data.buffers",

@@ -74,6 +74,13 @@ class ChunkImitation(Algorithm):
     def adapt_spaces(self, spaces: Spaces) -> Spaces:
         if spaces.frame_stack not in (1, self.n_obs_steps):
             raise ConfigError(f"{type(self).__name__} stacks n_obs_steps observations itself. Leave frame_stack out.")
+        if spaces.offsets and self.presentation.action_origin:
+            raise ConfigError("action_origin and relative.action_limit would both make actions offsets. Keep one.")
+        if spaces.relative.observations or spaces.relative.frame_differences:
+            raise ConfigError(
+                f"{type(self).__name__} scales observations itself. In place of the data's relative, give it "
+                "relative_observations and frame_differences."
+            )
         # It always normalises, by the demonstrations' statistics.
         return replace(spaces, frame_stack=self.n_obs_steps, normalize_observations=False)
 

@@ -39,6 +39,8 @@ class PlanningAlgorithm(ReplayAlgorithm):
         num_elites: The best candidates, to which the Gaussian is refitted.
         temperature: Elites are weighted by softmax(temperature × score), as in the papers: higher is greedier.
         momentum: How much of its mean the Gaussian keeps in a refit.
+        max_std: The deviation that the Gaussian starts with, where actions span -1 to 1. At 2, most candidates lie on
+            the bounds. A model that has seen only demonstrations can judge none of those.
         latent_size: Size of the model's state.
         hidden_sizes: Widths of the model's MLPs.
         encoder_size: Width of the layer that encodes vectors.
@@ -77,6 +79,7 @@ class PlanningAlgorithm(ReplayAlgorithm):
         eval_delay: int = 0,
         iterations: int = 6,
         temperature: float = 0.5,
+        max_std: float = 2.0,
         hidden_sizes: Sequence[int] = (512, 512),
         encoder_size: int = 256,
         conv_size: int = 32,
@@ -90,7 +93,7 @@ class PlanningAlgorithm(ReplayAlgorithm):
         super().__init__(batch_size=batch_size, replay_ratio=replay_ratio, round_steps=round_steps, **kwargs)
         self.eval_delay = checks.count("eval_delay", eval_delay, 0)
         counts = num_samples, num_policy_samples, num_elites
-        self.planner = Planner(horizon, self.gamma, iterations, *counts, temperature, momentum)
+        self.planner = Planner(horizon, self.gamma, iterations, *counts, temperature, momentum, max_std)
         self.n_action_steps, width = n_action_steps, partial(checks.count, maximum=checks.MAX_LAYER_WIDTH)
         if not checks.widths("hidden_sizes", hidden_sizes):
             raise ConfigError("hidden_sizes needs at least one width, such as [512, 512].")
@@ -111,7 +114,7 @@ class PlanningAlgorithm(ReplayAlgorithm):
         entries = self.policy.spaces.observation.entries
         planning = "num_samples", "num_policy_samples", "num_elites", "temperature", "momentum", "uncertainty_penalty"
         return (
-            idle_if(not self.planner.iterations, "with 0 iterations", *planning)
+            idle_if(not self.planner.iterations, "with 0 iterations", *planning, "max_std")
             | idle_if(not any(entry.is_image for entry in entries), "with no image", "conv_size")
             | idle_if(not any(entry.kind == "pixels" for entry in entries), "with no pixels", "image_shift")
             | idle_if(all(entry.is_image for entry in entries), "with only images", "encoder_size")

@@ -77,11 +77,16 @@ class Collector:
     def step(
         self, deterministic: bool = False, random: bool = False, active: np.ndarray | None = None
     ) -> tuple[np.ndarray, Step]:
-        """Decide once in every active env, within `with collector.actor`. Ended episodes stay where they ended."""
+        """Decide once in every active env, within `with collector.actor`. Ended episodes stay where they ended.
+
+        Returns the action vectors that the envs were sent, and their answer.
+        """
         seen = {**self.observation, "first": self._first}
         if deterministic and self._draws_noise:
             seen |= noise_column(self._seed_of(index, count - 1) for index, count in enumerate(self._started))
-        actions = self.actor.decide(seen, deterministic, random)
+        # Rows hold what the learner chose, which may be offsets.
+        self._chosen = self.actor.decide(seen, deterministic, random)
+        actions = self.policy.for_env(self._chosen, seen)
         step = self.envs.step(actions, active)
         self.observation, self._first = step.observation, self._restarting
         return actions, step
@@ -107,7 +112,8 @@ class Collector:
     def _take_step(self, tables: list[Columns], random: bool, deterministic: bool) -> np.ndarray:
         """Adds the step's rows, and returns whose episode is over."""
         row, valid = self._situation(), ~self._restarting
-        row["action"], step = self.step(deterministic, random)
+        _, step = self.step(deterministic, random)
+        row["action"] = self._chosen
         self._complete(row, step, valid)
         tables.append(select(row, valid) if self.envs.restarts_on_step else row)
         over = step.terminated | step.truncated

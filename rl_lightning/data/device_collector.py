@@ -66,9 +66,9 @@ class DeviceCollector(TrainingCollector):
             row = self._held(seen)
             action = self.actor.decide_on_device(seen | {"first": first}, deterministic, random)
             row["action"] = send(action, envs.device)
-            step = envs.step_on_device(row["action"])
+            step = envs.step_on_device(sent := send(self.policy.for_env(row["action"], seen), envs.device))
             if self.journal.is_recording:
-                self.journal.record(fetch(seen), row["action"].numpy(), step.outcome["reward"].double().numpy())
+                self.journal.record(fetch(seen), sent.numpy(), step.outcome["reward"].double().numpy())
             first = step.outcome["terminated"] | step.outcome["truncated"]
             taken.append((row, self._held(step.arrival), step))
         self.observation = envs.current  # type: ignore[assignment]
@@ -99,7 +99,8 @@ class DeviceCollector(TrainingCollector):
         for time, (_, _, step) in enumerate(taken):
             parts[time, "outcome"], parts[time, "info"] = step.outcome, self._wanted(step.info)
         rows = [row for row, *_ in taken]
-        parts["moments"] = {name: _moments([row[name] for row in rows]) for name in self.policy.normalizer.watched}
+        shown = list(map(self.policy.normalizer.measure_points, rows))
+        parts["moments"] = {name: _moments([row[name] for row in shown]) for name in self.policy.normalizer.watched}
         later = [*rows[1:], self.envs.current]
         verdicts = [
             self._is_sound(step.arrival) & self._is_sound(current, goes_on=True)

@@ -92,7 +92,7 @@ class CollectingFeed(Feed):
     def __init__(self, collector: TrainingCollector, *args: Any) -> None:
         super().__init__(*args)
         self.collector = collector
-        actions = collector.envs.spaces.action
+        actions = self.policy.spaces.action
         self._bounded = len(actions.sizes) + np.flatnonzero(actions.is_bounded)
         self._at_bound: Any = 0
         self._bounded_values = 0
@@ -136,6 +136,12 @@ class CollectingFeed(Feed):
             self._rewards.update(rows)
         return rows
 
+    def _update_normalizer(self, rows: Columns, typical: Columns) -> None:
+        """`typical` are the round's `rows` as batches will show them."""
+        self.policy.normalizer.update(typical, self._look, self.collector.digests)
+        if self.policy.spaces.relative.frame_differences:
+            self.policy.normalizer.update_changes(rows, self.collector.current_rows())
+
     def state_dict(self) -> dict[str, Any]:
         texts = texts_of(sorted(self._text_keys | self.policy.texts.keys_in(self.collector.observation)))
         return super().state_dict() | {"collector": self.collector.state_dict(), "texts": texts}
@@ -170,10 +176,10 @@ class RolloutFeed(CollectingFeed):
         rows, normalizer = self._collect(), self.policy.normalizer
         # The batch is scaled as the policy saw it when it acted, unless that scaling was provisional.
         if is_new := normalizer.is_new:
-            normalizer.update(rows, digests=self.collector.digests)
+            self._update_normalizer(rows, rows)
         batch = self.prepare(self._arrange(rows))
         if not is_new:
-            normalizer.update(rows, digests=self.collector.digests)
+            self._update_normalizer(rows, rows)
         return [batch]
 
     def _arrange(self, rows: Columns) -> Columns:
@@ -265,7 +271,7 @@ class ReplayFeed(CollectingFeed):
                 f"The buffer's capacity of {self.buffer.capacity:,} is full of open episodes, which are overwritten "
                 "before they end. Raise it to 2 × num_envs × an episode's steps, or lower num_envs."
             )
-        self.policy.normalizer.update(self.buffer.typical_rows(rows), self._look, self.collector.digests)
+        self._update_normalizer(rows, self.buffer.typical_rows(rows))
         if not self._every_rank_can_sample:
             self._every_rank_can_sample = not ranks.total(not self.buffer.can_sample)
         self._steps = steps + self.round_steps(steps)

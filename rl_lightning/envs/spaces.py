@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from rl_lightning.envs import trees
 from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.envs.observations import Entry, ObservationCodec
 from rl_lightning.envs.quirks import is_mission, is_one_mission
+from rl_lightning.envs.relative import ActionOffsets, Relative, moving_entries
 from rl_lightning.envs.team import Team
 from rl_lightning.errors import ConfigError, did_you_mean
 
@@ -34,6 +35,8 @@ class Spaces:
         image_size: Raw frames of any size are resized to this height and width, which `observation` has already.
         is_simulator: The env is a robot simulator, whose keys say by custom which network they are for.
         actor_keys, critic_keys: The dotted keys that each network observes. None at all stands for every one.
+        relative: What the learner sees as offsets. Set it with `relative_to`.
+        offsets: If actions are among that, how `action`, which is then the learner's, relates to `env_action`.
     """
 
     observation: ObservationCodec
@@ -46,6 +49,8 @@ class Spaces:
     is_simulator: bool = False
     actor_keys: tuple[str, ...] = ()
     critic_keys: tuple[str, ...] = ()
+    relative: Relative = field(default_factory=Relative, hash=False)
+    offsets: ActionOffsets | None = None
 
     @classmethod
     def of(cls, observation_space: gym.Space, action_space: gym.Space, drop: Sequence[str] = ()) -> "Spaces":
@@ -55,6 +60,21 @@ class Spaces:
     @classmethod
     def of_team(cls, team: Team) -> "Spaces":
         return replace(cls.of(team.observation_space, team.vector_space(len(team))), team=team)
+
+    def relative_to(self, relative: Relative) -> "Spaces":
+        """For a learner that sees these offsets, in place of any earlier ones."""
+        if self.team and relative.describe():
+            raise ConfigError("relative is for one agent, and this env has several. Leave it out.")
+        if relative.frame_differences and (self.frame_stack == 1 or not moving_entries(self.observation)):
+            raise ConfigError("relative.frame_differences needs a frame_stack of 2 or more, and vectors of floats.")
+        relative.points_in(self.observation)
+        offsets = None if relative.action_limit is None else ActionOffsets(relative, self.observation, self.env_action)
+        return replace(self, relative=relative, offsets=offsets, action=offsets.offsets if offsets else self.env_action)
+
+    @property
+    def env_action(self) -> ActionCodec:
+        """The actions that the env takes."""
+        return self.offsets.absolute if self.offsets else self.action
 
     @cached_property
     def agent(self) -> "Spaces":
@@ -129,14 +149,14 @@ class Spaces:
             theirs = [entry for entry in theirs if entry.name in self.names] or theirs
         if list(map(_stored_form, ours)) != list(map(_stored_form, theirs)):
             return f"observations ({'; '.join(map(str, ours))}) against ({'; '.join(map(str, theirs))})"
-        if trees.describe(self.action.space) != trees.describe(other.action.space):
-            return f"actions {self.action.space} against {other.action.space}"
+        if trees.describe(self.env_action.space) != trees.describe(other.env_action.space):
+            return f"actions {self.env_action.space} against {other.env_action.space}"
         return None if (self.team is None) == (other.team is None) else "agents"
 
     def describe(self) -> dict[str, Any]:
         return {
             "observation": trees.describe(self.observation.space),
-            "action": trees.describe(self.action.space),
+            "action": trees.describe(self.env_action.space),
             "masked": self.masked,
             "frame_stack": self.frame_stack,
             "normalize_observations": self.normalize_observations,
@@ -144,11 +164,12 @@ class Spaces:
             "image_size": self.image_size and list(self.image_size),
             "is_simulator": self.is_simulator,
             "groups": [list(self.actor_keys), list(self.critic_keys)],
+            "relative": self.relative.describe(),
         }
 
     @classmethod
     def rebuild(cls, description: dict[str, Any]) -> "Spaces":
-        return cls(
+        spaces = cls(
             ObservationCodec(trees.rebuild(description["observation"])),
             ActionCodec(trees.rebuild(description["action"])),
             description["masked"],
@@ -159,6 +180,7 @@ class Spaces:
             description.get("is_simulator", False),
             *map(tuple, description.get("groups", ())),
         )
+        return spaces.relative_to(Relative.of(description.get("relative")))
 
 
 def _stored_form(entry: Entry) -> Entry:

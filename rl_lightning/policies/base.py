@@ -19,6 +19,7 @@ from rl_lightning.policies.agents import AgentView
 from rl_lightning.policies.noise import NoiseSource, noise_column
 from rl_lightning.policies.normalizers import ObservationNormalizer
 from rl_lightning.policies.reading import is_batch, read_actions, read_batch, read_one, row_of
+from rl_lightning.policies.relative import Targets
 from rl_lightning.policies.reward_scaling import RewardUnit
 from rl_lightning.policies.texts import TextReader
 from rl_lightning.transfers import send
@@ -50,8 +51,13 @@ class Policy(nn.Module):
         super().__init__()
         if not isinstance(spaces, Spaces):
             raise ConfigError(f"A policy takes Spaces.of(observation_space, action_space), not {spaces!r:.80}.")
+        if (key := spaces.relative.origin) and spaces.relative.origin_in(
+            spaces.observation
+        ).name not in spaces.actor.names:
+            raise ConfigError(f"The actor must see {key}, which is relative.origin. Add it to actor_observations.")
         self.spaces = spaces
         self.normalizer = ObservationNormalizer(spaces)
+        self.targets = Targets(spaces.offsets) if spaces.offsets else None
         self.reward_unit = RewardUnit()
         self.texts = TextReader(spaces)
         self.agents = None if spaces.team is None else AgentView(spaces)
@@ -101,9 +107,7 @@ class Policy(nn.Module):
             deterministic: Take the best action, rather than explore as in training.
         """
         team = self.spaces.team
-        with torch.inference_mode(), acting(self.modules()):
-            action, self._own_memory = self(*self._read(observation, action_mask), deterministic)
-        decoded = self.spaces.action.decode(action.float().cpu().numpy())[0]
+        decoded = self.spaces.env_action.decode(self._act(*self._read(observation, action_mask), deterministic))[0]
         return team.split(decoded, team.by_agent(observation)) if team else decoded
 
     def act_batch(
@@ -118,13 +122,27 @@ class Policy(nn.Module):
             first: Booleans [env]: whose observation starts an episode, and so clears that env's memory.
         """
         columns, team = self._columns(read_batch, observations, action_mask), self.spaces.team
-        with torch.inference_mode(), acting(self.modules()):
-            action, self._own_memory = self(*self._with_memory(columns, first), deterministic)
-        vectors = action.float().cpu().numpy()
+        vectors = self._act(*self._with_memory(columns, first), deterministic)
         if not team:
-            return self.spaces.action.decode_batch(vectors)
+            return self.spaces.env_action.decode_batch(vectors)
         pairs = zip(self.spaces.action.decode(vectors), observations, strict=True)
         return [team.split(decoded, team.by_agent(seen)) for decoded, seen in pairs]
+
+    def _act(self, observation: Tensors, memory: Tensors, deterministic: bool) -> np.ndarray:
+        with torch.inference_mode(), acting(self.modules()):
+            action, self._own_memory = self(observation, memory, deterministic)
+            return self.for_env(action, observation).float().cpu().numpy()
+
+    def for_env(self, action: Any, observation: Columns | Tensors) -> Any:
+        """The action vectors [env, size] that `forward` chose for raw columns, with any offsets made absolute.
+
+        An array gives an array, and a tensor a tensor.
+        """
+        if self.targets is None:
+            return action
+        given = self.as_tensors({"action": action, self.targets.origin: observation[self.targets.origin]})
+        absolute = self.targets(given["action"], given).float()
+        return absolute if isinstance(action, Tensor) else absolute.cpu().numpy()
 
     def probabilities_of(self, observation: Any, action_mask: Any = None, *, first: Any = None) -> np.ndarray:
         """The chance of each discrete choice, laid out like a mask: [choices].
@@ -145,9 +163,13 @@ class Policy(nn.Module):
         if not isinstance(actions, list):
             count = len(trees.at(actions, next(trees.leaves(spaces.action.space))[0]))
             actions = [row_of(spaces.action.space, actions, row) for row in range(count)]
-        vectors = self.as_tensors({"action": read_actions(spaces, actions)})["action"]
-        if len(vectors) != (count := len(distribution.mode())):
-            raise ConfigError(f"There are {len(vectors)} actions for {count} observations. Give one for each.")
+        given = read_actions(spaces, actions)
+        if len(given) != (count := len(distribution.mode())):
+            raise ConfigError(f"There are {len(given)} actions for {count} observations. Give one for each.")
+        if spaces.offsets:
+            seen = (read_batch if is_many else read_one)(spaces.actor, observation, None)
+            given = spaces.offsets.encode(seen | {"action": given})
+        vectors = self.as_tensors({"action": given})["action"]
         codecs = spaces.team.actions if spaces.team else [spaces.action]
         stretch = self.like.new_tensor([np.log(each.radius[each.radius > 0]).sum() for each in codecs]).squeeze()
         log_prob = distribution.log_probs(vectors).sum(-1)

@@ -152,6 +152,11 @@ class ChunkPolicy(Policy):
         """
         if self._delay:
             raise ConfigError("act_chunk waits for a whole chunk. In the background or with a delay, call act.")
+        if self.spaces.offsets:
+            raise ConfigError(
+                "With relative.action_limit, each action is an offset from an observation that has yet to come. "
+                "Call act at every step, which predicts just as seldom."
+            )
         self._empty_queue()
         self.act(observation, deterministic=deterministic)
         self._empty_queue()

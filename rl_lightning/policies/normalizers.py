@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from rl_lightning import ranks
 from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Columns, Entry, has_channels_last
+from rl_lightning.envs.relative import moving_entries
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.policies.moments import CLIP, FIRST_LOOK, Digest, RunningMoments, RunningScale
+from rl_lightning.policies.relative import Points
 from rl_lightning.tracing import traceable
-from rl_lightning.transfers import fill
+from rl_lightning.transfers import fetch, fill
 
 # A value is far from unit scale if it is larger than this, or varies by less than that.
 _LARGE, _SMALL = 30.0, 0.01
@@ -139,8 +141,18 @@ class _FarStandardizer(_Standardizer):
 
 
 @traceable
+class _Changes(_Standardizer):
+    """Standardises how a vector changes in a step."""
+
+    def replace_past(self, raw: Tensor, shown: Tensor) -> Tensor:
+        """For frames [..., frames, *entry shape]: the changes between the `raw` ones, and then the last `shown`."""
+        axis = -1 - self.mean.ndim
+        return torch.cat([self(raw.diff(dim=axis)), shown.narrow(axis, raw.shape[axis] - 1, 1)], axis)
+
+
+@traceable
 class ObservationNormalizer(nn.Module):
-    """Standardises entries as `Spaces.normalize_observations` asks. Only `update` moves the statistics."""
+    """Shows entries as `Spaces.relative` and `normalize_observations` ask. Only its updates move the statistics."""
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
@@ -154,10 +166,14 @@ class ObservationNormalizer(nn.Module):
         ]
         self._by_agent = set(own)
         self.standardizers = nn.ModuleList(self._standardizers)
+        self.measure_points = Points(spaces)
+        moving = moving_entries(spaces.observation) if spaces.relative.frame_differences else []
+        self._changes = [_Changes(entry.name, entry) for entry in moving]
+        self.changes = nn.ModuleList(self._changes)
 
     @property
     def is_new(self) -> bool:
-        return any(standardizer.is_new for standardizer in self._standardizers)
+        return any(standardizer.is_new for standardizer in self._standardizers + self._changes)
 
     @property
     def watched(self) -> list[str]:
@@ -183,13 +199,19 @@ class ObservationNormalizer(nn.Module):
 
     def forward(self, columns: dict[str, Tensor]) -> dict[str, Tensor]:
         active = [each for each in self._standardizers if each.is_active and each.name in columns]
-        return columns | {each.name: each(columns[each.name]) for each in active}
+        shown = self.measure_points(columns)
+        shown = shown | {each.name: each(shown[each.name]) for each in active}
+        for each in self._changes:
+            if each.name in columns:
+                shown[each.name] = each.replace_past(columns[each.name], shown[each.name])
+        return shown
 
     def update(self, rows: Columns, look: int = FIRST_LOOK, digests: Mapping[str, Digest] | None = None) -> None:
         """Add the `valid` rows of the columns that are there. `auto` decides once it has seen `look` of them.
 
         A column that has one of the `digests` is not read.
         """
+        rows = self.measure_points(rows)
         for standardizer in self._standardizers:
             seen = rows["valid"]
             if standardizer.name in self._by_agent:
@@ -198,3 +220,12 @@ class ObservationNormalizer(nn.Module):
                 standardizer.update(digest.stand_ins(), np.ones(2, bool), look, digest.rows / 2)
             elif standardizer.name in rows:
                 standardizer.update(rows[standardizer.name], seen, look)
+
+    def update_changes(self, *tables: Columns) -> None:
+        """Add the change from each `valid` row to its env's next one, which the tables must have too."""
+        names = ["env", "valid", *(each.name for each in self._changes)]
+        parts = [fetch({name: table[name] for name in names}) for table in tables]
+        rows = {name: np.concatenate([part[name] for part in parts]) for name in names}
+        order = np.argsort(rows["env"], kind="stable")
+        for each in self._changes:
+            each.update(np.diff(rows[each.name][order], axis=0), rows["valid"][order[:-1]], look=0)

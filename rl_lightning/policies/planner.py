@@ -15,7 +15,7 @@ from rl_lightning.networks.scaler import Scaler
 from rl_lightning.policies.chunks import ChunkPolicy, advance, pick
 from rl_lightning.policies.noise import Noise, NoiseSource
 
-MIN_STD, MAX_STD = 0.05, 2.0
+MIN_STD = 0.05
 
 
 class Plans(NamedTuple):
@@ -39,6 +39,7 @@ class Planner:
     num_elites: int
     temperature: float
     momentum: float
+    max_std: float = 2.0
 
     def __post_init__(self) -> None:
         self.horizon = checks.count("horizon", self.horizon, maximum=1000)
@@ -48,10 +49,11 @@ class Planner:
         self.num_elites = checks.count("num_elites", self.num_elites, 1, self.num_samples + self.num_policy_samples)
         checks.number("temperature", self.temperature, 0)
         checks.fraction("momentum", self.momentum)
+        checks.number("max_std", self.max_std, MIN_STD)
 
     def __call__(self, model: LatentModel, latent: Tensor, mean: Tensor, noise: Noise) -> Plans:
         """Plan from latents [env, latent], starting at `mean` [env, horizon, size]."""
-        std, shape = torch.full_like(mean, MAX_STD), mean.shape[1:]
+        std, shape = torch.full_like(mean, self.max_std), mean.shape[1:]
         proposals = self.follow_policy(model, latent, noise(self.num_policy_samples, *shape))
         for _ in range(self.iterations):
             drawn = (mean.unsqueeze(1) + std.unsqueeze(1) * noise(self.num_samples, *shape)).clamp(-1, 1)
@@ -60,7 +62,7 @@ class Planner:
             elites, weights = pick(candidates, best), (self.temperature * scores).softmax(1)
             centre = (weights[..., None, None] * elites).sum(1)
             variance = (weights[..., None, None] * (elites - centre.unsqueeze(1)).square()).sum(1)
-            mean, std = centre.lerp(mean, self.momentum), variance.sqrt().clamp(MIN_STD, MAX_STD)
+            mean, std = centre.lerp(mean, self.momentum), variance.sqrt().clamp(MIN_STD, self.max_std)
         return Plans(elites, weights, mean, std)
 
     @staticmethod

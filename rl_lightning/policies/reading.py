@@ -98,7 +98,7 @@ def _write(spaces: Spaces, columns: Columns, row: int, observation: Any, mask: A
 def read_actions(spaces: Spaces, actions: Sequence[Any]) -> np.ndarray:
     """Actions as an env takes them, to vectors [env, size], or for a team [env, agents, size]."""
     if not (team := spaces.team):
-        return np.stack([_encode(spaces.action, action) for action in actions])
+        return np.stack([_encode(spaces.env_action, action) for action in actions])
     vectors = np.zeros((len(actions), len(team), spaces.agent.action.size), np.float32)
     for row, joint in zip(vectors, actions, strict=True):
         try:

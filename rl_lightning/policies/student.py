@@ -42,6 +42,14 @@ class Teacher:
         if difference := policy.spaces.difference(replace(spaces, observation=policy.spaces.observation)):
             raise ConfigError(f"The teacher and the env differ in their {difference}. Use the env that it learned in.")
         self.sources = {entry.name: source.name for entry, source in zip(own, shown, strict=True)}
+        theirs, ours = policy.spaces.offsets, spaces.offsets
+        if (theirs and (self.sources[theirs.origin], theirs.offsets.space)) != (
+            ours and (ours.origin, ours.offsets.space)
+        ):
+            raise ConfigError(
+                f"The teacher learned with relative {policy.spaces.relative.describe()}, and its actions would mean "
+                "something else to the student. Give both the same relative.origin and relative.action_limit."
+            )
 
     def label(self, observation: Tensors, memory: Tensors) -> tuple[Tensor, Tensors]:
         """Its best actions [env, size] for the env's raw columns, and its memory, which starts empty."""

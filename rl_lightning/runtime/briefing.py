@@ -92,8 +92,9 @@ def describe_observations(spaces: Spaces) -> str:
 
 
 def describe_actions(spaces: Spaces) -> str:
-    codecs = spaces.team.actions if spaces.team else [spaces.action]
-    return " or ".join(dict.fromkeys(str(codec.space) for codec in codecs)) + ", with masks" * spaces.masked
+    codecs = spaces.team.actions if spaces.team else [spaces.env_action]
+    text = " or ".join(dict.fromkeys(str(codec.space) for codec in codecs)) + ", with masks" * spaces.masked
+    return text + f", within {spaces.relative.action_limit} of {spaces.relative.origin}" * bool(spaces.offsets)
 
 
 def scaling_lines(policy: Policy, is_last: bool = False) -> dict[str, bool]:

@@ -27,6 +27,7 @@ from rl_lightning.envs.images import check_size
 from rl_lightning.envs.journal import Journal
 from rl_lightning.envs.layers import declared
 from rl_lightning.envs.making import EnvRecipe
+from rl_lightning.envs.relative import Relative
 from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.spaces import Normalization, Spaces
 from rl_lightning.envs.tasks import TASKS
@@ -75,6 +76,7 @@ class EnvDataModule(LightningDataModule):
         image_size: Resize every image, of the env and of demonstrations, to this [height, width]. The policy then
             takes frames of any size.
         drop_observations: Dotted keys of observation entries to ignore.
+        relative: Learn actions or observations as offsets from an observation key, or frames as differences.
         normalize_observations: Standardise vector observations by running statistics, kept with the policy. `auto`
             does so for the values that are far from unit scale. `{KEY: false}` exempts an entry from that.
             `unclipped` divides by the deviation plus 0.01, and cuts nothing.
@@ -135,6 +137,7 @@ class EnvDataModule(LightningDataModule):
         frame_stack: int | None = None,
         image_size: list[int] | None = None,
         drop_observations: list[str] | None = None,
+        relative: Relative | dict[str, Any] | None = None,
         normalize_observations: Normalization = "auto",
         normalize_rewards: bool | Literal["auto"] = "auto",
         clip_rewards: bool | None = None,
@@ -183,6 +186,8 @@ class EnvDataModule(LightningDataModule):
         self.frame_stack = _optional_count("frame_stack", frame_stack, 1, MAX_FRAME_STACK) or (4 if atari else 1)
         self.image_size = check_size(image_size)
         self.drop_observations = drop_observations or []
+        self.relative = Relative.of(relative)
+        self.arguments["relative"] = self.relative.describe()
         by_key = normalize_observations if isinstance(normalize_observations, dict) else None
         for key, wanted in (by_key or {}).items():
             checks.one_of(f"normalize_observations.{key}", wanted, (True, False))
@@ -348,7 +353,7 @@ class EnvDataModule(LightningDataModule):
             image_size=self.image_size,
         )
         spaces.check_normalization()
-        return spaces
+        return spaces.relative_to(self.relative)
 
     def keep_scaling(self, saved: dict[str, Any]) -> None:
         """For a resume, given the run's saved arguments: `auto` goes on as the run did."""

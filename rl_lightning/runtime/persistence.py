@@ -211,10 +211,10 @@ def _refuse_changes_that_cannot_act(saved: dict[str, Any], now: dict[str, Any]) 
 
 
 def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:
-    """For evaluation, the policy brings its own frame stacking and normalisation."""
+    """For evaluation, the policy brings its own frame stacking, normalisation and offsets."""
     if difference := policy.difference(env, acting=not training):
         raise ConfigError(f"The policy and the env differ in their {difference}. Use the env that it was built for.")
-    for name in ("masked", "frame_stack", "normalize_observations") if training else ():
+    for name in ("masked", "frame_stack", "normalize_observations", "relative") if training else ():
         if getattr(env, name) not in ("auto", getattr(policy, name)):
             raise ConfigError(
                 f"The policy was built with {name}={getattr(policy, name)}, but the data has {getattr(env, name)}. "

@@ -44,6 +44,7 @@ _RELEASED_MODELS = {
     "TDMPC": {"eval_delay": "0"},
     "TDMPC2": {"eval_delay": "0"},
     "SAC": {"orthogonal_init": "False", "actor_delay": "1", "target_entropy_scale": "0.89"},
+    **{name: {"max_std": "2.0"} for name in ("TDMPC", "TDMPC2")},
 }
 
 

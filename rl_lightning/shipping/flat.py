@@ -42,7 +42,7 @@ class FlatPolicy(nn.Module):
         if team := self.spaces.team:
             self.agents = [*map(Agent, [f".{name}" for name in team.agents], team.observed, team.actions)]
         else:
-            self.agents = [Agent("", self.spaces.actor.observation, self.spaces.action)]
+            self.agents = [Agent("", self.spaces.actor.observation, self.spaces.env_action)]
         named = (
             (agent.observation_name(e), e, slot)
             for slot, agent in enumerate(self.agents)
@@ -85,7 +85,7 @@ class FlatPolicy(nn.Module):
         columns["first"] = ~memory.pop(_STARTED, like.new_zeros(like.shape[0], dtype=torch.bool))
         action, kept = self.policy(columns, memory, deterministic=True)
         outputs: Tensors = {}
-        for agent, vector in zip(self.agents, self._split(action), strict=True):
+        for agent, vector in zip(self.agents, self._split(self.policy.for_env(action, columns)), strict=True):
             outputs |= dict(
                 zip(agent.action_names(), TensorActions(agent.action, vector.device).leaves(vector), strict=True)
             )

@@ -52,7 +52,7 @@ class _Shaken(Policy):
     def __init__(self, policy: Policy, noise: float) -> None:
         super().__init__(policy.spaces)
         self.policy, self.noise, self.like = policy, noise, policy.like
-        self.env_setup, self.texts = policy.env_setup, policy.texts
+        self.env_setup, self.texts, self.targets = policy.env_setup, policy.texts, policy.targets
 
     def initial_memory(self, count: int) -> Tensors:
         return self.policy.initial_memory(count)

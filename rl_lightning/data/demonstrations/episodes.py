@@ -8,6 +8,7 @@ from rl_lightning.data.columns import concatenate
 from rl_lightning.data.demonstrations.frames import FrameReader
 from rl_lightning.data.demonstrations.matching import Matcher, has_masks, key_of
 from rl_lightning.data.demonstrations.naming import Sources
+from rl_lightning.data.demonstrations.offsets import to_offsets
 from rl_lightning.data.demonstrations.ragged import Ragged, times
 from rl_lightning.data.demonstrations.recording import LEAVE_OUT, Recording, reading
 from rl_lightning.data.demonstrations.tasks import read_keys, text_sources
@@ -114,16 +115,19 @@ class EpisodeReader:
                 yield from self._blocks(block, 1)
 
     def clip_actions(self, episodes: Sequence[int], rows: Columns) -> None:
-        recorded, rows["action"] = rows["action"], self.spaces.action.clip(rows["action"])
+        """Move them inside the env's bounds, and make them offsets if the learner's are."""
+        recorded, rows["action"] = rows["action"], self.spaces.env_action.clip(rows["action"])
         excess = np.abs(recorded - rows["action"])[rows["valid"]]
         if len(excess) and any(((excess > distance).mean(0) > share).any() for distance, share in _OVERSHOOT.items()):
             furthest = episodes[np.cumsum(rows["first"])[rows["valid"]][excess.max(1).argmax()] - 1]
             raise DemonstrationError(
                 f"{(excess > min(_OVERSHOOT)).any(1).sum():,} of {len(excess):,} actions in {self.recording.path} lie "
-                f"outside {self.spaces.action.space}, furthest in episode {self.recording.title(furthest)}. Convert "
+                f"outside {self.spaces.env_action.space}, furthest in episode {self.recording.title(furthest)}. Convert "
                 "them to the env's units, name another column with demo_columns, or leave episodes out with "
                 "demo_episodes."
             )
+        if self.spaces.offsets:
+            rows["action"] = to_offsets(rows, self.spaces.offsets, self.recording.path)
 
     def _lengths(self, episodes: Sequence[int]) -> np.ndarray:
         return np.array([self.recording.lengths[episode] for episode in episodes])
@@ -192,7 +196,7 @@ class EpisodeReader:
 
     def _check_masks(self, episode: int, rows: Columns) -> None:
         """Where a mask allows nothing, an env takes any action."""
-        codec, masks = self.spaces.action, rows["action_mask"]
+        codec, masks = self.spaces.env_action, rows["action_mask"]
         taken = rows["action"][:, : len(codec.sizes)].astype(int) + np.cumsum((0, *codec.sizes[:-1]))
         is_allowed = (np.take_along_axis(masks, taken, 1) | codec.is_stuck(masks)).all(1)
         self._refuse_any(episode, rows["valid"] & ~is_allowed, "its mask forbids the action")
@@ -211,7 +215,7 @@ class EpisodeReader:
         counts = self._count_steps(episodes, values, ended) + 1
         time, last = times(counts), np.repeat(counts - 2, counts)
         valid, ended = time <= last, np.repeat(ended, counts)
-        actions = self.spaces.action.encode([values[name].first(counts) for name in self.actions])
+        actions = self.spaces.env_action.encode([values[name].first(counts) for name in self.actions])
         rewards = values["reward"].first(counts) if "reward" in values else 0
         rows = {
             "action": np.where(valid[:, None], actions, np.float32(0)),
@@ -226,7 +230,7 @@ class EpisodeReader:
                 seen = values[name].first(counts) - entry.start if entry.sizes else values[name].first(counts)
                 self._check_choices(episodes[0], seen, entry.sizes, " + ".join(self.sources[name]))
                 rows[name] = seen.astype(entry.dtype)
-        codec = self.spaces.action
+        codec = self.spaces.env_action
         self._check_choices(episodes[0], rows["action"][:, : len(codec.sizes)], codec.sizes, "action")
         if "action_mask" in values:
             rows["action_mask"] = values["action_mask"].first(counts) != 0

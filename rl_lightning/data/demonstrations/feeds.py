@@ -29,6 +29,7 @@ class _WithDemonstrations(Feed):
         self.policy.texts.note(rows)
         if normalizer.is_new:
             normalizer.update(rows, look=0)
+            normalizer.update_changes(rows)
             for name in filter(table.cameras.__contains__, normalizer.watched):
                 some = np.unique(np.linspace(0, len(rows["valid"]) - 1, FIRST_LOOK).astype(int))
                 flags = {key: rows[key][some] for key in ("valid", "observation.alive") if key in rows}

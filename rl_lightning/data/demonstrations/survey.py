@@ -89,12 +89,13 @@ def survey(demonstrations: Demonstrations, spaces: Spaces) -> DatasetSurvey:
 def _sample_values(reader: EpisodeReader, order: list[int], faults: list[str]) -> tuple[int, list[Columns]]:
     """How many of the episodes there was time for, and the steps of the sound ones."""
     codec, tables, values, count, size = reader.spaces.action, {}, [], 0, 0
+    origin = [reader.spaces.offsets.origin] if reader.spaces.offsets else []
     for episode in _in_time(order):
         count += 1
         with _noting(faults):
             read, length = reader.values([episode]), reader.recording.lengths[episode]
             rows, recorded = reader.rows([episode], read), {name: each.values for name, each in read.items()}
-            tables[episode] = {name: rows[name] for name in ("action", "first", "valid")}
+            tables[episode] = {name: rows[name] for name in ("action", "first", "valid", *origin)}
             steps = {"action": np.zeros((length, codec.size), np.float32)}
             for name, part in zip(reader.actions, codec.parts, strict=True):
                 steps["action"][:, part.place] = recorded[name][:length].reshape(length, -1)
