@@ -29,6 +29,8 @@ class TDMPC(PlanningAlgorithm):
         expectile: V is this expectile of Q over the data's actions.
         advantage_scale: The policy imitates each action in proportion to exp(advantage_scale × advantage).
         actor_coef: Weight of that loss.
+        detach_actor: Keep that loss from the encoder and the dynamics. Latents then hold only what rewards and values
+            need, which from a few demonstrations may be too little to imitate them.
         uncertainty_penalty: Plans lose this many deviations of the Q ensemble at every step.
     """
 
@@ -53,6 +55,7 @@ class TDMPC(PlanningAlgorithm):
         expectile: float = 0.9,
         advantage_scale: float = 3.0,
         actor_coef: float = 0.5,
+        detach_actor: bool = True,
         uncertainty_penalty: float = 1.0,
         **kwargs: Any,
     ) -> None:
@@ -73,6 +76,7 @@ class TDMPC(PlanningAlgorithm):
         self.expectile = checks.fraction("expectile", expectile)
         self.advantage_scale = checks.number("advantage_scale", advantage_scale, 0)
         self.actor_coef = checks.number("actor_coef", actor_coef, 0)
+        self.detach_actor = detach_actor
         self.uncertainty_penalty = checks.number("uncertainty_penalty", uncertainty_penalty, 0)
 
     def build(self, spaces: Spaces) -> None:
@@ -100,12 +104,13 @@ class TDMPC(PlanningAlgorithm):
         errors = values - (reward + self.gamma * next_values)
         advantages = target_values - model.state_value(latents)
         imitation = (self.advantage_scale * advantages.detach()).exp().clamp(max=_MAX_ADVANTAGE_WEIGHT)
+        proposals = model.actor(latents.detach() if self.detach_actor else latents)
         terms = {
             "consistency": (unrolled[:, 1:] - next_latents).square().mean(-1),
             "reward": (model.reward(latents, actions) - reward).square(),
             "critic": errors.square().sum(0),
             "value": expectile(advantages, self.expectile),
-            "actor": imitation * (model.actor(latents.detach()) - actions).square().sum(-1) / self.planner.horizon,
+            "actor": imitation * (proposals - actions).square().sum(-1) / self.planner.horizon,
         }
         losses = {name: self.sum_over_time(term, batch) for name, term in terms.items()}
         losses["termination"] = self.termination_loss(model, unrolled, batch)

@@ -44,7 +44,7 @@ class Planner:
     def __post_init__(self) -> None:
         self.horizon = checks.count("horizon", self.horizon, maximum=1000)
         self.iterations = checks.count("iterations", self.iterations, 0, 1000)
-        self.num_samples = checks.count("num_samples", self.num_samples, maximum=checks.MAX_ROWS)
+        self.num_samples = checks.count("num_samples", self.num_samples, 0, checks.MAX_ROWS)
         self.num_policy_samples = checks.count("num_policy_samples", self.num_policy_samples, 0, checks.MAX_ROWS)
         self.num_elites = checks.count("num_elites", self.num_elites, 1, self.num_samples + self.num_policy_samples)
         checks.number("temperature", self.temperature, 0)

@@ -41,10 +41,9 @@ _RELEASED_MODELS = {
     "PPO": _ON_POLICY | {"clip_gradients_apart": "False"},
     "DQN": {"hidden_sizes": "[64, 64]", "orthogonal_init": "False", "tau": "1.0", "target_update_every": "10000"},
     "DiffusionPolicy": {"objective": "diffusion", "eval_delay": "0"},
-    "TDMPC": {"eval_delay": "0"},
-    "TDMPC2": {"eval_delay": "0"},
+    "TDMPC": {"eval_delay": "0", "max_std": "2.0", "detach_actor": "True"},
+    "TDMPC2": {"eval_delay": "0", "max_std": "2.0"},
     "SAC": {"orthogonal_init": "False", "actor_delay": "1", "target_entropy_scale": "0.89"},
-    **{name: {"max_std": "2.0"} for name in ("TDMPC", "TDMPC2")},
 }
 
 

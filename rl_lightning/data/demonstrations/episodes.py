@@ -122,8 +122,8 @@ class EpisodeReader:
             furthest = episodes[np.cumsum(rows["first"])[rows["valid"]][excess.max(1).argmax()] - 1]
             raise DemonstrationError(
                 f"{(excess > min(_OVERSHOOT)).any(1).sum():,} of {len(excess):,} actions in {self.recording.path} lie "
-                f"outside {self.spaces.env_action.space}, furthest in episode {self.recording.title(furthest)}. Convert "
-                "them to the env's units, name another column with demo_columns, or leave episodes out with "
+                f"outside {self.spaces.env_action.space}, furthest in episode {self.recording.title(furthest)}. "
+                "Convert them to the env's units, name another column with demo_columns, or leave episodes out with "
                 "demo_episodes."
             )
         if self.spaces.offsets:

@@ -13,7 +13,8 @@ MAX_CLIPPED_SHARE = 0.1
 def to_offsets(rows: Columns, actions: ActionOffsets, path: object) -> np.ndarray:
     """The learner's action vectors for rows that hold the env's."""
     sizes = np.abs(actions.measure(rows))[rows["valid"]][:, actions.is_relative]
-    is_clipped = (sizes > actions.offsets.radius[actions.is_relative]).any(1)
+    # A policy with the same limit records offsets on it, give or take rounding.
+    is_clipped = (sizes > 1.01 * actions.offsets.radius[actions.is_relative]).any(1)
     if is_clipped.sum() > MAX_CLIPPED_SHARE * len(sizes):
         raise DemonstrationError(
             f"relative.action_limit would clip {is_clipped.mean():.0%} of the actions in {path}. A limit of "
