@@ -56,6 +56,8 @@ RUNS = {
     "--model.num_heads 2 --model.encoder_layers 1 --model.posterior_layers 1 --model.latent_size 2 --model.lr 1e-3",
     "diffusion": f"--model diffusion {SHOWN} --model.batch_size 8 --model.horizon 4 --model.n_action_steps 3 "
     "--model.level_size 4 --model.noise_levels 4 --model.prediction velocity --model.lr_warmup_steps 0",
+    "bc": "--model bc --model.batch_size 8 --data.demonstrations recorded/pendulum-v0 --data.eval_env Pendulum-v1",
+    "iql": f"--model iql --model.batch_size 8 {SHOWN} --data.offline_steps 16 --data.buffer.capacity 50",
     "distillation": "--model distillation --model.teacher recorded/../frozen/format2/ppo.ckpt --model.rollout_steps 8 "
     "--data.env Pendulum-v1",
     "dreamerv3": f"{DREAMS} --data.env Pendulum-v1",

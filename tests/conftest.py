@@ -46,6 +46,8 @@ SLOW = [
     r"test_go1_trains_resumes_and_exports",
     r"test_infos_arrive_even_with_entries",
     r"test_it_keeps_two_modes_apart",
+    r"test_(ranks_agree_and_resume_exactly|the_other_kinds_of_policy_pass_the_check)\[(bc|iql)",
+    r"test_iql_weighs_two_actions_by_their_advantage_in_any_units\[(1\]|0)",
     r"test_it_remembers$",
     r"test_it_resumes_with_its_optimiser_and_open_episodes\[format2-(?!dqn\]|mappo|sac)",
     r"test_its_command_starts_the_run",

@@ -8,8 +8,10 @@ import torch
 from rl_lightning import (
     A2C,
     ACT,
+    BC,
     DDPG,
     DQN,
+    IQL,
     PPO,
     QMIX,
     SAC,
@@ -105,6 +107,8 @@ SMALL = {
     "qmix": (QMIX, TEAM | {"td_lambda": 0.5}, "tests.probes:small_hunt"),
     "wqmix": (WQMIX, TEAM | {"weighting": "central", "star_size": 8}, "tests.probes:small_hunt"),
     "act": (ACT, TRANSFORMER, "Pendulum-v1"),
+    "bc": (BC, {"batch_size": 8}, "Pendulum-v1"),
+    "iql": (IQL, CRITICS, "Pendulum-v1"),
     "diffusion": (DiffusionPolicy, DIFFUSION, "Pendulum-v1"),
     "distillation": (Distillation, STUDENT, "Pendulum-v1"),
     "dreamerv3": (DreamerV3, DREAMER, "CartPole-v1"),
@@ -118,6 +122,8 @@ SMALL_DATA = {
     "diffusion": SHORT | {"demonstrations": RECORDED / "pendulum-v0"},
     "tdmpc": SHORT | {"demonstrations": RECORDED / "pendulum-v0", "offline_steps": 16},
     "tdmpc2": SHORT,
+    "bc": SHORT | {"demonstrations": RECORDED / "pendulum-v0"},
+    "iql": SHORT | {"demonstrations": RECORDED / "pendulum-v0", "offline_steps": 16},
 }
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import runpy
 import shlex
 import sys
 from contextlib import closing
@@ -10,6 +11,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import lightning as L
+import numpy as np
+import onnxruntime
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
@@ -20,6 +23,7 @@ from rl_lightning import EnvDataModule, MLflowLogger, collect, export_onnx, load
 from rl_lightning.cli import main
 from rl_lightning.data.demonstrations.formats import open_recording
 from rl_lightning.envs.workers import WorkerPool
+from rl_lightning.estimation.fitting import Fitter
 from rl_lightning.runtime.checkpoint import read_checkpoint
 from tests.conftest import ROOT
 from tests.probes import Constant, check_action, small_hunt
@@ -89,6 +93,8 @@ def run_a():
     trainer = make_trainer("runs/a", logger=False, enable_progress_bar=False)
     trainer.fit(small("sac"), small_data("sac", total_steps=24))
     Path("mine.yaml").write_text("data: {num_envs: 2}")
+    Path("plant.yaml").write_text(blocks(ROOT / "docs/offline.md", "yaml")[0])
+    Path("runs/plant").symlink_to("a")
 
 
 @pages_with("bash")
@@ -216,6 +222,31 @@ def test_multi_agent_page():
     assert list(acted.actions) == env.agents
     assert all(observations[agent]["action_mask"][action] for agent, action in acted.actions.items())
     assert (mixed.total_q.shape, mixed.utilities.shape) == ((2,), (2, 4, 9))
+
+
+@pytest.mark.parametrize("is_whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_offline_page(cli, database, monkeypatch, is_whole):
+    """The whole of it takes minutes, and must beat the operator by as much as it says."""
+    page, heating = ROOT / "docs/offline.md", runpy.run_path(ROOT / "docs/examples/heating.py")
+    heating["write_logs"](days=500 if is_whole else 10)
+    Path("plant.yaml").write_text(blocks(page, "yaml")[0])
+    shorter = {} if is_whole else {"fit": "--data.total_steps 10", "estimate": "--updates 50 --hidden_sizes [4]"}
+    for line in re.findall(r"^rl-lightning (.*?)(?: +#.*)?$", blocks(page, "bash")[0], re.MULTILINE):
+        code, _, error = cli(f"{line} {shorter.get(line.split()[0], '')}")
+        assert code == 0, error
+    if not is_whole:
+        monkeypatch.setattr(Fitter, "steps", lambda *arguments, whole=Fitter.steps: whole(*arguments[:-1], 5))
+    *_, names = run_page("offline")
+    seen = {"observation.room": np.float32([18.5]), "observation.outside": np.float32([2]), "first": np.ones(1, bool)}
+    session = onnxruntime.InferenceSession("policy.onnx")
+    inputs = {each.name: seen[each.name] for each in session.get_inputs()}
+    assert session.run(None, inputs)[0][0] == pytest.approx(names.power, abs=1e-4)
+    assert (names.result.left_out, names.thermostat.left_out) == (4 * names.result.episodes, 0)
+    if is_whole:
+        rng, discounts = np.random.default_rng(1), 0.9 ** np.arange(80)
+        days = (heating["run_day"](lambda seen: names.policy.act(seen)[0], rng, 80) for _ in range(100))
+        earned = np.mean([discounts @ [hour["profit"] for hour in day] for day in days])
+        assert names.result.logged_value + 30 < names.result.value == pytest.approx(earned, abs=5)
 
 
 def test_robot_learning_page():

@@ -17,7 +17,7 @@ ROWS = [
     ("data",),
     ("runtime",),
     ("algorithms",),
-    ("inspection", "loading", "sb3", "shipping", "studies"),
+    ("estimation", "inspection", "loading", "sb3", "shipping", "studies"),
     ("cli",),
     ("__main__",),
 ]

@@ -18,7 +18,7 @@ from rl_lightning.algorithms import arguments
 from rl_lightning.algorithms.overrides import refuse_unheld_weights, refuse_unused_overrides
 from rl_lightning.algorithms.pretrained import PretrainedImages
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape, remaining
-from rl_lightning.data.demonstrations.held_out import HeldOutEpisode
+from rl_lightning.data.demonstrations.held_out import HeldOutEpisodes
 from rl_lightning.data.demonstrations.splitting import Uses
 from rl_lightning.data.evaluation import Episode
 from rl_lightning.data.layout import Experience, Rollouts
@@ -105,6 +105,7 @@ class Algorithm(LightningModule, ABC):
         image_model, text_model: What `pretrained` and `text_encoder` name, if anything.
         adapts_lr: `learn` moves the optimisers' rates itself, so no schedule does.
         eval_delay: The steps by which a `ChunkPolicy`'s predictions are late in validation and test.
+        held_out_loss_ranks: A lower `val/loss` means a better policy, and so may choose `best.ckpt`.
     """
 
     policy: Policy
@@ -113,6 +114,7 @@ class Algorithm(LightningModule, ABC):
     adapts_lr = False
     usual_pretrained_lr_scale = 0.0
     eval_delay = 0
+    held_out_loss_ranks = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -185,7 +187,7 @@ class Algorithm(LightningModule, ABC):
         return {"total": self.loss}
 
     def held_out_loss(self, batch: Tensors) -> torch.Tensor:
-        """What `val/loss` averages over held-out demonstrations. By default, the first loss."""
+        """What `val/loss` averages over held-out demonstrations: a mean, or [batch]. By default, the first loss."""
         return next(iter(self.losses().values()))(batch)[0]
 
     def adapt_spaces(self, spaces: Spaces) -> Spaces:
@@ -310,6 +312,9 @@ class Algorithm(LightningModule, ABC):
         """Move every `Schedule`, and return the share of the learning rate that applies now."""
         for schedule in self._schedules:
             schedule.move_to(progress)
+        return self.lr_share(progress)
+
+    def lr_share(self, progress: float) -> float:
         return remaining(self.lr_schedule, progress) * min(1, (self.steps + 1) / (self.lr_warmup_steps + 1))
 
     @property
@@ -325,13 +330,13 @@ class Algorithm(LightningModule, ABC):
                 each.transform(self._precompute)
             self.learn(each)
 
-    def validation_step(self, episodes: list[Episode] | HeldOutEpisode) -> None:
-        if isinstance(episodes, HeldOutEpisode):
+    def validation_step(self, episodes: list[Episode] | HeldOutEpisodes) -> None:
+        if isinstance(episodes, HeldOutEpisodes):
             self.held_out += episodes.score(self.held_out_loss, self.device)
         else:
             self.episodes += episodes
 
-    def test_step(self, episodes: list[Episode] | HeldOutEpisode) -> None:
+    def test_step(self, episodes: list[Episode] | HeldOutEpisodes) -> None:
         Algorithm.validation_step(self, episodes)
 
     def call_own_hook(self, name: str, *args: Any) -> None:
@@ -384,6 +389,7 @@ class Algorithm(LightningModule, ABC):
         for name in (f"{name}.value" for name, each in self.named_modules() if isinstance(each, Schedule)):
             if name in own:
                 saved.setdefault(name, own[name])
+        persistence.pass_over_other_parts(self, checkpoint)
         persistence.check_weights(self, checkpoint)
         self.load_state_dict(checkpoint["state_dict"])
         persistence.restore_history(self, checkpoint)

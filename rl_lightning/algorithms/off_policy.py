@@ -66,7 +66,7 @@ class OffPolicyAlgorithm(ReplayAlgorithm):
         activation: Activation of the MLPs: a name such as relu, tanh or leaky_relu, or a module's class.
     """
 
-    bound_arguments = ("activation",)
+    bound_arguments: tuple[str, ...] = ("activation",)
 
     def __init__(
         self,

@@ -111,10 +111,14 @@ class OffPolicyActorCritic(ObservationGroups, NStepAlgorithm):
     def critic_target(self, batch: Tensors) -> Any:
         """What the critics learn from windows [batch, n_step + 1], with no gradient."""
 
+    def action_values(self, critic: nn.Module, rows: Tensors) -> Tensor:
+        """Q_i(s, a) of the actions that were taken: [critics, batch]."""
+        return critic(rows, rows["action"])
+
     def critic_loss(self, batch: Tensors) -> tuple[Tensor, Tensors]:
         """½·Σ_i (Q_i(s, a) − y)²."""
-        now, target = at(batch, 0), self.critic_target(batch)
-        values = self.critic(now, now["action"])
+        target = self.critic_target(batch)
+        values = self.action_values(self.critic, at(batch, 0))
         errors = values - target
         loss = weighted_mean(0.5 * errors.square().sum(0), batch)
         return loss, {"td_error": errors.abs().mean(0), "train/q": values.mean()}

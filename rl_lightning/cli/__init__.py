@@ -21,6 +21,7 @@ COMMANDS = {
     "fit": "Train an algorithm, resume a run, or fine-tune a checkpoint.",
     "validate": "Play the validation episodes with a checkpoint's policy.",
     "test": "Play the test episodes with a checkpoint's policy, or a baseline.",
+    "estimate": "Estimate a policy's return from logs that did not train it, with no env.",
     "sweep": "Train a config over seeds, a grid or an Optuna search.",
     "report": "Compare MLflow runs: learning curves, and interquartile means with intervals.",
     "export": "Write a checkpoint's policy as ONNX, or log it as an MLflow model.",

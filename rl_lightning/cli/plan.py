@@ -23,6 +23,9 @@ MAX_SEED = 2**32 - 1
 # The arguments of `make_trainer` that are top-level keys.
 RUN_KEYS = [name for name in inspect.signature(make_trainer).parameters if not name.startswith(("config", "trainer"))]
 
+# The commands that may run with no model.
+MODEL_FREE = ("check", "collect", "estimate")
+
 _EXAMPLES = {"model": f"one of {', '.join(ALGORITHMS)}", "data.env": "such as CartPole-v1"}
 
 
@@ -44,24 +47,31 @@ class Plan:
                 "--init_from starts a new run: use it with fit or sweep, and without --ckpt_path, which continues one."
             )
         has_checkpoint = start.ckpt_path or start.init_from
-        if start.policy and (has_checkpoint or command not in ("test", "collect")):
+        if start.policy and (has_checkpoint or command not in ("test", "collect", "estimate")):
             raise ConfigError(
-                "--policy stands in for a checkpoint, with test or collect. "
+                "--policy stands in for a checkpoint, with test, estimate or collect. "
                 "To take a run's env and seed, add --config RUN/config.yaml."
             )
         self.saved = saved = SavedRun(start, command, layers, subclass_keys) if has_checkpoint else None
-        self.merger = merger = Merger(saved.check_import) if saved else Merger()
-        layers = [layers[0], Saved.of(saved.config, saved.path), *layers[1:]] if saved else layers
-        given = entries(layers)
-        if start.policy and command == "test":
-            given["model"] = [Value.of({"class_path": "rl_lightning.Baseline", "init_args": {"policy": start.policy}})]
-        seed = _seed(given.pop("seed_everything")[-1])
-        self.config: dict[str, Any] = {"seed_everything": seed, **merger.section(schema, given)}
+        self._merge(schema, layers)
+        if saved and saved.cannot_learn_as_before(self.merger.classes["model"]):
+            saved.forget_demonstrations()
+            self._merge(schema, layers)
+        merger = self.merger
         merger.check_unknown(command)
         for key in self._linked & {key for key, value in merger.given.items() if not value.origin}:
             raise ConfigError(f"{key} is computed from other arguments. Set those, and leave --{key} out.")
         if saved:
             saved.check(self.config, merger.classes["model"])
+
+    def _merge(self, schema: dict[str, Any], layers: list[Value]) -> None:
+        saved, policy = self.saved, self.start.policy
+        self.merger = Merger(saved.check_import) if saved else Merger()
+        given = entries([layers[0], Saved.of(saved.config, saved.path), *layers[1:]] if saved else layers)
+        if policy and self._command == "test":
+            given["model"] = [Value.of({"class_path": "rl_lightning.Baseline", "init_args": {"policy": policy}})]
+        seed = _seed(given.pop("seed_everything")[-1])
+        self.config: dict[str, Any] = {"seed_everything": seed, **self.merger.section(schema, given)}
 
     def run_config(self) -> dict[str, Any]:
         """Enough to start the run afresh, so with no folder and no checkpoint."""
@@ -74,10 +84,13 @@ class Plan:
             raise ConfigError(f"{self._command} needs a trained policy. Add --ckpt_path RUN/best.ckpt{baseline}.")
         if self._command != "export":
             refuse_masked({key: value for key, value in self.config.items() if key != "tags"})
+        if self._command == "estimate" and not self.config["data"].get("demonstrations"):
+            raise ConfigError("estimate needs logs that did not train the policy. Add --data.demonstrations PATH.")
         data, was_lost = self.config["data"], self.saved and "env" not in self.saved.config["data"]
         # Demonstrations need no env, unless the checkpoint's run had one that it could not record.
-        needs_env = self._command != "export" and "env" in data and (was_lost or not data.get("demonstrations"))
-        missing = ["model"] * (not self.config["model"] and self._command not in ("check", "collect"))
+        needs_env = "env" in data and bool(was_lost or not data.get("demonstrations"))
+        needs_env &= self._command not in ("export", "estimate")
+        missing = ["model"] * (not self.config["model"] and self._command not in MODEL_FREE)
         missing += ["data.env"] * bool(needs_env and not data.get("env")) + self.merger.missing
         if missing := [key for key in missing if key not in self._linked]:
             flags = " and ".join(f"--{key} ({_EXAMPLES[key]})" if key in _EXAMPLES else f"--{key}" for key in missing)

@@ -1,15 +1,22 @@
 """A checkpoint's config as the bottom layer, and the rule that it alone can never bring in code."""
 
+import re
 import shlex
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl_lightning.algorithms.on_policy import OnPolicyAlgorithm
 from rl_lightning.cli.values import Value
 from rl_lightning.errors import ConfigError
+from rl_lightning.estimation.report import reading_settings
 from rl_lightning.runtime.checkpoint import read_checkpoint, saved_config
 from rl_lightning.runtime.trust import check_trust, foreign_code
+
+_FOR_DEMONSTRATIONS = re.compile(
+    r"demo.*|offline_steps|num_workers|buffer|total_steps|val_every|lr.*|batch_size|max_grad_norm|weight_decay"
+)
 
 
 @dataclass
@@ -20,8 +27,8 @@ class Start:
         ckpt_path: The checkpoint to resume or evaluate. Its config applies, except where you set a value.
         init_from: A checkpoint whose weights start a new run (fit and sweep).
         trust_checkpoint: Let the checkpoint import and call the code that it names.
-        policy: A baseline in place of a checkpoint (test and collect): random, or the import path of a callable
-            from observation to action.
+        policy: A baseline in place of a checkpoint (test, estimate and collect): random, or the import path of a
+            callable from observation to action.
     """
 
     ckpt_path: str | None = None
@@ -49,6 +56,19 @@ class SavedRun:
         elif start.ckpt_path:
             self.config["seed_everything"] = saved["seed_everything"]
             self.config["trainer"] = {key: trainer[key] for key in trainer.keys() & {"precision"}}
+            if command == "estimate":
+                self.config["data"] = reading_settings(saved["data"])
+
+    def cannot_learn_as_before(self, algorithm: type) -> bool:
+        """Whether a new run starts from weights that learned from demonstrations, and cannot use those itself."""
+        had_demonstrations = self._start.init_from and self.config["data"].get("demonstrations")
+        return bool(had_demonstrations) and issubclass(algorithm, OnPolicyAlgorithm)
+
+    def forget_demonstrations(self) -> None:
+        """And the rates and budgets that suited them. The network's form and the envs stay."""
+        for section in (self.config["data"], self.config["model"]["init_args"]):
+            for key in list(filter(_FOR_DEMONSTRATIONS.fullmatch, section)):
+                del section[key]
 
     def check_import(self, value: Value, key: str, path: str) -> None:
         """Refuse what is about to be imported on the checkpoint's word alone."""

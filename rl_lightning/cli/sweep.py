@@ -17,7 +17,7 @@ from rl_lightning.cli.plan import MAX_SEED
 from rl_lightning.cli.values import Value
 from rl_lightning.errors import ConfigError, RLLightningError
 from rl_lightning.masking import masked, without_secrets
-from rl_lightning.naming import import_extra
+from rl_lightning.naming import import_extra, import_named
 from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from rl_lightning.runtime.folder import lock_folder, numbered
 from rl_lightning.runtime.identity import describe_source, origin_of
@@ -88,7 +88,13 @@ def run(argv: Sequence[str]) -> None:
     samples = [merge(settings) for settings in space.samples()]
     _check_any(configure, space)
     config = samples[0]
-    monitor, mode = choose_monitor(config["monitor"], config["monitor_mode"], config["data"]["env"] is not None)
+    has_env, algorithm = bool(config["data"]["env"] or config["data"]["eval_env"]), config["model"]["class_path"]
+    if not (has_env or config["monitor"] or import_named(algorithm, "algorithm").held_out_loss_ranks):
+        raise ConfigError(
+            f"The val/loss of {algorithm.rpartition('.')[2]} does not say which trial is best. Add --data.eval_env, "
+            "or fit each one and compare them with `estimate`."
+        )
+    monitor, mode = choose_monitor(config["monitor"], config["monitor_mode"], has_env)
     workers = max(sample["data"]["num_env_workers"] for sample in samples)
     slots = plan_slots(Resources(**given["resources"] or {}), config["trainer"], workers, options.jobs)
     asked = {"seeds": seeds, "space": masked(space.axes), "score": f"{options.score} {monitor} {mode}", SOURCE: None}

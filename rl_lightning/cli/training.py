@@ -15,7 +15,7 @@ from rl_lightning import ALGORITHMS, checks
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.cli import COMMANDS, parsing, running_command
 from rl_lightning.cli.arguments import Arguments, read_arguments
-from rl_lightning.cli.plan import RUN_KEYS, Plan
+from rl_lightning.cli.plan import MODEL_FREE, RUN_KEYS, Plan
 from rl_lightning.cli.saved import Start
 from rl_lightning.cli.values import Value
 from rl_lightning.errors import ConfigError
@@ -134,7 +134,7 @@ class TrainingCLI(LightningCLI):
         plan.check_complete()
         with parsing.one_line_errors(plan.merger):
             merged = deepcopy({self.command: plan.config} if has_command else plan.config)
-            self.config = parser.parse_object(merged, _skip_required=self.command in ("check", "collect"))
+            self.config = parser.parse_object(merged, _skip_required=self.command in MODEL_FREE)
 
     def show_help(self, key: str) -> None:
         """The whole command with the chosen algorithm, or the one class that `--KEY.help` asks for."""

@@ -113,8 +113,8 @@ class Replay:
 class Imitation:
     """Learn from demonstrations alone. A sample is one step's observation, and the actions around it.
 
-    Observation columns are [batch, (frames,) ...]. `action` is [batch, actions, size], and repeats the episode's
-    first or last action where `valid` [batch, actions] is false.
+    Observation columns are [batch, (frames,) ...], and any `action_mask` is that step's. `action` is [batch, actions,
+    size], and repeats the episode's first or last action where `valid` [batch, actions] is false.
 
     Args:
         batch_size: Samples in a batch, per rank.

@@ -27,12 +27,12 @@ _SMALL: dict[str, dict[str, Any]] = {
 }
 
 
-def fitting_algorithms(spaces: Spaces, data: EnvDataModule, steps_per_second: float) -> list[str]:
+def fitting_algorithms(spaces: Spaces, data: EnvDataModule, steps_per_second: float, has_rewards: bool) -> list[str]:
     """By name, with the one to start from first."""
     names, has_demonstrations = [], bool(data.demonstrations.path)
     for name, path in ALGORITHMS.items():
-        if name == "distillation":
-            continue  # It starts from a policy that another has trained.
+        if name == "distillation" or (name == "iql" and not has_demonstrations):
+            continue  # They start from a policy that another has trained, or from logs.
         model = import_named(path, "algorithm")(**_SMALL.get(name, {}))
         try:
             with randomness.forked(torch.device("cpu")):
@@ -43,10 +43,13 @@ def fitting_algorithms(spaces: Spaces, data: EnvDataModule, steps_per_second: fl
             continue
         experience = model.experience()
         is_fed = not isinstance(experience, Rollouts if has_demonstrations else Imitation)
+        is_fed &= has_rewards or isinstance(experience, Imitation)
         if is_fed and (data.buffer is None or isinstance(experience, Replay)):
             names.append(type(model).__name__)
+    # A robot's recordings have a frame rate, and people's habits in them that one Gaussian would average.
+    order = ["DiffusionPolicy", "ACT"] * bool(has_demonstrations and data.demonstrations.recording.fps) + ["IQL", "BC"]
     # DQN's defaults are for millions of steps.
-    order = ["DiffusionPolicy", "ACT", *["SAC"] * (steps_per_second < _SLOW), "PPO", "SAC", "DQN", "QMIX"]
+    order += [*["SAC"] * (steps_per_second < _SLOW), "PPO", "SAC", "DQN", "QMIX"]
     return sorted(names, key=lambda name: order.index(name) if name in order else len(order))
 
 

@@ -72,8 +72,7 @@ def check(env: str | Callable[..., Any] | EnvDataModule | None = None, **argumen
     except RLLightningError as error:
         report.faults.append(str(error))
     if not report.faults:
-        names = fitting_algorithms(spaces, data, speed)
-        report.algorithms = [name for name in names if has_rewards or name in ("DiffusionPolicy", "ACT")]
+        report.algorithms = fitting_algorithms(spaces, data, speed, has_rewards)
         if report.algorithms:
             report.command = starting_command(report.algorithms[0], data)
         else:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, get_args
+from functools import partial
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
 from rl_lightning import checks
 from rl_lightning.envs.actions import ActionCodec
+from rl_lightning.networks.action_range import ActionRange
 from rl_lightning.networks.custom import ModuleSpec
 from rl_lightning.networks.distributions import ActionDistribution, Categoricals, Gaussian, full_precision
 from rl_lightning.networks.layers import MLP
@@ -55,6 +57,18 @@ class GaussianHead(nn.Module):
         return Gaussian(mean.tanh() if self.bound_mean else mean, log_std.expand_as(mean))
 
 
+class RangedGaussianHead(GaussianHead):
+    """With `bound_mean` for values that have no bounds. Its tanh and its deviation are in units of their `range`."""
+
+    def __init__(self, actions: ActionCodec, *args: Any) -> None:
+        super().__init__(*args)
+        self.range = ActionRange(actions)
+
+    def forward(self, features: Tensor) -> Gaussian:
+        scaled = super().forward(features)
+        return Gaussian(self.range.restore(scaled.mean), scaled.log_std + self.range.radius.log())
+
+
 @traceable
 class TanhHead(MLP):
     """Features [..., inputs] to actions [..., outputs] between −1 and 1."""
@@ -84,10 +98,11 @@ class ActionHead(nn.Module):
         self.continuous: GaussianHead | StateDependentHead | None = None
         if actions.num_continuous:
             network = inputs, actions.num_continuous, hidden_sizes, activation
+            gaussian = partial(RangedGaussianHead, actions) if bound_mean and actions.unbounded else GaussianHead
             self.continuous = (
                 StateDependentHead(*network, sde_period, initial_std, bound_mean=bound_mean)
                 if sde_period
-                else GaussianHead(*network, std_mode, initial_std, bound_mean)
+                else gaussian(*network, std_mode, initial_std, bound_mean)
             )
 
     @property

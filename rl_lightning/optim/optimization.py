@@ -26,6 +26,13 @@ def should_compile(mode: bool | str, updates: int, was_compiled: bool | None) ->
     return bool(mode)
 
 
+def unscheduled(optimizer: Optimizer) -> Optimizer:
+    """Exempt it from the model's `lr_schedule` and warm-up."""
+    for group in optimizer.param_groups:
+        group["is_scheduled"] = False
+    return optimizer
+
+
 class Optimization:
     """Sets `model.updates`. Make it before a checkpoint overwrites the optimisers, and `configure` them afterwards.
 
@@ -92,7 +99,8 @@ class Optimization:
         for group in () if model.adapts_lr else self._groups():
             if group["lr"] != group.get("scheduled_lr"):
                 group["initial_lr"] = float(group["lr"])
-            group["lr"] = group["scheduled_lr"] = group["initial_lr"] * share
+            own_share = share if group.get("is_scheduled", True) else 1
+            group["lr"] = group["scheduled_lr"] = group["initial_lr"] * own_share
         for update in model.updates.values():
             update.clip_to(model.max_grad_norm)
 

@@ -16,8 +16,9 @@ from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
 from rl_lightning.naming import call_checked, import_named
 from rl_lightning.networks.custom import is_short_name
+from rl_lightning.networks.distributions import ActionDistribution, Categoricals
 from rl_lightning.networks.encoders import Tensors
-from rl_lightning.policies.base import Policy
+from rl_lightning.policies.base import Appraisal, Policy
 from rl_lightning.policies.reading import read_actions, row_of
 
 RANDOM = "random"
@@ -33,6 +34,13 @@ class RandomPolicy(Policy):
 
     def wander(self, observation: Tensors, memory: Tensors) -> tuple[Tensor, Tensors]:
         return self.random_action(observation), memory
+
+    def appraise(self, observation: Tensors, memory: Tensors) -> Appraisal:
+        actions = self.spaces.action
+        if actions.num_continuous or self.spaces.team:
+            return Appraisal()
+        logits = self.like.new_zeros(len(observation["first"]), actions.mask_size)
+        return Appraisal(ActionDistribution(Categoricals(logits, actions.sizes, observation.get("action_mask")), None))
 
 
 class Controller:
@@ -61,7 +69,7 @@ class ControllerPolicy(Policy):
 
     def __init__(self, spaces: Spaces, controller: Controller) -> None:
         super().__init__(spaces)
-        self._controllers = [controller]
+        self._controllers, self.remembers = [controller], controller.remembers
         # It is to get each text itself, and no vector.
         self.texts.columns = []
 

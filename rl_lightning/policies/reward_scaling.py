@@ -27,7 +27,7 @@ class RewardUnit:
     The first look settles the unit. After it, only rewards that have become large in that unit move it.
 
     Attributes:
-        is_fixed: The rewards are watched, but not scaled.
+        is_fixed: The rewards are watched, but the unit stays.
         steps, paid: The steps seen, and those with a reward other than 0.
         peak: No reward so far was larger in magnitude.
         deviation: What `RewardNormalizer` last divided by, or None if a checkpoint does not say.
@@ -62,8 +62,8 @@ class RewardUnit:
         """For weights that start a new run, perhaps on another env."""
         self.inherited, self.is_settled, self.steps, self.paid, self.squares = self.unit, False, 0.0, 0.0, 0.0
 
-    def fix(self) -> None:
-        self.unit, self.is_fixed = 1.0, True
+    def fix(self, unit: float = 1.0) -> None:
+        self.unit, self.is_fixed = unit, True
 
     def update(self, rows: Columns, look: int = FIRST_LOOK) -> None:
         """`look` is the number of steps to see before settling."""

@@ -55,7 +55,8 @@ class Briefing:
 
 def opening_lines(model: Any, updates: int) -> list[str]:
     trainer, data, spaces = model.trainer, model.trainer.datamodule, model.policy.spaces
-    source = data.stage_envs.name(data.stage_envs.identities["train"]) if data.has_env else data.demonstrations.path
+    trained_in = data.has_training_env and data.stage_envs.identities["train"]
+    source = data.stage_envs.name(trained_in) if trained_in else data.demonstrations.path
     envs = data.feed.collector.envs.num_envs * trainer.world_size if data.training_episodes else 0
     budget = f"{data.total_steps:,} steps" + f" in {counted(envs, 'env')}" * bool(envs)
     weights = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
@@ -105,7 +106,9 @@ def scaling_lines(policy: Policy, is_last: bool = False) -> dict[str, bool]:
             lines[f"Standardising what is far from unit scale: {shorten(chosen, _WIDEST)}."] = True
         elif normalizer.watched and not normalizer.is_new:
             lines["Observations are near unit scale, and stay as they are."] = False
-    if rewards.unit != 1 and (is_last or rewards.is_settled):
+    if rewards.unit != 1 and rewards.is_fixed:
+        lines[f"It learns from rewards divided by {short(rewards.unit)}, a unit that the logs gave."] = True
+    elif rewards.unit != 1 and (is_last or rewards.is_settled):
         lines[f"Rewards are far from unit scale. It learns from them divided by {short(rewards.unit)}."] = True
     elif rewards.is_settled and not rewards.is_fixed:
         lines["Rewards are near unit scale, and stay as they are."] = False

@@ -102,7 +102,8 @@ class EnvDataModule(LightningDataModule):
         demo_jitter: Change their brightness, contrast and colour by up to this share.
         demo_cache_gb: Memory for decoded images, per rank.
         num_workers: Processes per rank that prepare batches of demonstrations. By default 2 for images on Linux.
-        eval_env: The env for validation and test, if it is not `env`.
+        eval_env: The env for validation and test, if it is not `env`. With demonstrations and no `env`, nothing is
+            collected.
         eval_env_kwargs: Its arguments. Without `eval_env`, they are laid over `env_kwargs`, nested ones too.
         eval_wrappers: Its wrappers, if they are not `wrappers`.
         num_eval_envs: Evaluation envs per rank. By default no more than there are training envs.
@@ -172,8 +173,10 @@ class EnvDataModule(LightningDataModule):
         refuse_arguments(type(self), unknown)
         super().__init__()
         refuse_masked(self.arguments, "data")
-        if env is None and (demonstrations is None or eval_env is not None):
+        if env is None and demonstrations is None:
             raise ConfigError("env is missing. Name one, such as CartPole-v1, or give demonstrations alone.")
+        if env is None and eval_env is not None and env_kwargs:
+            raise ConfigError("env_kwargs is for env, and there is only an eval_env. Use eval_env_kwargs.")
         for name, value in (("env", env), ("eval_env", eval_env)):
             if value is not None and not isinstance(value, str) and not callable(value):
                 raise ConfigError(f"{name} must be an id or a callable that makes an env, such as `lambda: MyEnv()`.")
@@ -208,22 +211,23 @@ class EnvDataModule(LightningDataModule):
                 raise ConfigError(f"info_metrics cannot use the name {key!r}, which is taken. Rename it in the env.")
         self.seed = _optional_count("seed", seed, 0)
 
-        usual_share = 0.0 if env or val_every == 0 else HELD_OUT_SHARE
+        self.has_training_env, played = env is not None, eval_env if env is None else env
+        self.has_env = played is not None
+        usual_share = 0.0 if self.has_env or val_every == 0 else HELD_OUT_SHARE
         self.demonstrations = Demonstrations(
             path=None if demonstrations is None else fspath(demonstrations),
-            task=env if isinstance(env, str) and env in TASKS else None,
+            task=played if isinstance(played, str) and played in TASKS else None,
             offline_steps=offline_steps,
             ratio=demo_ratio,
             prefill=demo_prefill,
             episodes=demo_episodes,
             columns=demo_columns or {},
             val_fraction=usual_share if demo_val_fraction is None else demo_val_fraction,
-            test_fraction=0.0 if env and demo_test_fraction is None else demo_test_fraction,
+            test_fraction=0.0 if self.has_env and demo_test_fraction is None else demo_test_fraction,
             augmentation=Augmentation(demo_shift, demo_jitter),
             cache_gb=demo_cache_gb,
             num_workers=_optional_count("num_workers", num_workers, 0, MAX_WORKERS),
         )
-        self.has_env = env is not None
         recipe = EnvRecipe(
             env=env or "",
             kwargs=env_kwargs or {},
@@ -243,7 +247,7 @@ class EnvDataModule(LightningDataModule):
             kwargs=overlaid({} if eval_env else recipe.kwargs, eval_env_kwargs or {}),
             wrappers=recipe.wrappers if eval_wrappers is None else eval_wrappers,
         )
-        self.stage_envs = StageEnvs(self, recipe, eval_recipe)
+        self.stage_envs = StageEnvs(self, recipe if self.has_training_env else eval_recipe, eval_recipe)
         self.demonstrations.env_limit = self.stage_envs.recipe.time_limit
         rewards = self.normalize_rewards, self.clip_rewards
         self._feeds = FeedFactory(self.total_steps, self.demonstrations, buffer, *rewards)
@@ -310,6 +314,10 @@ class EnvDataModule(LightningDataModule):
         if not self.has_env:
             self.observe_as(model.policy.spaces if hasattr(model, "policy") else None)
             return
+        if stage == "fit" and not self.has_training_env:
+            envs = self.stage_envs.open_evaluation(stage, self.val_episodes)
+            self.spaces = self.prepared(envs.spaces, masked="action_mask" in envs.reset([self._seed] * envs.num_envs))
+            return
         if stage == "fit":
             self._start_collector(self.stage_envs.open_training())
         if evaluates:
@@ -373,10 +381,10 @@ class EnvDataModule(LightningDataModule):
     def connect(self, policy: Policy, experience: Experience, gamma: Callable[[], float]) -> None:
         """Feed `policy`'s algorithm in the form that `experience` declares. The same policy again continues its run."""
         continues = self._feed is not None and self._feed.policy is policy and bool(self._finished_state)
-        self._feeds.check(type(self.trainer.lightning_module).__name__, experience, self.has_env)
+        self._feeds.check(type(self.trainer.lightning_module).__name__, experience, self.has_training_env)
         # Batches are stacked from copies of an episode's first frame, and the policy must act as it learns.
         policy.padding = {}
-        collector = self._collector if self.has_env else None
+        collector = self._collector if self.has_training_env else None
         machine = self.trainer.strategy.root_device, self.trainer.num_devices
         experience = self._feeds.make_room(
             policy, experience, collector, self.trainer.lightning_module.memory_needs, *machine
@@ -396,10 +404,10 @@ class EnvDataModule(LightningDataModule):
         """Tell the policy how its training envs are set up now. Every rank calls it."""
         if self._is_fitting and self.has_env:
             statistics = self._collector.statistics() if self.stage_envs.training else []
-            recipe = self.stage_envs.recipe
-            setup = recipe.action_repeat, recipe.atari, statistics, self._collector.fire_start
-            self.feed.policy.env_setup = EnvSetup(*setup)
-            self.feed.policy.texts.share()
+            recipe, policy = self.stage_envs.recipe, self.feed.policy
+            fires = (self._collector if self.has_training_env else policy.env_setup).fire_start
+            policy.env_setup = EnvSetup(recipe.action_repeat, recipe.atari, statistics, fires)
+            policy.texts.share()
 
     @property
     def feed(self) -> Feed:

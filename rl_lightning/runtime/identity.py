@@ -60,7 +60,7 @@ def parameters_of(model: Any) -> dict[str, Any]:
     config, data = run_config(model), model.trainer.datamodule
     given, arguments = data.arguments, describe_data(data)
     arguments |= {name: describe_value(given[name]) for name in given.keys() - arguments.keys()}
-    if data.has_env:
+    if data.has_training_env:
         # Evaluation's own wrappers would pass for a part of the env.
         made = next(iter(data.stage_envs.identities.values()), None) if given["eval_wrappers"] is None else None
         env = describe_maker(given["env"], made)

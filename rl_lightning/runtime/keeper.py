@@ -93,6 +93,7 @@ class RunKeeper(Checkpoint):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         # What can still fail comes before the folder is made.
         self.best = Best(*choose_monitor(*self._asked_for, trainer.datamodule.has_env))
+        self._chooses = bool(self._asked_for[0]) or trainer.datamodule.has_env or pl_module.held_out_loss_ranks
         self._check_monitor_early(trainer)
         if trainer.global_step == 0 and not trainer.ckpt_path:
             self._run_id = uuid.uuid4().hex
@@ -136,7 +137,7 @@ class RunKeeper(Checkpoint):
             self._path(self._job_mark).touch()
 
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking:
+        if trainer.state.fn != "fit" or trainer.sanity_checking or not self._chooses:
             return
         if (monitor := self.best.monitor) not in trainer.callback_metrics:
             with ranks.together():

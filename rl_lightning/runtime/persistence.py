@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 
-from rl_lightning import __version__, randomness
+from rl_lightning import ALGORITHMS, __version__, randomness
 from rl_lightning.data.demonstrations.source import saved_uses
 from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import CheckpointError, ConfigError, NonFiniteError
 from rl_lightning.naming import import_named
+from rl_lightning.networks.action_range import ActionRange
 from rl_lightning.networks.autoencoder import BlockProjection
 from rl_lightning.networks.critics import DuelingStreams
 from rl_lightning.networks.custom import is_pickled
@@ -222,6 +223,16 @@ def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:
             )
 
 
+def pass_over_other_parts(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
+    """From another algorithm, only the parts that both have carry over: the policy, and perhaps its critics."""
+    name = checkpoint[KEY]["config"]["model"]["class_path"]
+    if name in ALGORITHMS.values() and name.rpartition(".")[2] not in (cls.__name__ for cls in type(model).__mro__):
+        saved, own = checkpoint["state_dict"], model.state_dict()
+        parts = {key.partition(".")[0] for key in saved} & {key.partition(".")[0] for key in own}
+        checkpoint["state_dict"] = {key: own[key] for key in own if key.partition(".")[0] not in parts}
+        checkpoint["state_dict"] |= {key: saved[key] for key in saved if key.partition(".")[0] in parts}
+
+
 def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     before, now = checkpoint["hyper_parameters"], describe_arguments(model)
     if "noise_levels" in before:
@@ -259,10 +270,12 @@ def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
 
 
 def _keep_first_form(model: "Algorithm", saved: dict[str, Any]) -> None:
-    """Weights that began in 0.1.0 keep its form: raw value targets, and one linear layer for these modules."""
+    """Weights that began in 0.1.0 keep its form: raw value targets, tanh's range, and one linear layer for these."""
     for name, module in list(model.named_modules()):
         if isinstance(module, ValueScale) and f"{name}._extra_state" not in saved:
             setattr(model, name, None)
+        elif isinstance(module, ActionRange) and f"{name}.centre" not in saved:
+            saved |= module.state_dict(prefix=f"{name}.")
         elif isinstance(module, DuelingStreams | BlockProjection):
             sizes, like = (module.in_features, module.out_features), next(module.parameters())
             if getattr(saved.get(f"{name}.weight"), "shape", None) == sizes[::-1]:

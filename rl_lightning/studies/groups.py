@@ -43,16 +43,16 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         tasks[task].setdefault(settings - task, defaultdict(dict))[run.history][run.seed] = run
     groups = [
         Group(task, ", ".join([method, *history]), list(seeds.values()))
-        for methods, task in zip(tasks.values(), _labels(list(tasks), "data.env"), strict=True)
+        for methods, task in zip(tasks.values(), _labels(list(tasks), "data.env", "data.eval_env"), strict=True)
         for histories, method in zip(methods.values(), _labels(list(methods), "model"), strict=True)
         for history, seeds in histories.items()
     ]
     return sorted(groups, key=lambda group: (group.task, group.method))
 
 
-def _labels(items: list[Items], head: str) -> list[str]:
-    """Each one's `head`, with the settings in which those of the same head differ."""
-    heads = [dict(each).get(head, "no env") for each in items]
+def _labels(items: list[Items], *keys: str) -> list[str]:
+    """Each one's value for the first of `keys` that it has, with the settings in which its namesakes differ."""
+    heads = [next((dict(each)[key] for key in keys if key in dict(each)), "no env") for each in items]
     peers = Counter(heads)
     sharers = Counter((name, item) for name, each in zip(heads, items, strict=True) for item in each)
     return [

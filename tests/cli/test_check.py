@@ -98,4 +98,4 @@ def test_its_command_starts_the_run(cli):
 def test_a_dataset():
     report = check(demonstrations=RECORDED / "pendulum-v0")
     assert facts(report)["observation"].startswith("vector [3], read as numbers; from")
-    assert (report.algorithms[0], "PPO" in report.algorithms) == ("DiffusionPolicy", False)
+    assert (report.algorithms[0], "PPO" in report.algorithms) == ("IQL", False)

@@ -102,7 +102,7 @@ def test_ranks_agree_and_resume_exactly(name):
     (first, start, feed), (second, _, other_feed) = results(run)
     assert same_weights(first, second)
     assert any(not torch.equal(first[key], start[key]) for key in first if key.endswith("weight"))
-    if name not in ("act", "diffusion"):
+    if name not in ("act", "bc", "diffusion"):
         assert not any(torch.equal(first[key], start[key]) for key in first if key.endswith("_extra_state"))
         assert torch.equal(feed["rewards"]["moments"], other_feed["rewards"]["moments"])
         assert not same_state(feed["collector"], other_feed["collector"])

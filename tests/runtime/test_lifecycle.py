@@ -239,7 +239,9 @@ def test_each_live_argument_acts_as_if_it_had_been_given(name):
         return train(model, *callbacks, name=name, total_steps=48).lightning_module
 
     usual = trained()
-    values = {key: getattr(usual, key) for key in usual.live_arguments - {"target_entropy", "target_entropy_scale"}}
+    # IQL's values have started from a level that depends on gamma.
+    apart = {"target_entropy", "target_entropy_scale", *["gamma"] * (name == "iql")}
+    values = {key: getattr(usual, key) for key in usual.live_arguments - apart}
     values = {key: OTHER.get(key, not value if type(value) is bool else None) for key, value in values.items()}
     values = {key: getattr(usual, key) / 2 if value is None else value for key, value in values.items()}
     change = LambdaCallback(on_train_start=lambda _, model: [setattr(model, *item) for item in values.items()])

@@ -56,7 +56,7 @@ def test_a_model_takes_no_secret_project_file_or_unnamed_code_along_and_refuses_
     assert not any(b"made-up" in path.read_bytes() for path in store.rglob("policy.ckpt"))
 
 
-@pytest.mark.parametrize("name", sorted(SMALL.keys() - {"a2c", "sac", "ddpg", "tqc", "xqc", "qmix", "tdmpc"}))
+@pytest.mark.parametrize("name", sorted(SMALL.keys() - {"a2c", "bc", "sac", "ddpg", "tqc", "xqc", "qmix", "tdmpc"}))
 def test_every_kind_of_policy_loads_and_acts(name):
     trainer, data = quiet_trainer(), small_data(name, total_steps=0, frame_stack=2 if name == "ppo" else None)
     trainer.fit(small(name), data)

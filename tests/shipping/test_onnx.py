@@ -83,7 +83,7 @@ def test_the_other_kinds_of_policy_pass_the_check(name):
     quiet_trainer().fit(model, small_data(name, total_steps=0))
     remembers = any(name.startswith("next_memory.") for name in export_onnx(shaken(model.policy), "policy.onnx"))
     # TD3's noise has a memory, which only exploring needs.
-    assert remembers == (name not in ("td3", "xqc"))
+    assert remembers == (name not in ("bc", "iql", "td3", "xqc"))
 
 
 def test_a_graph_that_acts_otherwise_is_not_written(monkeypatch):

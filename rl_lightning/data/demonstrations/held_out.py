@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from rl_lightning import randomness, ranks
@@ -13,21 +15,35 @@ from rl_lightning.data.evaluation import Episode
 from rl_lightning.envs.observations import Columns
 from rl_lightning.networks.encoders import Tensors
 
+Loss = Callable[[Tensors], torch.Tensor]
 
-class HeldOutEpisode(NamedTuple):
-    """One batch of the loader. A rank that has run out of episodes gets one with no number."""
 
-    number: int | None
-    batches: Iterator[Tensors]
+class HeldOutEpisodes(NamedTuple):
+    """One batch of the loader: an episode, or as many short ones as fit a batch. A rank that has run out gets none."""
 
-    def score(self, loss: Callable[[Tensors], torch.Tensor], device: torch.device) -> list[Episode]:
-        """The mean loss over the episode's windows. Its random draws are the same every time."""
-        if self.number is None:
-            return []
+    numbers: list[int]
+    source: "HeldOut"
+
+    def score(self, loss: Loss, device: torch.device) -> list[Episode]:
+        """The mean loss over each episode's windows. Its random draws are the same every time."""
         with randomness.forked(device):
-            randomness.seed_globals(self.number)
-            sums = [(len(batch["valid"]), float(loss(batch))) for batch in self.batches]
-        return [{"episode": self.number, "loss": sum(n * mean for n, mean in sums) / sum(n for n, _ in sums)}]
+            means = self._together(loss) or [self._alone(loss, number) for number in self.numbers]
+        return [{"episode": number, "loss": mean} for number, mean in zip(self.numbers, means, strict=True)]
+
+    def _together(self, loss: Loss) -> list[float]:
+        """In one pass, if the loss has a value for each sample."""
+        if len(self.numbers) < 2:
+            return []
+        randomness.seed_globals(self.numbers[0])
+        anchors = list(map(self.source.table.anchors_of, self.numbers))
+        losses = loss(self.source.prepare(self.source.table.gather(np.concatenate(anchors))))
+        return [float(each.mean()) for each in losses.cpu().split(list(map(len, anchors)))] if losses.ndim else []
+
+    def _alone(self, loss: Loss, number: int) -> float:
+        randomness.seed_globals(number)
+        batches = map(self.source.prepare, self.source.table.batches(self.source.batch_size, number))
+        sums = [(len(batch["valid"]), float(loss(batch).mean())) for batch in batches]
+        return sum(count * mean for count, mean in sums) / sum(count for count, _ in sums)
 
 
 @dataclass
@@ -39,12 +55,21 @@ class HeldOut:
     prepare: Callable[[Columns], Tensors]
     rank: int
 
-    def __len__(self) -> int:
-        return math.ceil(len(self.table.episodes) / ranks.world_size())
+    @cached_property
+    def _groups(self) -> list[list[int]]:
+        groups: list[list[int]] = []
+        room = 0
+        for number in self.table.episodes:
+            if (size := len(self.table.anchors_of(number))) > room:
+                groups.append([])
+                room = self.batch_size
+            groups[-1].append(number)
+            room -= size
+        return groups
 
-    def __iter__(self) -> Iterator[HeldOutEpisode]:
-        own = self.table.episodes[self.rank :: ranks.world_size()]
-        for number in own:
-            yield HeldOutEpisode(number, map(self.prepare, self.table.batches(self.batch_size, number)))
-        if len(own) < len(self):
-            yield HeldOutEpisode(None, iter(()))
+    def __len__(self) -> int:
+        return math.ceil(len(self._groups) / ranks.world_size())
+
+    def __iter__(self) -> Iterator[HeldOutEpisodes]:
+        own = self._groups[self.rank :: ranks.world_size()]
+        return (HeldOutEpisodes(numbers, self) for numbers in own + [[]] * (len(self) - len(own)))

@@ -88,7 +88,7 @@ class Demonstrations:
         elif isinstance(experience, Rollouts):
             raise ConfigError(
                 f"{algorithm} learns only from its own latest steps, so it cannot use demonstrations. "
-                "Choose DiffusionPolicy, or an off-policy algorithm such as SAC."
+                "Choose BC or IQL, and start from its checkpoint with --init_from."
             )
         elif not collects:
             for name in _set(for_replay | {"offline_steps": 0 < self.offline_steps < total_steps}):
@@ -173,6 +173,16 @@ class Demonstrations:
         for stage, numbers in split.items():
             own |= {number if self._copies is None else self._fingerprints[number]: stage for number in numbers}
         return any(before.get(number) != "train" for number in split["train"])
+
+    def unseen_by(self, uses: splitting.Uses) -> list[int]:
+        """The chosen episodes that have not trained a model with these records."""
+        seen = splitting.trained(uses, self.name, self.recording.lengths, self._fingerprints) if uses else set()
+        if not (episodes := [number for number in self.recording.chosen if number not in seen]):
+            raise DemonstrationError(
+                f"Every episode of {self.path} trained the policy, and an estimate on those is far too high. "
+                "Give other logs, or train again with a demo_test_fraction."
+            )
+        return episodes
 
     def holds_out(self, stage: str, is_needed: bool) -> bool:
         """Whether `val` or `test` scores demonstrations. With no env, it is needed."""

@@ -1,6 +1,7 @@
 """Which episodes train, validate and test, given what a model's weights have met already."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 
@@ -56,6 +57,21 @@ def served(uses: Uses, name: str, known: Collection[int], fingerprints: Mapping[
             if stage := furthest([found.get(number), stages.get(mark), stages.get(number) if by_number else None]):
                 found[number] = stage
     return found
+
+
+def trained(uses: Uses, name: str, lengths: Mapping[int, int], fingerprints: Mapping[int, str]) -> set[int]:
+    """The episodes of the dataset `name` that have trained the weights, less mere coincidences.
+
+    With few states, short episodes repeat by chance, and leaving those out would skew the rest. So matches in other
+    logs count only if one of them is longer than any episode that those logs repeat themselves.
+    """
+    marks = {key for stages in uses.values() for key, stage in stages.items() if stage == "train"}
+    matches, counts = {number for number, mark in fingerprints.items() if mark in marks}, Counter(fingerprints.values())
+    repeated = max((lengths[number] for number, mark in fingerprints.items() if counts[mark] > 1), default=0)
+    are_others = name not in uses and 2 * len(matches) < len(fingerprints)
+    is_chance = are_others and all(lengths[number] <= repeated for number in matches)
+    by_number = {number for number in fingerprints if uses.get(name, {}).get(number) == "train"}
+    return by_number | (set() if is_chance else matches)
 
 
 def divide(

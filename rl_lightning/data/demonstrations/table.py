@@ -68,7 +68,9 @@ class DemonstrationTable:
         if isinstance(experience, Imitation):
             wanted = at - experience.lead + np.arange(experience.actions)
             acted = np.clip(wanted, self._first[at], self._final[at] - 1)
-            return self._observe(anchors, images) | {"action": self.columns["action"][acted], "valid": wanted == acted}
+            batch = {"action": self.columns["action"][acted], "valid": wanted == acted}
+            batch |= {"action_mask": self.columns["action_mask"][anchors]} if self.spaces.masked else {}
+            return self._observe(anchors, images) | batch
         window = experience.window
         wanted = at + np.arange(window.length or (self._final[anchors] - anchors).max() + 1)
         rows = wanted % len(self._owner) if window.edge == "cross" else np.minimum(wanted, self._final[at])
@@ -87,12 +89,13 @@ class DemonstrationTable:
         small = {name: column[rows] for name, column in self.columns.items() if is_observation(name)}
         return small | {name: camera.take(rows) for name, camera in self.cameras.items() if images}
 
+    def anchors_of(self, episode: int) -> np.ndarray:
+        index = self._places[episode]
+        return self.anchors[slice(*np.searchsorted(self.anchors, self._starts[index : index + 2]))]
+
     def batches(self, size: int, episode: int | None = None, images: bool = True) -> Iterator[Columns]:
         """Every window in order, or those of the episode with this number."""
-        anchors = self.anchors
-        if episode is not None:
-            index = self._places[episode]
-            anchors = anchors[slice(*np.searchsorted(anchors, self._starts[index : index + 2]))]
+        anchors = self.anchors if episode is None else self.anchors_of(episode)
         return (self.gather(anchors[start : start + size], images) for start in range(0, len(anchors), size))
 
     def rows_of(self, episode: int) -> Columns:

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 DEFAULT_EXPERIMENT = "rl-lightning"
 MAX_EXPERIMENT_LENGTH = 250
 STATUSES = {"success": "FINISHED", "finished": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
-EVALUATION_METRICS = ("val/", "val_", "test/", "test_", "epoch")
+EVALUATION_METRICS = ("val/", "val_", "test/", "test_", "estimate/", "epoch")
 # A shorter secret would be found inside ordinary words.
 SHORTEST_SECRET = 4
 
