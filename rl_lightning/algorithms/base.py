@@ -106,6 +106,7 @@ class Algorithm(LightningModule, ABC):
         adapts_lr: `learn` moves the optimisers' rates itself, so no schedule does.
         eval_delay: The steps by which a `ChunkPolicy`'s predictions are late in validation and test.
         held_out_loss_ranks: A lower `val/loss` means a better policy, and so may choose `best.ckpt`.
+        is_continuous: It takes only continuous actions, so with no env, recorded whole numbers are amounts.
     """
 
     policy: Policy
@@ -115,6 +116,7 @@ class Algorithm(LightningModule, ABC):
     usual_pretrained_lr_scale = 0.0
     eval_delay = 0
     held_out_loss_ranks = True
+    is_continuous = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -38,6 +38,7 @@ class ChunkImitation(Algorithm):
         camera_arguments: What every `Camera` is made from, beside its image's shape.
     """
 
+    is_continuous = True
     network: ChunkNetwork
     bound_arguments: tuple[str, ...] = ("activation", "scaling", "action_origin", "relative_observations")
     live_arguments = Algorithm.live_arguments - {"gamma"}

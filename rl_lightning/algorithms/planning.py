@@ -55,6 +55,7 @@ class PlanningAlgorithm(ReplayAlgorithm):
         value_coef: Weight of the loss on values.
     """
 
+    is_continuous = True
     policy: PlanningPolicy
     # The planner keeps its own gamma.
     live_arguments = ReplayAlgorithm.live_arguments - {"gamma"} | {"tau", "rho"}

@@ -20,8 +20,8 @@ from rl_lightning.errors import EnvError, NonFiniteError
 from rl_lightning.policies.base import Policy
 from rl_lightning.policies.chunks import with_delay
 
-Episode = dict[str, float]
-_LABELS = ("episode", "seed")
+Episode = dict[str, Any]
+_LABELS = ("dataset", "episode", "seed")
 
 
 @dataclass

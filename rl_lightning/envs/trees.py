@@ -1,7 +1,7 @@
 """Nested Dict and Tuple spaces as flat lists of leaves, and as plain data."""
 
 import string
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,17 @@ class TextKeys(spaces.Box):
 def any_text() -> spaces.Text:
     """Stands for any space of texts. Nothing checks a text's length or its characters."""
     return spaces.Text(256, min_length=0, charset=string.printable)
+
+
+class Labels(spaces.Discrete):
+    """Choices that a log records as text. An action is the index of its label."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        super().__init__(len(labels))
+        self.labels = list(labels)
+
+    def __repr__(self) -> str:
+        return f"Labels({self.labels})"
 
 
 def leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -135,6 +146,8 @@ def describe(space: Any) -> dict[str, Any]:
         return {"type": "MultiBinary", "shape": [int(size) for size in space.shape]}
     if isinstance(space, DepthMap):
         return {"type": "DepthMap", "shape": list(space.shape), "per_metre": space.per_metre}
+    if isinstance(space, Labels):
+        return {"type": "Labels", "labels": space.labels}
     if isinstance(space, spaces.Text):
         return {"type": "Text"}
     if isinstance(space, TextKeys):
@@ -169,6 +182,8 @@ def rebuild(description: dict[str, Any]) -> spaces.Space:
             return spaces.Discrete(n, start=start, dtype=dtype)
         case {"type": "MultiDiscrete", "n": n, "start": start, "dtype": dtype}:
             return spaces.MultiDiscrete(n, start=start, dtype=dtype)
+        case {"type": "Labels", "labels": labels}:
+            return Labels(labels)
         case {"type": "DepthMap", "shape": shape, "per_metre": per_metre}:
             return DepthMap(tuple(shape), per_metre)
         case {"type": "Text"}:

@@ -112,7 +112,8 @@ def estimate_for(subject: Any, checkpoint: Path | None, data: EnvDataModule, set
         are_chances = Proposals(policy, table, settings.deterministic).are_chances
         value, logged_value = fit_values(fitter, logs, are_chances, settings.updates, period)
         uncovered = uncovered_share(fitter, are_chances, settings.updates // 4)
-    counts = len(episodes), len(table), int(logs.is_cut.sum()), len(source.recording.chosen) - len(episodes)
+    trained = sum(len(each.recording.chosen) for each in source.datasets) - len(episodes)
+    counts = len(episodes), len(table), int(logs.is_cut.sum()), trained
     result = Estimate(value, float(logs.discounted.mean()), logged_value, uncovered, gamma, *counts)
     if settings.track:
         name = checkpoint.name if checkpoint else name_of_policy(getattr(subject, "policy", subject))

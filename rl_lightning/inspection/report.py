@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from rl_lightning.data.demonstrations.source import Demonstrations
 from rl_lightning.data.demonstrations.survey import survey
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, RLLightningError
@@ -68,7 +69,7 @@ def check(env: str | Callable[..., Any] | EnvDataModule | None = None, **argumen
         else:
             data.observe_as(None)
             spaces = data.spaces
-        has_rewards = _check_dataset(data, spaces, report) if data.demonstrations.path else True
+        has_rewards = _check_datasets(data, spaces, report) if data.demonstrations.path else True
     except RLLightningError as error:
         report.faults.append(str(error))
     if not report.faults:
@@ -127,9 +128,18 @@ def _seeds(data: EnvDataModule, trial: Trial) -> str:
     return "a seed repeats, but an episode depends on earlier ones, so a resume will not be exact. Add state_dict()"
 
 
-def _check_dataset(data: EnvDataModule, spaces: Spaces, report: CheckReport) -> bool:
-    """Returns whether it has rewards to learn from."""
-    found, tally = survey(data.demonstrations, spaces), Tally(Policy(spaces))
+def _check_datasets(data: EnvDataModule, spaces: Spaces, report: CheckReport) -> bool:
+    """Returns whether all have rewards to learn from."""
+    source = data.demonstrations
+    have_rewards = [_check_dataset(source, index, spaces, report) for index in range(len(source.datasets))]
+    report.notes += filter(None, [source.untold_tasks(spaces, data.drop_observations)])
+    # It refuses datasets that do not go together.
+    source.reader(spaces, needs_rewards=None)
+    return all(have_rewards)
+
+
+def _check_dataset(source: Demonstrations, index: int, spaces: Spaces, report: CheckReport) -> bool:
+    dataset, found, tally = source.datasets[index], survey(source, spaces, index), Tally(Policy(spaces))
     if found.values:
         valid = np.ones(len(found.values["action"]), bool)
         tally.add(found.values | {"valid": valid})
@@ -150,9 +160,16 @@ def _check_dataset(data: EnvDataModule, spaces: Spaces, report: CheckReport) -> 
     if found.passed_over:
         facts["Passed over"] = "; ".join(f"{column} ({why})" for column, why in found.passed_over.items())
     facts["Looked at"] = f"{counted(found.sampled_episodes, 'episode')} and {counted(found.sampled_frames, 'frame')}"
-    report.sections[without_secrets(f"{data.demonstrations.path} ({found.format})")] = facts
+    title = f"{dataset.path} ({found.format})"
+    if source.names:
+        shares, basis = (
+            source.weights or [each.steps for each in source.datasets],
+            "weight" if source.weights else "size",
+        )
+        facts["Share"] = f"{shares[index] / sum(shares):.1%} of the samples, by {basis}"
+        title = f"{dataset.name}: {title}" if dataset.name != dataset.path else title
+    report.sections[without_secrets(title)] = facts
     report.faults += found.faults
-    report.notes += filter(None, [data.demonstrations.untold_tasks(spaces, data.drop_observations)])
     report.notes += [f"Only imitation can start. {found.doubt}"] if found.doubt else []
     return found.returns is not None and not found.doubt
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from os import PathLike, fspath
+from os import PathLike
 from typing import Any, Literal, NoReturn
 
 from lightning import LightningDataModule, Trainer
@@ -87,7 +87,8 @@ class EnvDataModule(LightningDataModule):
         replay_on_resume: On resume, bring envs back mid-episode by replaying their actions, for as long as they
             answer as they did.
         demonstrations: A Diffusion Policy zarr, a LeRobot dataset or its hub id, a Minari dataset, robomimic's HDF5,
-            or a log as npz, HDF5, CSV, TSV or parquet.
+            or a log as npz, HDF5, CSV, TSV or parquet. Or a list of them, each a path or a mapping of `path` and any
+            of `weight`, `name`, `columns`, `episodes`, `task` and `fps`.
         offline_steps: Updates on demonstrations alone that an off-policy algorithm starts with.
         demo_ratio: The share of each later batch that is demonstrations. By default half, or none with
             `demo_prefill`.
@@ -144,7 +145,8 @@ class EnvDataModule(LightningDataModule):
         clip_rewards: bool | None = None,
         buffer: ReplayBuffer | None = None,
         replay_on_resume: bool = True,
-        demonstrations: str | PathLike[str] | None = None,
+        # The command line's parser takes the first type that fits, and anything fits a PathLike.
+        demonstrations: str | list[str | dict[str, Any] | PathLike[str]] | PathLike[str] | None = None,
         offline_steps: int = 0,
         demo_ratio: float | None = None,
         demo_prefill: bool = False,
@@ -207,7 +209,7 @@ class EnvDataModule(LightningDataModule):
         self.info_metrics = info_metrics or {}
         for key, reduction in self.info_metrics.items():
             checks.one_of(f"info_metrics.{key}", reduction, REDUCTIONS)
-            if key in ("return", "return_std", "length", "loss", "episode", "seed"):
+            if key in ("return", "return_std", "length", "loss", "dataset", "episode", "seed"):
                 raise ConfigError(f"info_metrics cannot use the name {key!r}, which is taken. Rename it in the env.")
         self.seed = _optional_count("seed", seed, 0)
 
@@ -215,8 +217,8 @@ class EnvDataModule(LightningDataModule):
         self.has_env = played is not None
         usual_share = 0.0 if self.has_env or val_every == 0 else HELD_OUT_SHARE
         self.demonstrations = Demonstrations(
-            path=None if demonstrations is None else fspath(demonstrations),
             task=played if isinstance(played, str) and played in TASKS else None,
+            given=demonstrations,
             offline_steps=offline_steps,
             ratio=demo_ratio,
             prefill=demo_prefill,
@@ -312,7 +314,7 @@ class EnvDataModule(LightningDataModule):
         model = self.trainer.lightning_module
         self.demonstrations.recall(model.trained_on, model.episode_uses)
         if not self.has_env:
-            self.observe_as(model.policy.spaces if hasattr(model, "policy") else None)
+            self.observe_as(model.policy.spaces if hasattr(model, "policy") else None, model.is_continuous)
             return
         if stage == "fit" and not self.has_training_env:
             envs = self.stage_envs.open_evaluation(stage, self.val_episodes)
@@ -330,10 +332,10 @@ class EnvDataModule(LightningDataModule):
             else:
                 self.spaces = self.prepared(envs.spaces, masked=False)
 
-    def observe_as(self, trained: Spaces | None) -> None:
+    def observe_as(self, trained: Spaces | None, is_continuous: bool = False) -> None:
         """With no env, take `spaces` from the demonstrations. A trained policy keeps the columns that it observes."""
         if not self.has_env:
-            recorded = self.demonstrations.spaces(self.drop_observations, self.image_size, trained)
+            recorded = self.demonstrations.spaces(self.drop_observations, self.image_size, trained, is_continuous)
             self.spaces = self.prepared(recorded, recorded.masked)
 
     def open_envs(self) -> Envs:
@@ -441,7 +443,9 @@ class EnvDataModule(LightningDataModule):
             experience = model.experience()
             table = self.demonstrations.table(stage, model.policy, experience, self.clip_rewards)
             prepare = self.feed.prepare if self._is_fitting else model.policy.prepare_batch
-            parts.append(HeldOut(table, experience.batch_size, prepare, self.trainer.global_rank))
+            parts.append(
+                HeldOut(table, experience.batch_size, prepare, self.trainer.global_rank, self.demonstrations.names)
+            )
         return Joined(parts)
 
     def evaluation(self, stage: str, episodes: int, envs: Envs) -> Any:

@@ -79,9 +79,22 @@ def _settings(parameters: dict[str, Any], trainer: Any) -> Settings:
     for key in PATHS:
         if flat.get(key, "None") != "None" and os.path.exists(path := os.path.expanduser(flat[key])):
             flat |= {key: last_part(os.path.abspath(path)), f"{key}_content": _content(Path(path))}
+    if isinstance(listed := parameters["data"].get("demonstrations"), list):
+        flat |= _listed_datasets(listed)
     if "trainer.callbacks" not in flat and (given := list(filter(_may_act, trainer.callbacks))):
         flat |= leaves({CALLBACK_OBJECTS: [{type(each).__name__: _plain_arguments(each)} for each in given]})
     return essentials(flat)
+
+
+def _listed_datasets(listed: list[Any]) -> Settings:
+    """As for a single one, those that lie here go by their own names and their content."""
+    entries, contents = [each if isinstance(each, dict) else {"path": each} for each in listed], []
+    for index, entry in enumerate(entries):
+        if os.path.exists(path := os.path.expanduser(entry["path"])):
+            entries[index] = entry | {"path": last_part(os.path.abspath(path))}
+            contents.append(_content(Path(path)))
+    named = [entry if len(entry) > 1 else entry["path"] for entry in entries]
+    return dict(leaves({"data.demonstrations": named, "data.demonstrations_content": "+".join(contents) or None}))
 
 
 def _may_act(callback: Any) -> bool:

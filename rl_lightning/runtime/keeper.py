@@ -115,7 +115,7 @@ class RunKeeper(Checkpoint):
         home = home_of(Path(trainer.ckpt_path), self._run_id) if trainer.ckpt_path else None
         if path := self.run_dir or home:
             return RunFolder(path, self._run_id, is_home=home is not None and home.resolve() == path.resolve())
-        env = trainer.datamodule.arguments["env"] or Path(trainer.datamodule.demonstrations.path).stem
+        env = trainer.datamodule.arguments["env"] or Path(trainer.datamodule.demonstrations.datasets[0].path).stem
         env_name = env.rpartition(":")[2] if isinstance(env, str) else getattr(env, "__name__", "env")
         label = self._name or f"{type(model).__name__.lower().removesuffix('policy')}-{env_name}"
         root = Path(trainer.default_root_dir) / "runs"
@@ -191,7 +191,8 @@ class RunKeeper(Checkpoint):
         if all(type(part).__module__.startswith(("rl_lightning.", "lightning.")) for part in parts):
             data = trainer.datamodule
             played = ("return", "return_std", "length", "success", *data.info_metrics) if data.has_env else ()
-            held_out = ["val/loss"] if data.demonstrations.val_fraction or not data.has_env else []
+            losses = ["val/loss", *(f"val/{name}/loss" for name in data.demonstrations.names)]
+            held_out = losses if data.demonstrations.val_fraction or not data.has_env else []
             known = [f"val/{name}" for name in played] + held_out
             watchers = [each for each in parts if isinstance(each, EarlyStopping | ModelCheckpoint)]
             for monitor in filter(None, [self.best.monitor, *(each.monitor for each in watchers)]):

@@ -1,6 +1,7 @@
 """What a run logs: its settings, the curves of training, and the means of evaluation episodes."""
 
 import time
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -56,14 +57,20 @@ def _pooled_terms(data: Any) -> dict[str, float]:
     return {name: float(total / weight) for name, (total, weight) in totals.items() if weight}
 
 
+def _place(episode: dict[str, Any]) -> tuple[str, int]:
+    return episode.get("dataset", ""), episode["episode"]
+
+
 def report_episodes(model: Any, stage: str) -> None:
     """Gather every rank's episodes into `model.episodes`, and log their means."""
     played, held_out = (
-        sorted((episode for share in shares for episode in share), key=lambda episode: episode["episode"])
+        sorted((episode for share in shares for episode in share), key=_place)
         for shares in zip(*ranks.gather((model.episodes, model.held_out)), strict=True)
     )
     model.episodes = played or held_out
     metrics = {f"{stage}/{name}": mean for name, mean in (summarize(played) | summarize(held_out)).items()}
+    for name, own in groupby(held_out, key=lambda episode: episode.get("dataset")):
+        metrics |= {f"{stage}/{name}/loss": summarize(list(own))["loss"]} if name else {}
     if model.trainer.state.fn != "fit":
         identity.record_evaluation(model, stage, metrics)
     for logger in model.loggers if model.trainer.sanity_checking else ():

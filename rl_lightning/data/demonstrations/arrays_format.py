@@ -41,7 +41,11 @@ class NpzRecording(FlatRecording):
             elif shape[:1] != (steps,):
                 self.unusable[column] = f"it has {shape[0] if shape else 0:,} rows for {steps:,} steps"
                 continue
-            self._add_array(column, shape[1:], dtype)
+            # A task is not passed over in silence: reading it says that it is pickled.
+            if dtype.hasobject and self.format == "npz" and column != "task":
+                self.unusable[column] = "it is pickled, and so is never read"
+            else:
+                self._add_array(column, shape[1:], dtype)
         self.layout.update(column for column in arrays if column.startswith(("infos", "metadata")))
         seen = [column for column in self.shapes if column.partition(".")[0] in OBSERVATIONS]
         self._divide(steps, self._edges(steps), seen)

@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_lightning import checks
 from rl_lightning.data.demonstrations.frames import FrameReader
+from rl_lightning.data.demonstrations.joining import JoinedFrames
 from rl_lightning.envs.observations import has_channels_last
 
 
@@ -23,7 +24,9 @@ class Camera:
         starts: Each episode's first row, and then the number of rows.
     """
 
-    def __init__(self, frames: FrameReader, episodes: list[int], starts: np.ndarray, cache_bytes: int) -> None:
+    def __init__(
+        self, frames: FrameReader | JoinedFrames, episodes: list[int], starts: np.ndarray, cache_bytes: int
+    ) -> None:
         self._frames, self._episodes, self._starts = frames, episodes, starts
         self._shape, self._dtype = frames.entry.shape, frames.entry.dtype
         frame_bytes = math.prod(self._shape) * self._dtype.itemsize

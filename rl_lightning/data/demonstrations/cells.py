@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -114,10 +115,15 @@ def holds_numbers(values: Any) -> bool:
 def numbers(values: Any, decimal: str) -> np.ndarray:
     """[rows, ...], with NaN for a cell that is no number."""
     if is_text(values):
-        coded = values.dictionary_encode(null_encoding="encode")
-        found = np.array([_number(cell or "", decimal) for cell in coded.dictionary.to_pylist()])
-        return found[coded.indices.to_numpy()]
+        return mapped(values, lambda cell: _number(cell, decimal))
     return arrow_to_numpy(values.cast("int8") if str(values.type) == "bool" else values)
+
+
+def mapped(texts: Any, number_of: Callable[[str], float]) -> np.ndarray:
+    """It is asked once for each distinct text. A blank is NaN."""
+    coded = texts.dictionary_encode(null_encoding="encode")
+    found = [np.nan if cell is None else number_of(cell) for cell in coded.dictionary.to_pylist()]
+    return np.array(found, float)[coded.indices.to_numpy()]
 
 
 def _number(cell: str, decimal: str) -> float:

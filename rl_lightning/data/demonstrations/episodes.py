@@ -6,6 +6,7 @@ import numpy as np
 
 from rl_lightning.data.columns import concatenate
 from rl_lightning.data.demonstrations.frames import FrameReader
+from rl_lightning.data.demonstrations.labels import check_labels, indices
 from rl_lightning.data.demonstrations.matching import Matcher, has_masks, key_of
 from rl_lightning.data.demonstrations.naming import Sources
 from rl_lightning.data.demonstrations.offsets import to_offsets
@@ -53,7 +54,8 @@ class EpisodeReader:
     ) -> None:
         self.recording, self.spaces, self._derive = recording, spaces, derive
         self._entries = {entry.name: entry for entry in spaces.observation.entries}
-        self.actions = {trees.dotted("action", path): leaf.shape for path, leaf in trees.leaves(spaces.action.space)}
+        self._leaves = {trees.dotted("action", path): leaf for path, leaf in trees.leaves(spaces.action.space)}
+        self.actions = {name: leaf.shape for name, leaf in self._leaves.items()}
         self._wanted = {name: entry.shape for name, entry in self._entries.items()} | self.actions
         self._wanted |= {} if needs_rewards is False else {"reward": (), "terminated": ()}
         self._wanted |= {"terminated": ()} if "terminated" in chosen else {}
@@ -67,6 +69,8 @@ class EpisodeReader:
             del self._wanted["reward"]
         self.sources = matcher.match({name: each for name, each in self._wanted.items() if name not in self._texts})
         self.sources |= self._texts
+        for name, leaf in self._leaves.items():
+            check_labels(recording, self.sources[name], leaf)
         if needs_rewards and recording.doubt:
             raise DemonstrationError(recording.doubt)
         self._images = {
@@ -160,6 +164,7 @@ class EpisodeReader:
                     f"{subject}: column {' + '.join(columns)} has {joined.shape[1]} values in a row, but "
                     f"{key_of(name)} needs {list(shape)}. {_LEAVE_OUT}."
                 )
+            joined = indices(joined, leaf) if isinstance(leaf := self._leaves.get(name), trees.Labels) else joined
             values[name] = Ragged(joined.reshape(-1, *shape), counts)
         return values
 

@@ -55,7 +55,7 @@ class FlatRecording(Recording):
         values = values.reshape(len(values), -1)
         for row in np.flatnonzero(~np.isfinite(values).all(1))[:1]:
             raise DemonstrationError(f"Column {column} of {self.path} is nan in row {row}. Correct it.")
-        return values.all(1)
+        return np.logical_and.reduce(values != 0, 1)
 
     def _named(self, key: str, usual: Sequence[str]) -> tuple[str, ...]:
         """The columns that serve as `key`: those of `demo_columns`, or else the first that has a usual name."""

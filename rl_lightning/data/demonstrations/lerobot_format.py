@@ -52,6 +52,7 @@ class LeRobotRecording(Recording):
                 self.images[name] = shape if has_channels_last(shape) else (*shape[1:], shape[0])
             elif _NUMBERS.fullmatch(dtype):
                 self._add_numbers(name, shape, np.dtype(dtype))
+                self.value_names[name] = _value_names(feature.get("names"))
             elif dtype == "string":
                 self._add_text(name)
             else:
@@ -232,6 +233,12 @@ class LeRobotRecording(Recording):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_latest": {}}
+
+
+def _value_names(names: Any) -> list[str]:
+    """They are a list, or lists under keys such as `motors`."""
+    groups = names.values() if isinstance(names, dict) else [names]
+    return [str(name) for group in groups if isinstance(group, list) for name in group]
 
 
 def _own_files(folder: Path) -> list[Path]:

@@ -4,15 +4,16 @@ import itertools
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from rl_lightning import randomness, ranks
+from rl_lightning import ranks
 from rl_lightning.data.demonstrations.cameras import Augmentation
+from rl_lightning.data.demonstrations.sampling import Mixture, Passes
 from rl_lightning.data.demonstrations.table import DemonstrationTable
 from rl_lightning.envs.observations import Columns
 from rl_lightning.errors import RLLightningError
@@ -22,17 +23,16 @@ FORKS = sys.platform == "linux"
 
 
 class _Stream(Dataset):
-    """Every window once in a random order, again and again. A batch depends only on its place in the stream."""
+    """A batch depends only on its place in the stream."""
 
-    def __init__(self, table: DemonstrationTable, augmentation: Augmentation, seed: int) -> None:
+    def __init__(
+        self, table: DemonstrationTable, augmentation: Augmentation, seed: int, weights: Sequence[float]
+    ) -> None:
         self._table, self._augmentation, self._seed = table, augmentation, seed
-        self._orders: dict[int, np.ndarray] = {}
+        self._anchors = Mixture(table.anchors_by_dataset(), weights, seed) if weights else Passes(table.anchors, seed)
 
     def __getitem__(self, span: tuple[int, int]) -> Columns | RLLightningError:
-        table = self._table
-        passes, places = np.divmod(np.arange(*span), len(table))
-        self._orders = {each: self._order(each) for each in np.unique(passes).tolist()}
-        anchors = np.concatenate([order[places[passes == each]] for each, order in self._orders.items()])
+        table, anchors = self._table, self._anchors[np.arange(*span)]
         try:
             batch = table.gather(anchors)
         except RLLightningError as error:
@@ -43,23 +43,27 @@ class _Stream(Dataset):
             self._augmentation(batch[name], table.shapes[name], rng)
         return batch
 
-    def _order(self, number: int) -> np.ndarray:
-        if number in self._orders:
-            return self._orders[number]
-        return np.random.default_rng(randomness.derive_seed(self._seed, number)).permutation(self._table.anchors)
-
 
 class DemonstrationLoader:
     """The ranks take turns at one stream, so no two see the same window in a pass.
 
     What a batch holds does not depend on `num_workers`, and its state is a place in the stream.
+
+    Args:
+        weights: Each dataset's share of the samples. Without them, every window is as likely.
     """
 
     def __init__(
-        self, table: DemonstrationTable, augmentation: Augmentation, num_workers: int, seed: int, rank: int
+        self,
+        table: DemonstrationTable,
+        augmentation: Augmentation,
+        num_workers: int,
+        seed: int,
+        rank: int,
+        weights: Sequence[float] = (),
     ) -> None:
         self.table, self._augmentation, self._num_workers = table, augmentation, num_workers
-        self._rank, self._world_size = rank, ranks.world_size()
+        self._rank, self._world_size, self._weights = rank, ranks.world_size(), weights
         self._batches: Iterator[Any] | None = None
         self._seed, self._drawn, self._size = seed, 0, 0
 
@@ -91,7 +95,7 @@ class DemonstrationLoader:
     def _open(self, size: int) -> Iterator[Any]:
         starts = itertools.count(self._drawn + self._rank * size, size * self._world_size)
         loader = DataLoader(
-            _Stream(self.table, self._augmentation, self._seed),
+            _Stream(self.table, self._augmentation, self._seed, self._weights),
             batch_size=None,
             sampler=((start, start + size) for start in starts),
             num_workers=self._num_workers,

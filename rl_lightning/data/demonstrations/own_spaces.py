@@ -7,6 +7,7 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 
+from rl_lightning.data.demonstrations.labels import labels_of
 from rl_lightning.data.demonstrations.levels import levels_of
 from rl_lightning.data.demonstrations.matching import (
     KINDS,
@@ -28,12 +29,18 @@ from rl_lightning.envs.images import Size, resized_shape
 from rl_lightning.envs.spaces import Spaces, without_entries
 from rl_lightning.errors import DemonstrationError
 
+WHOLE_OBSERVATIONS = (*OBSERVATIONS, "state")
 # Whole numbers that span more than this are taken for amounts, such as a servo's ticks or a valve's percent.
 _MOST_ACTIONS, _MOST_STATES = 64, 10_000
 
 
 def spaces_of(
-    recording: Recording, chosen: Sources, drop: Sequence[str], size: Size | None, trained: Spaces | None
+    recording: Recording,
+    chosen: Sources,
+    drop: Sequence[str],
+    size: Size | None,
+    trained: Spaces | None,
+    is_continuous: bool,
 ) -> Spaces:
     """The policy observes what `chosen` names, or else every observation that was recorded.
 
@@ -57,7 +64,7 @@ def spaces_of(
             drop = [key for key in drop if not {key, f"observation.{key}"} & recording.unusable.keys()]
             drop += [key for key in unseen if key not in before]
         kept = [key for key in observed if key not in drop]
-        is_plain = recording.is_log and len(kept) == 1 and kept[0] in (*OBSERVATIONS, "state")
+        is_plain = len(kept) == 1 and kept[0] in WHOLE_OBSERVATIONS and _is_plain(recording, kept[0], trained)
         _check_present(recording, observed)
         # Measuring what is dropped might download a video.
         entries = {key: leaves.observation("observation" if is_plain else key, observed[key], is_plain) for key in kept}
@@ -68,15 +75,25 @@ def spaces_of(
     if recording.spaces and "action" not in chosen:
         action = recording.spaces[1]
     elif "action" in actions:
-        action = leaves.action("action", actions["action"])
+        action = leaves.action("action", actions["action"], is_continuous)
     else:
-        parts = [(key.removeprefix("action."), leaves.action(key, columns)) for key, columns in actions.items()]
+        parts = [
+            (key.removeprefix("action."), leaves.action(key, columns, is_continuous))
+            for key, columns in actions.items()
+        ]
         action = gym.spaces.Dict(parts)
-    spaces = Spaces.of(_with_texts(observation, texts), action, drop)
+    spaces = Spaces.of(with_texts(observation, texts), action, drop)
     return replace(spaces, masked=bool(spaces.action.sizes) and has_masks(recording, chosen))
 
 
-def _with_texts(observation: gym.Space, keys: Sequence[str]) -> gym.Space:
+def _is_plain(recording: Recording, key: str, trained: Spaces | None) -> bool:
+    """Whether the one array that is observed stands alone, and not in a dict under `key`."""
+    if trained is None:
+        return recording.is_log
+    return f"observation.{key}" not in trained.names
+
+
+def with_texts(observation: gym.Space, keys: Sequence[str]) -> gym.Space:
     held = {key_of(trees.dotted("observation", path)) for path, _ in trees.leaves(observation)}
     if not (added := [(key, trees.any_text()) for key in keys if key not in held]):
         return observation
@@ -140,16 +157,19 @@ class _Leaves:
         if entry and entry.sizes and squeezed(entry.shape) == squeezed(shape):
             return self._before[key]
         if span := self._choices(columns, _MOST_STATES if is_whole and not squeezed(shape) else 0):
-            return _discrete(np.minimum(span[0], 0), span[1])
+            return discrete(np.minimum(span[0], 0), span[1])
         return _unbounded(shape or (1,) if is_whole else shape)
 
-    def action(self, key: str, columns: tuple[str, ...]) -> gym.Space:
+    def action(self, key: str, columns: tuple[str, ...], is_continuous: bool) -> gym.Space:
         recording, shape, before = self._recording, self._shape(key, columns), self._before.get(key)
         is_told = any(set(columns) & set(self._chosen.get(kind, ())) for kind in KINDS)
         if before is not None and not is_told and squeezed(before.shape or ()) == squeezed(shape):
             return before
+        if len(columns) == 1 and columns[0] in recording.words:
+            return labels_of(recording, columns[0])
         # A robot's gripper is often 0 or 1, and is imitated with the rest of its action.
-        span = self._choices(columns, _MOST_ACTIONS if recording.is_log or key == "action" else 0)
+        may_choose = (recording.is_log or key == "action") and not is_continuous
+        span = self._choices(columns, _MOST_ACTIONS if may_choose else 0)
         if span is None:
             return _unbounded(shape or (1,) if recording.is_log and key == "action" else shape)
         if len(span[0]) == 1 and key == "action" and has_masks(recording, self._chosen):
@@ -160,7 +180,7 @@ class _Leaves:
             names = ", ".join(columns)
             mend = setting(f"continuous: [{names}]")
             recording.facts["Choices"] = f"{names} holds a few whole numbers. If they are amounts, give {mend}"
-        return _discrete(*span)
+        return discrete(*span)
 
     def _shape(self, key: str, columns: tuple[str, ...]) -> Shape:
         _check_present(self._recording, {key: columns})
@@ -202,7 +222,7 @@ def _unbounded(shape: Shape) -> gym.Space:
     return gym.spaces.Box(-np.inf, np.inf, shape, np.float32)
 
 
-def _discrete(lows: np.ndarray, highs: np.ndarray) -> gym.Space:
+def discrete(lows: np.ndarray, highs: np.ndarray) -> gym.Space:
     if len(lows) == 1:
         return gym.spaces.Discrete(int(highs[0] - lows[0]) + 1, start=int(lows[0]))
     return gym.spaces.MultiDiscrete(highs - lows + 1, start=lows)

@@ -46,6 +46,9 @@ class Recording(ABC):
         groups: The episodes that a name stands for in `demo_episodes`.
         doubt: What must be settled before anything learns from its rewards, and how.
         facts: What `check` should say of how it was read.
+        words: The distinct texts of each action column that has them. It is read as their codes.
+        value_names: What each value in a column's row is called, if the format says.
+        task: What every episode does, if the user has said.
         levels: What `levels_of` has found so far.
     """
 
@@ -56,6 +59,7 @@ class Recording(ABC):
     keeps_types = True
     is_remote = False
     doubt = ""
+    task: str | None = None
     is_log = False
     own_keys: tuple[str, ...] = ()
 
@@ -70,6 +74,8 @@ class Recording(ABC):
         self.layout: set[str] = set()
         self.groups: dict[str, list[int]] = {}
         self.facts: dict[str, str] = {}
+        self.words: dict[str, list[str]] = {}
+        self.value_names: dict[str, list[str]] = {}
         self.levels: dict[str, Any] = {}
         self._samples: dict[str, np.ndarray | None] = {}
 
@@ -98,6 +104,10 @@ class Recording(ABC):
 
     def has_final_frame(self, episode: int, column: str) -> bool:
         return False
+
+    def set_task(self, text: str) -> None:
+        self.task = text
+        self._add_text("task")
 
     def may_vary(self, column: str) -> bool:
         """False if a column of text is known, without reading it all, to hold just one."""

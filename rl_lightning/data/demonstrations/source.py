@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,12 @@ import numpy as np
 from rl_lightning import checks
 from rl_lightning.data.demonstrations import splitting, tasks
 from rl_lightning.data.demonstrations.cameras import Augmentation
+from rl_lightning.data.demonstrations.dataset import Dataset, Listed, read_datasets
 from rl_lightning.data.demonstrations.episodes import EpisodeReader
-from rl_lightning.data.demonstrations.formats import open_recording
+from rl_lightning.data.demonstrations.joining import JoinedReader, joint_numbers
+from rl_lightning.data.demonstrations.joint_spaces import joint_spaces
 from rl_lightning.data.demonstrations.loader import FORKS, DemonstrationLoader
-from rl_lightning.data.demonstrations.matching import action_columns
-from rl_lightning.data.demonstrations.naming import DemoColumns, Naming, Sources
-from rl_lightning.data.demonstrations.own_spaces import spaces_of
+from rl_lightning.data.demonstrations.naming import DemoColumns
 from rl_lightning.data.demonstrations.recording import Recording
 from rl_lightning.data.demonstrations.selection import DemoEpisodes, Selection
 from rl_lightning.data.demonstrations.table import DemonstrationTable
@@ -38,12 +37,14 @@ class Demonstrations:
     """`EnvDataModule` documents the arguments. Nothing is opened until it is needed, so a test in an env needs none.
 
     Attributes:
+        given: The argument `demonstrations`.
         task: The built-in task that they are for, if any.
         test_fraction: None is a tenth of a dataset that can spare it.
         env_limit: Gives the time limit of the env beside them, if that is known.
+        datasets: In the order given. Beyond the first, an episode goes by its `joint_numbers`.
     """
 
-    path: str | None
+    given: Listed | Sequence[Listed] | None
     task: str | None
     offline_steps: int
     ratio: float | None
@@ -68,9 +69,22 @@ class Demonstrations:
         if held + test >= 1:
             raise ConfigError("demo_val_fraction and demo_test_fraction leave nothing to train on. Lower them.")
         self._shares = {"val": held, "test": test}
-        self._selection = Selection(self.episodes)
-        self._naming = Naming.of(self.columns)
+        self.datasets = read_datasets(self.given, self.columns, self.episodes, lambda: self.env_limit(), self._hint)
         self.recall({}, {})
+
+    @property
+    def path(self) -> str | None:
+        """What messages call them. None if there are none."""
+        return ", ".join(each.path for each in self.datasets) or None
+
+    @property
+    def weights(self) -> list[float]:
+        return [each.weight for each in self.datasets if each.weight]
+
+    @property
+    def names(self) -> list[str]:
+        """Of the datasets, if there are several to tell apart."""
+        return [each.name for each in self.datasets if len(self.datasets) > 1]
 
     def check_use(self, algorithm: str, experience: Experience, collects: bool, total_steps: int) -> None:
         """Refuse a fit in which some setting could have no effect."""
@@ -96,88 +110,93 @@ class Demonstrations:
                 raise ConfigError(f"{name} is for runs that go on to collect steps, but {reason}. Leave it out.")
         elif self.ratio == 0 and not (self.prefill or self.offline_steps):
             raise ConfigError("With a demo_ratio of 0 the demonstrations go unused. Set offline_steps or demo_prefill.")
+        elif self.weights and self.prefill and not (self.ratio or self.offline_steps):
+            raise ConfigError("demo_prefill takes every episode once, so the weights go unused. Set a demo_ratio.")
 
     @property
     def _hint(self) -> str:
         return f" {TASKS[self.task].demonstrations}".rstrip() if self.task else ""
 
-    @cached_property
-    def recording(self) -> Recording:
-        """With its episodes chosen."""
-        assert self.path is not None
-        recording = open_recording(self.path, replace(self._naming, env_limit=self.env_limit()), self._hint)
-        recording.chosen = self._selection.of(recording, self.path)
-        return recording
-
     @property
-    def _sources(self) -> Sources:
-        return {key: columns for key, columns in self._naming.columns.items() if key not in self.recording.own_keys}
+    def recording(self) -> Recording:
+        """The first dataset's."""
+        return self.datasets[0].recording
 
-    def spaces(self, drop: Sequence[str], size: Size | None, trained: Spaces | None = None) -> Spaces:
-        return spaces_of(self.recording, self._sources, drop, size, trained)
+    def spaces(
+        self, drop: Sequence[str], size: Size | None, trained: Spaces | None = None, is_continuous: bool = False
+    ) -> Spaces:
+        """With no env. `is_continuous` takes even an action of whole numbers for amounts."""
+        return joint_spaces(self.datasets, drop, size, trained, is_continuous)
 
     def untold_tasks(self, spaces: Spaces, drop: Sequence[str]) -> str:
-        return tasks.untold_tasks(self.recording, self._sources, spaces, drop) if self.path else ""
+        return tasks.untold_tasks([(each.recording, each.sources) for each in self.datasets], spaces, drop)
 
-    def reader(self, spaces: Spaces, needs_rewards: bool | None) -> EpisodeReader:
+    def own_reader(self, dataset: Dataset, spaces: Spaces, needs_rewards: bool | None) -> EpisodeReader:
         derive = getattr(task_class(self.task), "derive_columns", None) if self.task else None
-        return EpisodeReader(self.recording, spaces, self._sources, needs_rewards, derive)
+        return EpisodeReader(dataset.recording, spaces, dataset.sources, needs_rewards, derive)
 
-    @property
-    def name(self) -> str:
-        """What they are called in a checkpoint, wherever they are moved."""
-        return Path(self.path or "").name
-
-    @cached_property
-    def _fingerprints(self) -> dict[int, str]:
-        """Of the chosen episodes."""
-        recording = self.recording
-        named = [column for columns in action_columns(recording, self._sources).values() for column in columns]
-        actions = recording.shapes.keys() & named
-        recording.fetch(recording.chosen, actions)
-        with recording.opened():
-            return splitting.fingerprints(recording, actions)
+    def reader(self, spaces: Spaces, needs_rewards: bool | None) -> EpisodeReader | JoinedReader:
+        readers = [self.own_reader(each, spaces, needs_rewards) for each in self.datasets]
+        return readers[0] if len(readers) == 1 else JoinedReader(readers)
 
     @cached_property
-    def _copies(self) -> list[int] | None:
+    def _copies(self) -> set[str] | None:
         """Episodes that are there twice, and so cannot be held out. None if a toy task repeats nearly all of them."""
-        counts, total = Counter(self._fingerprints.values()), len(self._fingerprints)
-        copies = [number for number, mark in self._fingerprints.items() if counts[mark] > 1]
-        return None if copies and total - len(copies) < 2 + sum(self._shares.values()) * total else copies
+        counts = Counter(mark for each in self.datasets for mark in each.fingerprints.values())
+        copies = {mark for mark, count in counts.items() if count > 1}
+        return (
+            None if copies and len(counts) - len(copies) < 2 + sum(self._shares.values()) * counts.total() else copies
+        )
 
     def recall(self, trained_on: Mapping[str, list[int]], uses: splitting.Uses, resumes: bool = False) -> None:
         """Split for a model with these records. A resumed run holds out no more, so that its losses compare."""
-        self._doubtful, self._uses, self._grows = set(trained_on.get(self.name, ())), uses, not resumes
-        vars(self).pop("split", None)
+        self._doubtful = {each.name: set(trained_on.get(each.name, ())) for each in self.datasets}
+        self._uses, self._grows = uses, not resumes
+        vars(self).pop("_splits", None)
 
-    def _served(self) -> dict[int, str]:
-        return splitting.served(self._uses, self.name, self.recording.lengths, self._fingerprints)
+    def _served(self, dataset: Dataset) -> dict[int, str]:
+        return splitting.served(self._uses, dataset.name, dataset.recording.lengths, dataset.fingerprints, self.names)
 
-    @cached_property
-    def split(self) -> splitting.Split:
-        """The episodes of `train`, `val` and `test`. They are the same for every seed, so that runs compare."""
-        chosen, before = list(self._fingerprints), self._served() | dict.fromkeys(self._copies or (), "train")
-        return splitting.divide(
-            chosen,
+    def _divide(self, dataset: Dataset) -> splitting.Split:
+        copies = [number for number, mark in dataset.fingerprints.items() if mark in (self._copies or ())]
+        split = splitting.divide(
+            chosen := dataset.recording.chosen,
             self._shares,
-            before,
-            doubtful=self._doubtful,
+            self._served(dataset) | dict.fromkeys(copies, "train"),
+            doubtful=self._doubtful[dataset.name],
             grows=self._grows,
             needs_test=bool(self.test_fraction),
         )
+        # Beside others, a dataset that is too small to spare an episode is only trained on.
+        return split if split["train"] or not self.names else {"test": [], "val": [], "train": chosen}
+
+    @cached_property
+    def _splits(self) -> list[splitting.Split]:
+        return list(map(self._divide, self.datasets))
+
+    @property
+    def split(self) -> splitting.Split:
+        """The episodes of `train`, `val` and `test`. They are the same for every seed, so that runs compare."""
+        return {stage: joint_numbers([each[stage] for each in self._splits]) for stage in splitting.STAGES}
 
     def note_use(self, trained_on: dict[str, list[int]], uses: splitting.Uses) -> bool:
         """Add the split to a model's records. Returns whether it trains on an episode for the first time."""
-        split, before, own = self.split, self._served(), uses.setdefault(self.name, {})
-        trained_on[self.name] = sorted({*trained_on.get(self.name, ()), *split["train"]})
-        for stage, numbers in split.items():
-            own |= {number if self._copies is None else self._fingerprints[number]: stage for number in numbers}
-        return any(before.get(number) != "train" for number in split["train"])
+        is_new, served = False, list(map(self._served, self.datasets))
+        for dataset, split, before in zip(self.datasets, self._splits, served, strict=True):
+            trained_on[dataset.name] = sorted({*trained_on.get(dataset.name, ()), *split["train"]})
+            own = uses.setdefault(dataset.name, {})
+            for stage, numbers in split.items():
+                own |= {number if self._copies is None else dataset.fingerprints[number]: stage for number in numbers}
+            is_new |= any(before.get(number) != "train" for number in split["train"])
+        return is_new
 
     def unseen_by(self, uses: splitting.Uses) -> list[int]:
         """The chosen episodes that have not trained a model with these records."""
-        seen = splitting.trained(uses, self.name, self.recording.lengths, self._fingerprints) if uses else set()
-        if not (episodes := [number for number in self.recording.chosen if number not in seen]):
+        unseen = []
+        for each in self.datasets:
+            seen = splitting.trained(uses, each.name, each.recording.lengths, each.fingerprints) if uses else set()
+            unseen.append([number for number in each.recording.chosen if number not in seen])
+        if not (episodes := joint_numbers(unseen)):
             raise DemonstrationError(
                 f"Every episode of {self.path} trained the policy, and an estimate on those is far too high. "
                 "Give other logs, or train again with a demo_test_fraction."
@@ -190,7 +209,7 @@ class Demonstrations:
             return False
         if not self.split[stage]:
             setting = f"demo_{stage}_fraction"
-            if self._shares[stage] and self._served():
+            if self._shares[stage] and any(map(self._served, self.datasets)):
                 use = "trained on" if stage == "val" else "trained or validated on"
                 mend = f"Record more, or {'train from the start with a' if stage == 'test' else 'give 0 as'} {setting}"
                 raise DemonstrationError(f"No episode of {self.path} can give {stage}/loss: all were {use}. {mend}.")
@@ -200,7 +219,8 @@ class Demonstrations:
     def check_count(self, split: splitting.Split | None = None) -> None:
         """Refuse too few episodes for a split, which by default is that of a new model."""
         chosen = self.recording.chosen
-        if not (split or splitting.divide(chosen, self._shares, {}, needs_test=bool(self.test_fraction)))["train"]:
+        split = split or splitting.divide(chosen, self._shares, {}, needs_test=bool(self.test_fraction))
+        if not (split["train"] or self.names):
             cut = " Or cut them shorter, with a time_limit in demo_columns." if self.recording.own_keys else ""
             raise DemonstrationError(
                 f"{self.path} gives {len(chosen)} episodes, and none is left to train on. "
@@ -209,15 +229,16 @@ class Demonstrations:
 
     def table(self, stage: str, policy: Policy, experience: Imitation | Replay, clip: bool) -> DemonstrationTable:
         """The stages share the cache in proportion to their episodes. `clip` keeps only the sign of rewards."""
+        split = self.split
         if stage == "train":
-            self.check_count(self.split)
+            self.check_count(split)
         reader = self.reader(policy.spaces, isinstance(experience, Replay))
-        share = len(self.split[stage]) / sum(map(len, self.split.values()))
+        share = len(split[stage]) / sum(map(len, split.values()))
         if stage == "train" and not FORKS:
             # Each worker has a cache of its own, beside the one that a prefill uses.
             share /= (self.num_workers or 0) + 1
         table = DemonstrationTable(
-            reader, self.split[stage], experience, int(self.cache_gb * 1e9 * share), policy.memory_shapes()
+            reader, split[stage], experience, int(self.cache_gb * 1e9 * share), policy.memory_shapes()
         )
         if clip:
             np.sign(table.columns["reward"], out=table.columns["reward"])
@@ -229,7 +250,8 @@ class Demonstrations:
         table = self.table("train", policy, experience, clip)
         self.holds_out("val", is_needed=False)
         workers = (2 if table.cameras and FORKS else 0) if self.num_workers is None else self.num_workers
-        return DemonstrationLoader(table, self.augmentation, workers, derive_seed(seed, "demonstrations"), rank)
+        seed = derive_seed(seed, "demonstrations")
+        return DemonstrationLoader(table, self.augmentation, workers, seed, rank, self.weights)
 
 
 def saved_uses(record: Mapping[str, Any]) -> splitting.Uses:

@@ -47,12 +47,21 @@ def furthest(stages: Iterable[str | None]) -> str | None:
     return max(filter(None, stages), key=STAGES.index, default=None)
 
 
-def served(uses: Uses, name: str, known: Collection[int], fingerprints: Mapping[int, str]) -> dict[int, str]:
-    """The stage that each episode of the dataset `name` has served, if any. `known` is all of its numbers."""
+def served(
+    uses: Uses, name: str, known: Collection[int], fingerprints: Mapping[int, str], beside: Collection[str] = ()
+) -> dict[int, str]:
+    """The stage that each episode of the dataset `name` has served, if any.
+
+    Args:
+        known: All of its numbers.
+        beside: The names of the run's datasets.
+    """
     found: dict[int, str] = {}
     for other, stages in uses.items():
         # Numbers count for any dataset that could be that one under a new name.
-        by_number = other == name or all(key in known for key in stages if isinstance(key, int))
+        by_number = other == name or (
+            other not in beside and all(key in known for key in stages if isinstance(key, int))
+        )
         for number, mark in fingerprints.items():
             if stage := furthest([found.get(number), stages.get(mark), stages.get(number) if by_number else None]):
                 found[number] = stage

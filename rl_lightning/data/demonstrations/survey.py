@@ -56,9 +56,10 @@ class DatasetSurvey:
     faults: tuple[str, ...]
 
 
-def survey(demonstrations: Demonstrations, spaces: Spaces) -> DatasetSurvey:
-    """Raises as a fit would if the dataset cannot be opened, or has no columns that fit `spaces`."""
-    recording, reader = demonstrations.recording, demonstrations.reader(spaces, needs_rewards=None)
+def survey(demonstrations: Demonstrations, spaces: Spaces, index: int = 0) -> DatasetSurvey:
+    """Of the dataset at `index`. Raises as a fit would if it cannot be opened, or has no columns that fit `spaces`."""
+    reader = demonstrations.own_reader(demonstrations.datasets[index], spaces, needs_rewards=None)
+    recording = reader.recording
     faults: list[str] = []
     with _noting(faults):
         demonstrations.check_count()

@@ -7,6 +7,7 @@ import numpy as np
 from rl_lightning.data.columns import select
 from rl_lightning.data.demonstrations.cameras import Camera
 from rl_lightning.data.demonstrations.episodes import EpisodeReader
+from rl_lightning.data.demonstrations.joining import JoinedReader, origin
 from rl_lightning.data.layout import Imitation, Replay, is_observation
 from rl_lightning.envs.observations import Columns
 from rl_lightning.errors import DemonstrationError
@@ -16,7 +17,7 @@ class DemonstrationTable:
     """Holds the small columns of some episodes, and decodes their images on demand.
 
     Attributes:
-        episodes: Their numbers in the recording.
+        episodes: Their numbers in the recording, or their joint numbers in several.
         columns: The small columns [rows, ...], episode after episode.
         cameras: The image columns.
         anchors: The row at which each window lies.
@@ -24,7 +25,7 @@ class DemonstrationTable:
 
     def __init__(
         self,
-        reader: EpisodeReader,
+        reader: EpisodeReader | JoinedReader,
         episodes: Sequence[int],
         experience: Imitation | Replay,
         cache_bytes: int,
@@ -56,11 +57,16 @@ class DemonstrationTable:
             return np.flatnonzero(self.columns["valid"])
         sizes, limit = np.diff(self._starts), experience.window.length
         if limit and sizes.max() > limit:
+            _, longest = origin(self.episodes[sizes.argmax()])
             raise DemonstrationError(
-                f"Episode {self.episodes[sizes.argmax()]} has {sizes.max() - 1} steps, and the algorithm takes at "
-                f"most {limit - 1}. Raise its max_episode_steps, or leave the episode out with demo_episodes."
+                f"Episode {longest} has {sizes.max() - 1} steps, and the algorithm takes at most {limit - 1}. "
+                "Raise its max_episode_steps, or leave the episode out with demo_episodes."
             )
         return self._starts[:-1]
+
+    def anchors_by_dataset(self) -> list[np.ndarray]:
+        datasets = np.array([origin(number)[0] for number in self.episodes])[self._owner[self.anchors]]
+        return np.split(self.anchors, np.flatnonzero(np.diff(datasets)) + 1)
 
     def gather(self, anchors: np.ndarray, images: bool = True) -> Columns:
         """The windows at `anchors`, shaped as the algorithm declared."""

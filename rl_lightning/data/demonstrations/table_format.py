@@ -9,9 +9,10 @@ import numpy as np
 
 from rl_lightning.data.demonstrations import cells
 from rl_lightning.data.demonstrations.flat import EPISODE_COLUMNS, FlatRecording
+from rl_lightning.data.demonstrations.labels import code_of
 from rl_lightning.data.demonstrations.matching import action_columns
 from rl_lightning.data.demonstrations.naming import Naming, setting
-from rl_lightning.data.demonstrations.recording import NOT_NUMBERS, require
+from rl_lightning.data.demonstrations.recording import ACTIONS, NOT_NUMBERS, require
 from rl_lightning.errors import DemonstrationError
 
 _COUNTERS = ("step", "timestep", "time_step", "step_index", "step_idx", "frame_index")
@@ -69,6 +70,8 @@ class TableRecording(FlatRecording):
             found = usual.get(name)
             is_joined = found and found[2].lower() not in apart
             self._parts[f"{found[1] or ''}{found[2]}".lower() if found and is_joined else name].append(name)
+        given = [each for key, own in self._naming.columns.items() if key.partition(".")[0] == "action" for each in own]
+        acted = given or ACTIONS
         for column, names in self._parts.items():
             if len(names) > 1:
                 if not all(usual[name][3] for name in names):
@@ -80,7 +83,10 @@ class TableRecording(FlatRecording):
             if len(names) > 1:
                 self.shapes[column] = (len(names),)
             elif len(first) and cells.is_text(first) and not cells.holds_numbers(first):
-                self._add_text(column)
+                if column in acted:
+                    self.shapes[column], self.words[column] = (), first.unique().to_pylist()
+                else:
+                    self._add_text(column)
             elif not len(first) or not cells.holds_numbers(first):
                 self.unusable[column] = NOT_NUMBERS if len(first) else "it is blank"
             else:
@@ -187,8 +193,12 @@ class TableRecording(FlatRecording):
     def _numbers(self, column: str, rows: np.ndarray) -> np.ndarray:
         if column in self.texts:
             return self._cells(self._parts[column][0]).take(rows).to_numpy(zero_copy_only=False)
-        parts = [cells.numbers(self._cells(name).take(rows), self._naming.decimal) for name in self._parts[column]]
+        parts = [self._cell_numbers(name, rows, column in self.words) for name in self._parts[column]]
         return parts[0] if len(parts) == 1 else np.column_stack(parts)
+
+    def _cell_numbers(self, name: str, rows: np.ndarray, are_words: bool) -> np.ndarray:
+        values = self._cells(name).take(rows)
+        return cells.mapped(values, code_of) if are_words else cells.numbers(values, self._naming.decimal)
 
     def _steps(self, column: str) -> np.ndarray:
         return self._numbers(column, self._rows)
@@ -227,10 +237,11 @@ class TableRecording(FlatRecording):
         row = self._row_of(episode, step)
         is_next = step == self.lengths[episode] and row in self._rows
         for name in self._parts[f"next_{column}" if is_next else column]:
-            if not np.isfinite(cells.numbers(self._cells(name)[row : row + 1], self._naming.decimal)).all():
+            if not np.isfinite(self._cell_numbers(name, np.array([row]), column in self.words)).all():
                 cell = self._cell(name, row)
-                hint = _DECIMAL_COMMA if "," in cell and "." not in cell and self._naming.decimal == "." else ""
-                raise ValueError(f"{name} is {cell} at {self.moment(episode, step)}, which is no plain number{hint}")
+                hint = "" if cell == "blank" else ", which is no plain number"
+                hint += _DECIMAL_COMMA if "," in cell and "." not in cell and self._naming.decimal == "." else ""
+                raise ValueError(f"{name} is {cell} at {self.moment(episode, step)}{hint}")
 
     def _cell(self, name: str, row: int) -> str:
         value = self._cells(name)[int(row)].as_py()

@@ -18,10 +18,12 @@ _EPISODES_AT_ONCE = 64
 
 def read_keys(recording: Recording, episodes: Sequence[int], column: str) -> Ragged:
     """A key for each step, and one for each episode's final observation."""
+    lengths = np.array([recording.lengths[episode] for episode in episodes])
+    if column == TASK and recording.task:
+        return Ragged(np.full((lengths + 1).sum(), keys_of(recording.task)), lengths + 1)
     mend = f"Correct it, {LEAVE_OUT}, or the text with --data.drop_observations '[{key_of_text(column)}]'"
     with reading(recording.place(episodes[0], column), mend):
         texts = recording.read_many(episodes, column)
-        lengths = np.array([recording.lengths[episode] for episode in episodes])
         if texts.values.size != len(texts.values) or not np.isin(texts.counts - lengths, (0, 1)).all():
             raise ValueError("it does not have one text for each step")
         try:
@@ -31,14 +33,17 @@ def read_keys(recording: Recording, episodes: Sequence[int], column: str) -> Rag
     return Ragged(Ragged(keys, texts.counts).first(lengths + 1), lengths + 1)
 
 
-def _varies(recording: Recording, column: str) -> bool:
+def _varies(columns: Sequence[tuple[Recording, str]]) -> bool:
+    """Whether these columns, each of its own recording, hold several texts among them."""
     keys: set[int] = set()
-    for start in range(0, len(recording.chosen) if recording.may_vary(column) else 0, _EPISODES_AT_ONCE):
-        episodes = [each for each in recording.chosen[start : start + _EPISODES_AT_ONCE] if recording.lengths[each]]
-        recording.fetch(episodes, [column])
-        keys.update(read_keys(recording, episodes, column).values.tolist() if episodes else ())
-        if len(keys) > 1:
-            return True
+    for recording, column in columns:
+        chosen = [each for each in recording.chosen if recording.lengths[each]]
+        chosen = chosen if recording.may_vary(column) else chosen[: len(columns) > 1]
+        for start in range(0, len(chosen), _EPISODES_AT_ONCE):
+            recording.fetch(episodes := chosen[start : start + _EPISODES_AT_ONCE], [column])
+            keys.update(read_keys(recording, episodes, column).values.tolist())
+            if len(keys) > 1:
+                return True
     return False
 
 
@@ -56,6 +61,17 @@ def _tasks(recording: Recording) -> dict[str, str]:
     return {key: column for key, column in _by_key(recording).items() if key == TASK or recording.spaces}
 
 
+def varying_tasks(datasets: Sequence[tuple[Recording, Sources]], drop: Collection[str]) -> list[str]:
+    """The keys of the tasks that differ within the datasets or between them, less those that the user has named."""
+    found: dict[str, list[tuple[Recording, str]]] = {}
+    for recording, chosen in datasets:
+        named = {columns[0] for columns in chosen.values()}
+        for key, column in _tasks(recording).items():
+            if key not in (*chosen, *drop) and column not in named:
+                found.setdefault(key, []).append((recording, column))
+    return [key for key, columns in found.items() if _varies(columns)]
+
+
 def text_keys(spaces: Spaces) -> list[str]:
     return [entry.name.removeprefix("observation.") for entry in spaces.observation.entries if entry.kind == "text"]
 
@@ -67,7 +83,7 @@ def observed_texts(recording: Recording, chosen: Sources, drop: Collection[str],
     if trained:
         found = [key for key in text_keys(trained) if key in tasks]
     else:
-        found = [key for key, column in tasks.items() if column not in named.values() and _varies(recording, column)]
+        found = varying_tasks([(recording, chosen)], drop)
     return [key for key in (*named, *found) if key not in drop]
 
 
@@ -85,14 +101,14 @@ def text_sources(recording: Recording, chosen: Sources, spaces: Spaces) -> dict[
     return sources
 
 
-def untold_tasks(recording: Recording, chosen: Sources, spaces: Spaces, drop: Collection[str]) -> str:
+def untold_tasks(datasets: Sequence[tuple[Recording, Sources]], spaces: Spaces, drop: Collection[str]) -> str:
     """A warning, if the episodes are of several tasks and a policy for these spaces cannot tell them apart."""
     with suppress(DemonstrationError):
-        for key, column in () if text_keys(spaces) else _tasks(recording).items():
-            if key not in (*chosen, *drop) and _varies(recording, column):
-                return (
-                    f"{recording.path} has several tasks in its column {column}, but the env or the checkpoint has no "
-                    f"text to observe, so the policy will blend them. Give the env a Text entry named {key}, start a "
-                    "new policy with no env, or choose one task's episodes with demo_episodes."
-                )
+        for key in () if text_keys(spaces) else varying_tasks(datasets, drop):
+            return (
+                f"{', '.join(str(recording.path) for recording, _ in datasets)} has several tasks in its column {key}, "
+                "but the env or the checkpoint has no text to observe, so the policy will blend them. Give the env a "
+                f"Text entry named {key}, start a new policy with no env, or choose one task's episodes with "
+                "demo_episodes."
+            )
     return ""

@@ -99,7 +99,7 @@ def test_the_layouts_of_stable_baselines_and_imitation():
         ([7, 8, 9, 10], [5, 6, 7], False),
     ]
     assert [ended for *_, ended in episodes_of("rollouts.npz", demo_columns={"terminated": True})] == [True] * 3
-    assert "infos (it holds no numbers)" in str(check(demonstrations="rollouts.npz"))
+    assert "infos (it is pickled" in str(check(demonstrations="rollouts.npz"))
     with pytest.raises(DemonstrationError, match=r"Column observations of log\.npz cannot be used"):
         table_of(write(observations=np.array([Bomb()] * 7)))
     assert not Path("unpickled").exists()

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from gymnasium import spaces
 
-from rl_lightning import DemonstrationError, check
+from rl_lightning import DemonstrationError, EnvDataModule, Spaces, check
 from tests.data.demonstrations.writing import episodes_of, table_of, windows
 
 LOG = """\
@@ -112,6 +112,24 @@ def test_numbered_columns_are_one_vector():
     assert table.columns["observation"].tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
+def test_an_action_in_words_is_the_index_of_its_label():
+    def source(path):
+        return EnvDataModule(demonstrations=path, demo_val_fraction=0, demo_columns={"action": "valve"}).demonstrations
+
+    first = source(write(lines("episode,x,valve", "0,1,shut", "0,2,half", "1,3,shut")))
+    trained = Spaces.rebuild(first.spaces([], None).describe())
+    assert trained.action.space.labels == ["half", "shut"]
+    assert first.reader(trained, False).read_all([0, 1])[1]["action"].ravel().tolist() == [1, 0, 0, 1, 0]
+    later = source(write(lines("episode,x,valve", "0,3,shut", "1,4,flush"), "later.csv"))
+    assert later.datasets[0].fingerprints[0] == first.datasets[0].fingerprints[1]
+    reader = later.reader(later.spaces([], None, trained), False)
+    assert reader.read_all([0])[1]["action"][0] == 1
+    with pytest.raises(DemonstrationError, match=r"Episode 1 .* none of its space's choices at step 0 \(row 3"):
+        reader.read_all([0, 1])
+    with pytest.raises(DemonstrationError, match=r"holds text, but the action is Discrete\(2\)"):
+        first.reader(Spaces.of(trained.observation.space, spaces.Discrete(2)), False)
+
+
 def test_a_temperature_is_no_time():
     assert episodes_of(write(without("step").replace("temp", "T").replace("31.5", "9")))[1][0] == [30.5, 9, 32.5]
 
@@ -162,7 +180,8 @@ def test_a_bad_episode_can_be_left_out():
         (without("episode", "step", "terminated"), "nothing that tells its episodes apart.*time_limit"),
         (without("reward"), "no column reward, and this algorithm learns from rewards"),
         (lines("episode,x,action,reward", "0,1,0,0", "0,2,1,1"), r"only where episodes end.*\{terminated: true\}"),
-        (lines("episode,x,action,reward", "0,1,open,1", "0,2,shut,1"), "action of log.csv cannot be used"),
+        (lines("episode,x,action,reward", "0,1,open,1", "0,2,Open,1"), "has both 'Open' and 'open'"),
+        (lines("episode,x,action,reward", "0,1,open,1", "0,2,,1", "0,3,shut,1"), r"action is blank at step 1 \(row 3"),
         (LOG.replace(",", ";"), r"has no ',' between columns.*\{separator: \";\"\}"),
         ("Plant 3\n" + LOG, "Row 1 of log.csv .* 'Plant 3'.*delete any rows above the names"),
         ("Plant 3,,,,,\n" + LOG, "5 columns with no name in row 1.*delete any rows above the names"),
