@@ -1,10 +1,8 @@
 """A controller or random actions, in the form that a Trainer can test."""
 
-from dataclasses import replace
 from typing import NoReturn
 
 from rl_lightning.algorithms.base import Algorithm
-from rl_lightning.envs.relative import Relative
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
 from rl_lightning.policies.baselines import RANDOM, Controller, PolicySpec, name_of_policy, policy_for, resolve_policy
@@ -42,7 +40,7 @@ class Baseline(Algorithm):
             identity.record_baseline(self, self.name)
 
     def adapt_spaces(self, spaces: Spaces) -> Spaces:
-        return replace(spaces.relative_to(Relative()), frame_stack=1, normalize_observations=False)
+        return spaces.raw
 
     def build(self, spaces: Spaces) -> None:
         self.policy = policy_for(spaces, *self._resolved)

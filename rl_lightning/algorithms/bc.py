@@ -16,7 +16,7 @@ from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.action_range import cover_actions
 from rl_lightning.networks.custom import ModuleSpec
 from rl_lightning.networks.encoders import Tensors
-from rl_lightning.policies.cloned import ClonedPolicy, standardized
+from rl_lightning.policies.cloned import ClonedPolicy, cloning_spaces
 
 
 class BC(ObservationGroups):
@@ -64,7 +64,7 @@ class BC(ObservationGroups):
         }
 
     def adapt_spaces(self, spaces: Spaces) -> Spaces:
-        return standardized(super().adapt_spaces(spaces))
+        return cloning_spaces(self, super().adapt_spaces(spaces))
 
     def build(self, spaces: Spaces) -> None:
         require_one_agent(self, spaces)

@@ -23,7 +23,7 @@ from rl_lightning.networks.encoders import ObservationEncoder, Tensors
 from rl_lightning.objectives import losses
 from rl_lightning.optim.optimization import unscheduled
 from rl_lightning.optim.update import Loss
-from rl_lightning.policies.cloned import ClonedPolicy, standardized
+from rl_lightning.policies.cloned import ClonedPolicy, cloning_spaces
 
 MAX_WEIGHT = 100.0
 _STEP = ("action", "reward", "first", "terminated")
@@ -67,7 +67,7 @@ class IQL(OffPolicyActorCritic):
         self.is_calibrated = nn.Buffer(torch.tensor(False))
 
     def adapt_spaces(self, spaces: Spaces) -> Spaces:
-        return standardized(super().adapt_spaces(spaces))
+        return cloning_spaces(self, super().adapt_spaces(spaces))
 
     def check_actions(self, spaces: Spaces) -> None:
         require_one_agent(self, spaces)

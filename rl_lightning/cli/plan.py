@@ -86,12 +86,14 @@ class Plan:
             refuse_masked({key: value for key, value in self.config.items() if key != "tags"})
         if self._command == "estimate" and not self.config["data"].get("demonstrations"):
             raise ConfigError("estimate needs logs that did not train the policy. Add --data.demonstrations PATH.")
-        data, was_lost = self.config["data"], self.saved and "env" not in self.saved.config["data"]
+        data, saved = self.config["data"], self.saved.config["data"] if self.saved else self.config["data"]
         # Demonstrations need no env, unless the checkpoint's run had one that it could not record.
-        needs_env = "env" in data and bool(was_lost or not data.get("demonstrations"))
-        needs_env &= self._command not in ("export", "estimate")
+        played = "eval_env" if saved.get("env", "lost") is None else "env"
+        envs = [played] * (played not in saved) if data.get("demonstrations") else ["env"]
         missing = ["model"] * (not self.config["model"] and self._command not in MODEL_FREE)
-        missing += ["data.env"] * bool(needs_env and not data.get("env")) + self.merger.missing
+        if self._command not in ("export", "estimate"):
+            missing += [f"data.{key}" for key in envs if key in data and not data[key]]
+        missing += self.merger.missing
         if missing := [key for key in missing if key not in self._linked]:
             flags = " and ".join(f"--{key} ({_EXAMPLES[key]})" if key in _EXAMPLES else f"--{key}" for key in missing)
             if self.saved:

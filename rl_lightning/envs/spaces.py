@@ -72,6 +72,11 @@ class Spaces:
         return replace(self, relative=relative, offsets=offsets, action=offsets.offsets if offsets else self.env_action)
 
     @property
+    def raw(self) -> "Spaces":
+        """For a controller, which takes single observations and gives actions as the env has them."""
+        return replace(self.relative_to(Relative()), frame_stack=1, normalize_observations=False)
+
+    @property
     def env_action(self) -> ActionCodec:
         """The actions that the env takes."""
         return self.offsets.absolute if self.offsets else self.action

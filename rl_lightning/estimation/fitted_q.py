@@ -11,10 +11,10 @@ from rl_lightning.algorithms.requirements import is_one_choice
 from rl_lightning.data.demonstrations.returns import LoggedReturns
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
-from rl_lightning.estimation.fitting import Fitter
+from rl_lightning.estimation.fitting import Features, Fitter
 from rl_lightning.estimation.proposals import PROPOSED
 from rl_lightning.networks.action_range import ActionInput, cover_actions
-from rl_lightning.networks.encoders import ObservationEncoder, Tensors
+from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.layers import MLP
 from rl_lightning.networks.targets import follow, target_copy
 
@@ -29,7 +29,7 @@ class ValueNetwork(nn.Module):
     Beside it, it learns the value of whatever chose the logs' actions.
     """
 
-    def __init__(self, encoder: ObservationEncoder, spaces: Spaces, hidden_sizes: Sequence[int]) -> None:
+    def __init__(self, encoder: Features, spaces: Spaces, hidden_sizes: Sequence[int]) -> None:
         super().__init__()
         self.encoder, self.state = encoder, nn.Linear(encoder.size, 2)
         self.action_input = None if is_one_choice(spaces) else ActionInput(spaces.action)

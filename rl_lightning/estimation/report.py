@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,7 @@ from rl_lightning.data.demonstrations.returns import LoggedReturns
 from rl_lightning.data.demonstrations.table import DemonstrationTable
 from rl_lightning.data.layout import Replay, Window
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.envs.tasks import TASKS
-from rl_lightning.errors import ConfigError, DemonstrationError
+from rl_lightning.errors import ConfigError, DemonstrationError, first_line
 from rl_lightning.estimation.coverage import uncovered_share
 from rl_lightning.estimation.fitted_q import copying_period, fit_values
 from rl_lightning.estimation.fitting import Fitter
@@ -28,6 +27,7 @@ from rl_lightning.policies.base import Policy
 from rl_lightning.policies.baselines import PolicySpec, name_of_policy, policy_for, resolve_policy
 from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from rl_lightning.runtime.datamodule import EnvDataModule
+from rl_lightning.runtime.trust import foreign_code
 
 _NO_LOGS = "An estimate needs logs. Name some that did not train the policy, as with --data.demonstrations PATH."
 _TRANSITIONS = Replay(Window(2), 1, 1, 1, 0, ReplayBuffer)
@@ -52,8 +52,8 @@ class Settings:
     deterministic: bool = True
     updates: int = 10_000
     batch_size: int = 512
-    hidden_sizes: Sequence[int] = (128, 128)
-    lr: float = 1e-3
+    hidden_sizes: Sequence[int] = (64, 64)
+    lr: float = 2e-3
     device: str = "cpu"
     track: bool = True
 
@@ -62,6 +62,10 @@ class Settings:
         self.updates, self.lr = checks.count("updates", self.updates), checks.positive("lr", self.lr)
         self.batch_size = checks.count("batch_size", self.batch_size, maximum=checks.MAX_ROWS)
         self.hidden_sizes = checks.widths("hidden_sizes", self.hidden_sizes)
+        try:
+            torch.zeros((), device=self.device)
+        except (AssertionError, RuntimeError) as error:
+            raise ConfigError(f"There is no device {self.device!r}: {first_line(error)}. Use cpu or cuda.") from None
 
 
 def estimate(
@@ -123,9 +127,12 @@ def estimate_for(subject: Any, checkpoint: Path | None, data: EnvDataModule, set
 
 def reading_settings(saved: dict[str, Any]) -> dict[str, Any]:
     """Those of a run's data that say how logs are read. None of them names code."""
-    task = next((saved[key] for key in ("env", "eval_env") if isinstance(saved.get(key), str)), None)
     kept = {key: saved[key] for key in ("demonstrations", "demo_columns") if saved.get(key)}
-    return kept | ({"eval_env": task} if task in TASKS else {})
+    # A task derives columns, and any env's time limit says where logged episodes end.
+    role = "env" if saved.get("env") else "eval_env"
+    env = {"eval_env": saved.get(role), "eval_env_kwargs": saved.get(f"{role}_kwargs")}
+    is_plain = not any(map(saved.get, ("wrappers", "atari"))) and saved.get("action_repeat", 1) == 1
+    return kept | (env if is_plain and env["eval_env"] and not foreign_code({"data": env}) else {})
 
 
 def _policy_of(subject: Any, data: EnvDataModule) -> Policy:
@@ -139,7 +146,7 @@ def _policy_of(subject: Any, data: EnvDataModule) -> Policy:
                 "The policy learned behind a NormalizeObservation wrapper, unlike logs. Test it in an env."
             )
         return resolved
-    return policy_for(replace(_spaces_of(data), frame_stack=1, normalize_observations=False), resolved)
+    return policy_for(_spaces_of(data).raw, resolved)
 
 
 def _spaces_of(data: EnvDataModule) -> Spaces:

@@ -46,8 +46,9 @@ def fitting_algorithms(spaces: Spaces, data: EnvDataModule, steps_per_second: fl
         is_fed &= has_rewards or isinstance(experience, Imitation)
         if is_fed and (data.buffer is None or isinstance(experience, Replay)):
             names.append(type(model).__name__)
-    # A robot's recordings have a frame rate, and people's habits in them that one Gaussian would average.
-    order = ["DiffusionPolicy", "ACT"] * bool(has_demonstrations and data.demonstrations.recording.fps) + ["IQL", "BC"]
+    # Robots' recordings have people's habits in them, which one Gaussian would average.
+    is_a_robots = has_demonstrations and data.demonstrations.recording.is_a_robots
+    order = ["DiffusionPolicy", "ACT"] * is_a_robots + ["IQL", "BC"]
     # DQN's defaults are for millions of steps.
     order += [*["SAC"] * (steps_per_second < _SLOW), "PPO", "SAC", "DQN", "QMIX"]
     return sorted(names, key=lambda name: order.index(name) if name in order else len(order))

@@ -46,5 +46,15 @@ class ClonedPolicy(ActorCriticPolicy):
 
 
 def standardized(spaces: Spaces) -> Spaces:
-    """Logs are all there before the first update, so `auto` can standardise every value by them."""
-    return replace(spaces, normalize_observations=True) if spaces.normalize_observations == "auto" else spaces
+    """Logs are all there before the first update, so they can scale every vector. Grids stay on `auto`."""
+    entries = spaces.observation.entries
+    if not any(entry.kind == "grid" for entry in entries):
+        return replace(spaces, normalize_observations=True)
+    vectors = [entry.name for entry in entries if entry.kind == "vector" and entry.dtype != bool]
+    by_key = {name.removeprefix("observation."): True for name in vectors}
+    return replace(spaces, normalize_observations=by_key or "auto")
+
+
+def cloning_spaces(model: object, spaces: Spaces) -> Spaces:
+    """`auto` standardises for a new model. Weights that come from elsewhere keep their own scaling."""
+    return standardized(spaces) if spaces.normalize_observations == "auto" and not hasattr(model, "policy") else spaces

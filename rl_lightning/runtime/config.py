@@ -61,7 +61,8 @@ def describe_data(data: "EnvDataModule") -> dict[str, Any]:
 
     special = {"env": env, "eval_env": env, "wrappers": wrappers, "eval_wrappers": wrappers, "buffer": buffer}
     arguments, is_whole = describe(data.arguments | {"buffer": data.buffer}, **special)
-    return {name: value for name, value in arguments.items() if is_whole or name != "env"}
+    played = "env" if data.has_training_env or not data.has_env else "eval_env"
+    return {name: value for name, value in arguments.items() if is_whole or name != played}
 
 
 def describe(arguments: dict[str, Any], **special: Callable[[Any], Any]) -> tuple[dict[str, Any], bool]:

@@ -34,6 +34,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 class LeRobotRecording(Recording):
+    is_a_robots = True
+
     def __init__(self, path: Path, download: Download | None = None) -> None:
         super().__init__(path)
         self._download, self.is_remote = download, download is not None

@@ -39,6 +39,7 @@ class Recording(ABC):
         keeps_order: Whether columns are listed in their author's order.
         keeps_types: Whether it tells the integer 1 from the float 1.0.
         is_remote: Whether files are downloaded as they are needed.
+        is_a_robots: Whether the format is one for robots' demonstrations.
         is_log: Whether it is a log of steps, as offline RL keeps them. With no env, its spaces are then as a plain
             env's would be. A last step that has no successor is never replayed, unless it terminates.
         own_keys: The keys of `demo_columns` that say how it is laid out, and so name no entry.
@@ -61,6 +62,7 @@ class Recording(ABC):
     doubt = ""
     task: str | None = None
     is_log = False
+    is_a_robots = False
     own_keys: tuple[str, ...] = ()
 
     def __init__(self, path: Path) -> None:

@@ -27,7 +27,7 @@ class RobomimicRecording(Recording):
     `dones` marks successes, after which an episode may go on. Named as `terminated`, the first of them ends it.
     """
 
-    format, is_log = "robomimic", True
+    format, is_log, is_a_robots = "robomimic", True, True
 
     def __init__(self, path: Path, naming: Naming) -> None:
         super().__init__(path)

@@ -32,7 +32,7 @@ def root_in_zip(path: Path) -> str | None:
 class ZarrRecording(Recording):
     """An array in a group, such as `data/action/arm`, is the column `action.arm`."""
 
-    format, keeps_order = "Diffusion Policy zarr", False
+    format, keeps_order, is_a_robots = "Diffusion Policy zarr", False, True
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
