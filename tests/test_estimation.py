@@ -8,7 +8,6 @@ from gymnasium import spaces
 from mlflow import MlflowClient
 
 from rl_lightning import BC, IQL, PPO, ConfigError, DemonstrationError, EnvDataModule, estimate, make_trainer
-from rl_lightning.data.demonstrations.splitting import trained
 from tests.logs import one_step, self_loop, write_log
 from tests.probes import Strict
 from tests.support import RECORDED, fit, quiet_trainer
@@ -89,13 +88,48 @@ def test_episodes_that_trained_the_policy_are_refused_under_any_name():
         estimate(model.policy, "log.npz")
 
 
-def test_short_episodes_that_repeat_by_chance_are_kept():
-    uses, marks = {"first": dict.fromkeys("az", "train")}, dict(enumerate("abbcdz"))
-    lengths = dict(enumerate([1, 1, 1, 9, 9, 9]))
-    assert trained(uses, "other", lengths, marks) == {0, 5}
-    del marks[5]
-    assert trained(uses, "other", lengths, marks) == set()
-    assert trained(uses, "first", lengths, marks) == {0}
+def test_episodes_that_repeat_by_chance_are_held_out_like_others_and_kept_in_other_logs():
+    def episodes(seed):
+        """Half end at once with nothing, all alike. The others take a walk of their own, and earn 1."""
+        rng = np.random.default_rng(seed)
+        walks = ([([1], 0, 0.0), ([rng.integers(2, 10**6)], 1, 1.0)] for _ in range(100))
+        return [each for walk in walks for each in (([([0], 0, 0.0)], None), (walk, None))]
+
+    model = clone(write_log(episodes(0)), 1, demo_test_fraction=0.5)
+    source = EnvDataModule(demonstrations="log.npz").demonstrations
+    lengths = [source.recording.lengths[number] for number in source.unseen_by(model.episode_uses)]
+    assert (len(lengths), np.mean(lengths)) == pytest.approx((100, 1.5), abs=0.1)
+    for path, seed, unseen in ("other.npz", 1, 200), ("copy.npz", 0, 100):
+        source = EnvDataModule(demonstrations=write_log(episodes(seed), path)).demonstrations
+        assert len(source.unseen_by(model.episode_uses)) == unseen
+
+
+def test_one_copied_episode_does_not_hide_that_others_trained():
+    def episodes(numbers):
+        return [([([number + 0.5], [number + 0.25], 1.0)] * 3, None) for number in numbers]
+
+    model = clone(write_log(episodes(range(4))), 1)
+    grown = EnvDataModule(demonstrations=write_log(episodes([*range(20), 19]), "grown.npz"))
+    assert grown.demonstrations.unseen_by(model.episode_uses) == list(range(4, 21))
+
+
+def test_logs_are_cut_as_the_run_cut_them_or_refused():
+    rng, env = np.random.default_rng(0), {"eval_env": "Pendulum-v1", "eval_env_kwargs": {"max_episode_steps": 10}}
+    columns = {"observations": (40, 3), "actions": (40, 1), "rewards": 40}
+    np.savez("flat.npz", **{name: rng.random(shape) for name, shape in columns.items()}, terminals=np.zeros(40))
+    clone("flat.npz", 1, **env, demo_test_fraction=0.25).trainer.save_checkpoint("bc.ckpt")
+    assert estimate("bc.ckpt", **QUICK | {"updates": 50}).left_out == 3
+    with pytest.raises(DemonstrationError, match="is now read as other episodes"):
+        estimate("bc.ckpt", EnvDataModule(demonstrations="flat.npz", demo_columns={"time_limit": 20}), **QUICK)
+
+
+def test_a_controller_is_valued_in_the_envs_actions_whatever_a_run_would_learn_in():
+    seen = spaces.Dict(at=spaces.Box(-10, 10, (1,)))
+    env = lambda: Strict(seen, spaces.Box(-10, 10, (1,)))  # noqa: E731
+    logs = write_log([([([5.0], [action], action)], None) for action in (4.0, -6.0)])
+    settings = {"demo_columns": {"at": "observations"}, "relative": {"origin": "at", "action_limit": 2}}
+    data = EnvDataModule(eval_env=env, demonstrations=logs, **settings)
+    assert estimate(lambda seen: [4.0], data, **QUICK).value == pytest.approx(4, abs=0.2)
 
 
 def test_what_cannot_be_estimated_is_refused():
@@ -109,6 +143,8 @@ def test_what_cannot_be_estimated_is_refused():
         estimate("random", logs, gamma=0.999, updates=100)
     with pytest.raises(ConfigError, match="updates"):
         estimate("random", logs, updatse=100)
+    with pytest.raises(ConfigError, match="no device 'gpu'"):
+        estimate("random", logs, device="gpu")
     with pytest.raises(ConfigError, match="needs logs"):
         estimate("random")
 

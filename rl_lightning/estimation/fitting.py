@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from rl_lightning.algorithms.schedules import remaining
 from rl_lightning.data.demonstrations.cameras import Augmentation
+from rl_lightning.data.demonstrations.feeds import start_statistics
 from rl_lightning.data.demonstrations.loader import DemonstrationLoader
 from rl_lightning.data.demonstrations.table import DemonstrationTable
 from rl_lightning.envs.spaces import Spaces
@@ -53,8 +54,7 @@ class Fitter:
     @cached_property
     def _preparer(self) -> Policy:
         preparer = Policy(standardized(self.table.spaces))
-        preparer.normalizer.update(self.table.columns)
-        preparer.normalizer.update_changes(self.table.columns)
+        start_statistics(preparer.normalizer, self.table)
         return preparer.to(self.device)
 
     def encoder(self) -> Features:

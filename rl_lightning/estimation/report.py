@@ -13,6 +13,7 @@ from rl_lightning import checks, randomness
 from rl_lightning.algorithms.base import DEFAULT_GAMMA, Algorithm
 from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.demonstrations.returns import LoggedReturns
+from rl_lightning.data.demonstrations.source import Demonstrations
 from rl_lightning.data.demonstrations.table import DemonstrationTable
 from rl_lightning.data.layout import Replay, Window
 from rl_lightning.envs.spaces import Spaces
@@ -27,6 +28,7 @@ from rl_lightning.policies.base import Policy
 from rl_lightning.policies.baselines import PolicySpec, name_of_policy, policy_for, resolve_policy
 from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from rl_lightning.runtime.datamodule import EnvDataModule
+from rl_lightning.runtime.identity import content_of
 from rl_lightning.runtime.trust import foreign_code
 
 _NO_LOGS = "An estimate needs logs. Name some that did not train the policy, as with --data.demonstrations PATH."
@@ -104,6 +106,8 @@ def estimate_for(subject: Any, checkpoint: Path | None, data: EnvDataModule, set
     gamma = getattr(subject, "gamma", DEFAULT_GAMMA) if settings.gamma is None else settings.gamma
     refuse_memory(policy, settings.deterministic)
     episodes = source.unseen_by(getattr(subject, "episode_uses", {}))
+    left_out = sum(len(each.recording.chosen) for each in source.datasets) - len(episodes)
+    _refuse_recut(subject, source, left_out)
     reader = source.reader(policy.spaces.actor, needs_rewards=True)
     if policy.spaces.masked and "action_mask" not in reader.sources:
         raise DemonstrationError(f"The policy needs action masks, and {source.path} has none. Add an action_mask.")
@@ -116,13 +120,27 @@ def estimate_for(subject: Any, checkpoint: Path | None, data: EnvDataModule, set
         are_chances = Proposals(policy, table, settings.deterministic).are_chances
         value, logged_value = fit_values(fitter, logs, are_chances, settings.updates, period)
         uncovered = uncovered_share(fitter, are_chances, settings.updates // 4)
-    trained = sum(len(each.recording.chosen) for each in source.datasets) - len(episodes)
-    counts = len(episodes), len(table), int(logs.is_cut.sum()), trained
+    counts = len(episodes), len(table), int(logs.is_cut.sum()), left_out
     result = Estimate(value, float(logs.discounted.mean()), logged_value, uncovered, gamma, *counts)
     if settings.track:
         name = checkpoint.name if checkpoint else name_of_policy(getattr(subject, "policy", subject))
         result.log(name, f"{'at its best' if settings.deterministic else 'sampling'}, on {source.path}", checkpoint)
     return result
+
+
+def _refuse_recut(subject: Any, source: Demonstrations, left_out: int) -> None:
+    """If the very file that trained it lacks episodes that did, it has been cut in other places."""
+    trained_on, settings = getattr(subject, "trained_on", {}), getattr(subject, "origin", {}).get("settings", {})
+    if left_out >= max(1, sum(len(trained_on.get(each.name, ())) for each in source.datasets)):
+        return
+    contents = settings.get("data.demonstrations_content", "").split("+")
+    for each in source.datasets:
+        is_whole = len(each.recording.chosen) == len(each.recording.lengths)
+        if is_whole and content_of(each.recording.path) in contents:
+            raise DemonstrationError(
+                f"{each.path} trained the policy, but is now read as other episodes, so those that did cannot be left "
+                "out. Give the run's demo_columns, and its env's time_limit."
+            )
 
 
 def reading_settings(saved: dict[str, Any]) -> dict[str, Any]:

@@ -78,7 +78,7 @@ def _settings(parameters: dict[str, Any], trainer: Any) -> Settings:
     flat = dict(leaves(parameters))
     for key in PATHS:
         if flat.get(key, "None") != "None" and os.path.exists(path := os.path.expanduser(flat[key])):
-            flat |= {key: last_part(os.path.abspath(path)), f"{key}_content": _content(Path(path))}
+            flat |= {key: last_part(os.path.abspath(path)), f"{key}_content": content_of(Path(path))}
     if isinstance(listed := parameters["data"].get("demonstrations"), list):
         flat |= _listed_datasets(listed)
     if "trainer.callbacks" not in flat and (given := list(filter(_may_act, trainer.callbacks))):
@@ -92,7 +92,7 @@ def _listed_datasets(listed: list[Any]) -> Settings:
     for index, entry in enumerate(entries):
         if os.path.exists(path := os.path.expanduser(entry["path"])):
             entries[index] = entry | {"path": last_part(os.path.abspath(path))}
-            contents.append(_content(Path(path)))
+            contents.append(content_of(Path(path)))
     named = [entry if len(entry) > 1 else entry["path"] for entry in entries]
     return dict(leaves({"data.demonstrations": named, "data.demonstrations_content": "+".join(contents) or None}))
 
@@ -109,7 +109,7 @@ def _plain_arguments(callback: Any) -> dict[str, Any]:
     return {name: value for name in names if isinstance(value := vars(callback).get(name), str | int | float)}
 
 
-def _content(path: Path) -> str:
+def content_of(path: Path) -> str:
     """Tells two datasets of one name apart, by every file's size and the start of a few."""
     files = sorted(each for each in [path, *path.rglob("[!.]*")] if each.is_file())
     checksum = zlib.crc32(str([each.stat().st_size for each in files]).encode())

@@ -14,7 +14,7 @@ from rl_lightning.data.demonstrations.returns import LoggedReturns
 from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from tests.logs import one_step, self_loop, write_log
 from tests.probes import Masked, Strict
-from tests.support import RECORDED, batches_of, quiet_trainer, same_weights
+from tests.support import RECORDED, batches_of, fit, quiet_trainer, same_weights
 
 STATE = np.zeros(1, np.float32)
 QUICK = {"hidden_sizes": [8], "activation": "tanh", "lr": 0.05, "batch_size": 40}
@@ -239,3 +239,26 @@ def test_ppo_keeps_the_recorded_range_of_actions_that_have_no_bounds():
     assert tuned.policy.act(STATE) == model.policy.act(STATE) == pytest.approx(600, abs=20)
     (implicit := IQL(**form)).load_weights("bc.ckpt")
     assert (implicit.policy.act(STATE), bool(implicit.is_calibrated)) == (model.policy.act(STATE), False)
+
+
+def test_bc_starts_from_ppo_and_keeps_its_scaling():
+    fit(model := PPO(hidden_sizes=[4], rollout_steps=8), "Pendulum-v1", 0).save_checkpoint("ppo.ckpt")
+    (tuned := BC(hidden_sizes=[4], activation="tanh", bound_mean=False)).load_weights("ppo.ckpt")
+    assert train(tuned, PENDULUM["demonstrations"], 1, eval_env="Pendulum-v1").spaces.normalize_observations == "auto"
+    assert not same_weights(tuned.policy, model.policy)
+
+
+def test_vectors_are_standardised_and_so_are_grids_in_large_units():
+    seen = spaces.Dict(heat=spaces.Box(0, 5000, (3, 8, 8)), speed=spaces.Box(-1, 1, (2,)))
+    env = lambda: Strict(seen, spaces.Discrete(2))  # noqa: E731
+    collect(EnvDataModule(env), "random", "grids-v0", episodes=2)
+    policy = train(BC(hidden_sizes=[4], channels=[2], batch_size=2), "grids-v0", 1, eval_env=env, num_workers=0)
+    assert policy.normalizer.chosen.keys() == {"observation.heat", "observation.speed"}
+
+
+def test_a_run_whose_eval_env_has_no_name_asks_for_that_one(cli):
+    data = EnvDataModule(eval_env=lambda: gym.make("Pendulum-v1"), total_steps=1, **PENDULUM)
+    make_trainer("run", logger=False, enable_progress_bar=False, accelerator="cpu").fit(BC(hidden_sizes=[4]), data)
+    resume = "fit --ckpt_path run/last.ckpt --data.total_steps 2 --trainer.logger false"
+    assert "Add --data.eval_env, which" in cli(resume)[2]
+    assert cli(f"{resume} --data.eval_env Pendulum-v1")[0] == 0

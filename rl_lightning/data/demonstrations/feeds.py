@@ -10,12 +10,29 @@ import torch.nn.functional as F
 from rl_lightning import ranks
 from rl_lightning.data.demonstrations.loader import DemonstrationLoader
 from rl_lightning.data.demonstrations.source import Demonstrations
+from rl_lightning.data.demonstrations.table import DemonstrationTable
 from rl_lightning.data.feeds import Feed, ReplayFeed
+from rl_lightning.envs.observations import Columns
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.moments import FIRST_LOOK
+from rl_lightning.policies.normalizers import ObservationNormalizer
 
 _STATISTICS_BATCH = 4096
+
+
+def _as_one_env(table: DemonstrationTable) -> Columns:
+    return table.columns | {"env": np.zeros(len(table.columns["valid"]), np.int64)}
+
+
+def start_statistics(normalizer: ObservationNormalizer, table: DemonstrationTable) -> None:
+    """From all of its small columns, and a sample of its frames."""
+    normalizer.update(rows := _as_one_env(table), look=0)
+    normalizer.update_changes(rows)
+    for name in filter(table.cameras.__contains__, normalizer.watched):
+        some = np.unique(np.linspace(0, len(rows["valid"]) - 1, FIRST_LOOK).astype(int))
+        flags = {key: rows[key][some] for key in ("valid", "observation.alive") if key in rows}
+        normalizer.update(flags | {name: table.cameras[name].take(some)}, look=0)
 
 
 class _WithDemonstrations(Feed):
@@ -24,16 +41,10 @@ class _WithDemonstrations(Feed):
     def __init__(self, loader: DemonstrationLoader, *args: Any) -> None:
         super().__init__(*args)
         self._loader = loader
-        table, normalizer = loader.table, self.policy.normalizer
-        rows = table.columns | {"env": np.zeros(len(table.columns["valid"]), np.int64)}
+        rows = _as_one_env(loader.table)
         self.policy.texts.note(rows)
-        if normalizer.is_new:
-            normalizer.update(rows, look=0)
-            normalizer.update_changes(rows)
-            for name in filter(table.cameras.__contains__, normalizer.watched):
-                some = np.unique(np.linspace(0, len(rows["valid"]) - 1, FIRST_LOOK).astype(int))
-                flags = {key: rows[key][some] for key in ("valid", "observation.alive") if key in rows}
-                normalizer.update(flags | {name: table.cameras[name].take(some)}, look=0)
+        if self.policy.normalizer.is_new:
+            start_statistics(self.policy.normalizer, loader.table)
         if "reward" in rows:
             self.policy.reward_unit.update(rows, look=0)
         if self._rewards:

@@ -143,7 +143,8 @@ class Demonstrations:
     def _copies(self) -> set[str] | None:
         """Episodes that are there twice, and so cannot be held out. None if a toy task repeats nearly all of them."""
         counts = Counter(mark for each in self.datasets for mark in each.fingerprints.values())
-        copies = {mark for mark, count in counts.items() if count > 1}
+        by_chance = {mark.partition("+")[0] for mark in counts if "+" in mark}
+        copies = {mark for mark, count in counts.items() if count > 1 and mark.partition("+")[0] not in by_chance}
         return (
             None if copies and len(counts) - len(copies) < 2 + sum(self._shares.values()) * counts.total() else copies
         )

@@ -20,11 +20,14 @@ _FEW_VALUES = 8
 
 
 def fingerprints(recording: Recording, action_columns: Collection[str]) -> dict[int, str]:
-    """Known by its actions, an episode stays the same when it is renumbered, converted or given more columns."""
+    """Known by its actions, an episode stays the same when it is renumbered, converted or given more columns.
+
+    One that may repeat by chance is a new sample each time, and so is told apart by its count: `MARK+1`.
+    """
     others = [name for name in recording.shapes.keys() - action_columns if not is_bookkeeping(recording, name)]
     # How a log's episodes end depends on settings too.
     others = [name for name in others if not (recording.is_log and name == "terminated")]
-    marks = {}
+    marks, seen = {}, Counter[str]()
     for episode in recording.chosen:
         with reading(f"episode {episode} of {recording.path}"):
             parts = [recording.read(episode, name).astype(np.float32) for name in action_columns]
@@ -33,8 +36,18 @@ def fingerprints(recording: Recording, action_columns: Collection[str]) -> dict[
             for name in others:
                 with suppress(Exception):
                     parts.append(recording.read(episode, name).astype(np.float32))
-        marks[episode] = hashlib.blake2b(b"".join(sorted(each.tobytes() for each in parts)), digest_size=8).hexdigest()
+        mark = hashlib.blake2b(b"".join(sorted(each.tobytes() for each in parts)), digest_size=8).hexdigest()
+        is_chance = seen[mark] and _may_repeat(parts[: len(action_columns)], parts[len(action_columns) :])
+        marks[episode] = f"{mark}+{seen[mark]}" if is_chance else mark
+        seen[mark] += 1
     return marks
+
+
+def _may_repeat(actions: list[np.ndarray], others: list[np.ndarray]) -> bool:
+    """Discrete actions do, in a short episode or among few states. Only the reward may then be a fraction."""
+    if not others or any((values % 1).any() for values in actions):
+        return False
+    return len(others[0]) <= _FEW_VALUES or sum(bool((values % 1).any()) for values in others) < min(2, len(others))
 
 
 def _has_many_values(values: np.ndarray) -> bool:
@@ -71,16 +84,17 @@ def served(
 def trained(uses: Uses, name: str, lengths: Mapping[int, int], fingerprints: Mapping[int, str]) -> set[int]:
     """The episodes of the dataset `name` that have trained the weights, less mere coincidences.
 
-    With few states, short episodes repeat by chance, and leaving those out would skew the rest. So matches in other
-    logs count only if one of them is longer than any episode that those logs repeat themselves.
+    With few states, episodes repeat by chance, and leaving those out would skew the rest. So matches in other logs
+    count only if one is longer than any that those logs repeat themselves.
     """
-    marks = {key for stages in uses.values() for key, stage in stages.items() if stage == "train"}
-    matches, counts = {number for number, mark in fingerprints.items() if mark in marks}, Counter(fingerprints.values())
-    repeated = max((lengths[number] for number, mark in fingerprints.items() if counts[mark] > 1), default=0)
-    are_others = name not in uses and 2 * len(matches) < len(fingerprints)
-    is_chance = are_others and all(lengths[number] <= repeated for number in matches)
-    by_number = {number for number in fingerprints if uses.get(name, {}).get(number) == "train"}
-    return by_number | (set() if is_chance else matches)
+    used = {key for stages in uses.values() for key, stage in stages.items() if stage == "train"}
+    matches = {number for number, mark in fingerprints.items() if mark in used}
+    keys = set(fingerprints), set(fingerprints.values())
+    same = [stages for other, stages in uses.items() if other == name or stages.keys() in keys]
+    repeated = max((lengths[number] for number, mark in fingerprints.items() if "+" in mark), default=0)
+    if not same and all(lengths[number] <= repeated for number in matches):
+        return set()
+    return matches | {number for stages in same for number in fingerprints if stages.get(number) == "train"}
 
 
 def divide(
