@@ -3,7 +3,7 @@
     python scripts/check_tasks.py --seeds 0 1 2
 
 A point must reach a ball or a box, which lie at random. Every layout is demonstrated for both tasks, so only the text
-tells them apart. It needs the pretrained extra, and takes about a minute for each seed on one core.
+tells them apart. It needs the pretrained extra, and takes under two minutes for each seed on one core.
 """
 
 import argparse

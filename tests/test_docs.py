@@ -6,6 +6,7 @@ import runpy
 import shlex
 import sys
 from contextlib import closing
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from gymnasium import spaces
 from lightning.pytorch.callbacks import LambdaCallback
 from matplotlib.figure import Figure
 from mlflow import MlflowClient
@@ -26,7 +28,8 @@ from rl_lightning.envs.workers import WorkerPool
 from rl_lightning.estimation.fitting import Fitter
 from rl_lightning.runtime.checkpoint import read_checkpoint
 from tests.conftest import ROOT
-from tests.probes import Constant, check_action, small_hunt
+from tests.data.demonstrations.writing import LENGTHS, write_zarr
+from tests.probes import UNIT, Constant, Strict, check_action, small_hunt
 from tests.runtime.two_ranks import results
 from tests.support import bare_env, quiet_trainer, same_weights, small, small_data
 
@@ -185,6 +188,14 @@ def test_demonstrations_page():
     (page,) = run_page("demonstrations")
     assert len(page.returns) == 50
     assert open_recording("expert-v0").lengths == dict.fromkeys(range(50), 200)
+
+
+def test_language_and_vision_page():
+    tasks = np.repeat(["pick up the cup", "open the door", "pick up the cup"], LENGTHS)
+    env = partial(Strict, spaces.Dict(state=UNIT, task=spaces.Text(20)))
+    save("sac", env=env, demonstrations=write_zarr(task=tasks, reward=np.ones(14)))
+    _, page = run_page("language-and-vision", state=[1.0])
+    assert page.session.run(None, page.inputs)[0][0] == pytest.approx(page.action, abs=1e-4)
 
 
 def test_devices_page(monkeypatch):

@@ -89,10 +89,11 @@ class TransformersBackbone(Backbone):
             if list(channels) != (widths := config["hidden_sizes"])[: len(channels)]:
                 raise ConfigError(f"The pretrained ResNet has the channels {widths}. Give the first of those, or none.")
             config |= {"hidden_sizes": list(channels), "depths": config["depths"][: len(channels)]}
-        self.model: Any = _with_frozen_statistics(make_model(self._config, _CLASSES, ARGUMENT))
+        self.model = _with_frozen_statistics(make_model(self._config, _CLASSES, ARGUMENT))
         self.scale_by(description["mean"], description["std"])
         self._options = {"interpolate_pos_encoding": True} if self._config["model_type"] in _FIXED_IN_SIZE else {}
-        self._patch = 0 if hasattr(self.model.config, "depths") else self.model.config.patch_size
+        sizes: Any = self.model.config
+        self._patch = 0 if hasattr(sizes, "depths") else sizes.patch_size
 
     @staticmethod
     def describe(source: Source, config: dict[str, Any]) -> dict[str, Any]:
