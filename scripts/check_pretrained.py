@@ -2,7 +2,7 @@
 
     python scripts/check_pretrained.py pusht.zip
 
-The ResNets have ResNet-18's first two stages. It needs the pretrained extra, and takes about 8 minutes on one core.
+The ResNets have ResNet-18's first two stages. It needs the pretrained extra, and takes about 10 minutes on one core.
 """
 
 import argparse
@@ -15,7 +15,7 @@ ENCODERS = {
     "blind": {"drop": ["pixels"], "crop_fraction": 0.875},
     "scratch": {"channels": [64, 128]},
     "resnet": RESNET,
-    "resnet-slow": RESNET | {"pretrained_lr_scale": 0.1},
+    "resnet-fast": RESNET | {"pretrained_lr_scale": 1},
     "resnet-frozen": RESNET | {"pretrained_lr_scale": 0},
     "dinov2-frozen": {"channels": None, "pretrained": "facebook/dinov2-small", "pretrained_lr_scale": 0},
 }

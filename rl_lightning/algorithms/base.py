@@ -88,7 +88,8 @@ class Algorithm(LightningModule, ABC):
         compile: Compile the update. `auto` replays a small one in NumPy, and compiles others for long runs.
         pretrained: The image model to start from: a folder, or a hub id such as `microsoft/resnet-18` or
             `facebook/dinov2-small`. Also a file of ResNet-18 weights, or `timm/resnet18.a1_in1k`.
-        pretrained_lr_scale: Its share of the learning rate. 0 freezes it. By default 0, or 1 for action chunks.
+        pretrained_lr_scale: Its share of the learning rate. 0 freezes it. By default 0, or 0.1 for Diffusion Policy
+            and ACT, which give plain ResNet-18 weights 1.
         text_encoder: Reads tasks and other text, so that new wording works: a folder, or a hub id such as
             `sentence-transformers/all-MiniLM-L6-v2`. By default the policy takes only texts that it has learned from.
 
@@ -103,6 +104,7 @@ class Algorithm(LightningModule, ABC):
         bound_arguments: Those that give the weights their meaning without changing their shapes.
         live_arguments: Those whose attribute may be set during a fit. A change to any other is refused.
         image_model, text_model: What `pretrained` and `text_encoder` name, if anything.
+        tunes_pretrained: That image model learns by default, and is not frozen.
         adapts_lr: `learn` moves the optimisers' rates itself, so no schedule does.
         eval_delay: The steps by which a `ChunkPolicy`'s predictions are late in validation and test.
         held_out_loss_ranks: A lower `val/loss` means a better policy, and so may choose `best.ckpt`.
@@ -113,7 +115,7 @@ class Algorithm(LightningModule, ABC):
     bound_arguments: tuple[str, ...] = ()
     live_arguments = frozenset({"lr", "lr_schedule", "lr_warmup_steps", "gamma", "max_grad_norm"})
     adapts_lr = False
-    usual_pretrained_lr_scale = 0.0
+    tunes_pretrained = False
     eval_delay = 0
     held_out_loss_ranks = True
     is_continuous = False
@@ -156,9 +158,9 @@ class Algorithm(LightningModule, ABC):
         self.compile_update = checks.one_of("compile", compile, ("auto", True, False))
         if pretrained_lr_scale is not None and not pretrained:
             raise ConfigError("pretrained_lr_scale would do nothing without pretrained. Leave it out.")
-        share = self.usual_pretrained_lr_scale if pretrained_lr_scale is None else pretrained_lr_scale
-        share = checks.fraction("pretrained_lr_scale", share)
-        self.image_model = PretrainedImages(fspath(pretrained), share) if pretrained else None
+        self.image_model = (
+            PretrainedImages(fspath(pretrained), pretrained_lr_scale, self.tunes_pretrained) if pretrained else None
+        )
         self.text_model = text_encoder and fspath(text_encoder)
         self._precompute: Callable[[Tensors], Tensors] | None = None
         self.steps = 0

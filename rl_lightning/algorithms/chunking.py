@@ -42,7 +42,7 @@ class ChunkImitation(Algorithm):
     network: ChunkNetwork
     bound_arguments: tuple[str, ...] = ("activation", "scaling", "action_origin", "relative_observations")
     live_arguments = Algorithm.live_arguments - {"gamma"}
-    usual_pretrained_lr_scale = 1.0
+    tunes_pretrained = True
 
     def __init__(
         self,

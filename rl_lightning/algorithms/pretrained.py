@@ -17,21 +17,32 @@ from rl_lightning.networks.resnet import RESNET18, PretrainedResNet
 from rl_lightning.runtime.checkpoint import KEY
 from rl_lightning.runtime.config import class_path
 
+# At the full rate, a model's features are lost before the rest has learned to use them.
+_USUAL_LR_SCALE = 0.1
+
 
 class PretrainedImages:
     """A model of the `transformers` library, or else ResNet-18 weights under timm's and torchvision's names.
 
     Args:
         name: A hub id, a folder or a file.
-        lr_scale: Its share of the learning rate. 0 freezes it.
+        lr_scale: Its share of the learning rate, if one was chosen. 0 freezes it.
+        is_tuned: Whether it learns unless one was.
 
     Attributes:
         description: What rebuilds it with no source. A checkpoint holds that, and the weights among all the others.
     """
 
-    def __init__(self, name: str, lr_scale: float) -> None:
-        self._source, self._lr_scale = Source(name, ARGUMENT), lr_scale
-        self.description: dict[str, Any] | None = None
+    def __init__(self, name: str, lr_scale: float | None, is_tuned: bool) -> None:
+        self._source, self._is_tuned = Source(name, ARGUMENT), is_tuned
+        self._chosen_scale = None if lr_scale is None else checks.fraction("pretrained_lr_scale", lr_scale)
+        self.description: dict[str, Any] = {}
+
+    @property
+    def _lr_scale(self) -> float:
+        """Saved runs with plain ResNet weights learned at the full rate, and must resume so."""
+        usual = (_USUAL_LR_SCALE if "config" in self.description else 1.0) if self._is_tuned else 0.0
+        return usual if self._chosen_scale is None else self._chosen_scale
 
     def recall(self, checkpoint: Mapping[str, Any]) -> None:
         # An earlier checkpoint has no description, and ResNet-18 weights need none.
@@ -67,7 +78,7 @@ class PretrainedImages:
             )
 
     def idle_arguments(self) -> dict[str, str]:
-        is_resnet = (self.description or {}).get("config", {}).get("model_type", "resnet") == "resnet"
+        is_resnet = self.description.get("config", {}).get("model_type", "resnet") == "resnet"
         names = ["conv_size"] if is_resnet else ["conv_size", "channels"]
         return dict.fromkeys(names, "with a pretrained model, which has its own widths")
 
@@ -83,9 +94,9 @@ class PretrainedImages:
 
         A subclass's loss may read or change the pictures themselves, so it keeps them.
         """
-        readers = {
-            each.entry.name: each for each in model.modules() if isinstance(each, PretrainedInput) and each.training
-        }
+        inputs = [each for each in model.modules() if isinstance(each, PretrainedInput)]
+        # A target's copy would not shift its images.
+        readers = {each.entry.name: each for each in inputs if each.training}
         if self._lr_scale or not readers or class_path(type(model)) not in ALGORITHMS.values():
             return None
         return lambda batch: batch | {name: reader.precomputed(batch[name]) for name, reader in readers.items()}

@@ -61,9 +61,8 @@ class TextReader:
         vectors = {}
         for name, column in self._key_columns(columns).items():
             keys, places = np.unique(column, return_inverse=True)
-            vectors[name] = np.array(
-                [self._vector(self.taken_for(text)) for text in _clean(keys.tolist())], np.float32
-            )[places]
+            distinct = [self._vector(self.taken_for(text)) for text in _clean(keys.tolist())]
+            vectors[name] = np.array(distinct, np.float32)[places]
             self.unknown.update(self._strangers(keys.tolist()))
         return {**columns, **vectors}  # type: ignore[return-value]
 

@@ -200,6 +200,15 @@ def test_a_lower_rate_follows_the_schedule_and_resumes_exactly_with_the_statisti
     assert torch.equal(next(backbone.model.buffers()), next(resnet.buffers()))
 
 
+@pytest.mark.parametrize(("name", "shares"), [("act", [1, 0.1]), ("ppo", [1])])
+def test_imitators_tune_a_model_slowly_by_default_and_the_others_freeze_it(resnet, name, shares):
+    model = train(name, pretrained="eyes")
+    assert [group["initial_lr"] / model.lr for group in model.updates["total"].optimizer.param_groups] == pytest.approx(
+        shares
+    )
+    assert torch.equal(stem(backbones_in(model)[0]), stem(resnet)) == (name == "ppo")
+
+
 def test_ranks_tune_a_backbone_alike(resnet):
     arguments = {"pretrained": "eyes", "pretrained_lr_scale": 0.1, "data": {"total_steps": 64}}
     assert same_weights(*results(lambda rank: train("sac", trainer=quiet_trainer(devices=2), **arguments).state_dict()))

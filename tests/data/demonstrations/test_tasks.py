@@ -113,13 +113,14 @@ def test_a_task_with_no_listed_text_goes_by_its_number_and_a_missing_one_is_name
         table_of(path)
 
 
-def test_the_policy_depends_on_the_tasks_knows_them_and_learns_more():
-    first = imitate(lerobot())
-    assert not same_weights(first, imitate(lerobot("swapped", indices=1 - INDICES)))
+@pytest.mark.parametrize("name", ["diffusion", "act"])
+def test_the_policy_depends_on_the_tasks_knows_them_and_learns_more(name):
+    first = imitate(lerobot(), model=small(name))
+    assert not same_weights(first, imitate(lerobot("swapped", indices=1 - INDICES), model=small(name)))
     policy = load_policy("policy.ckpt")
-    left, right = (policy.act_chunk({"state": [0], "task": task})[0] for task in TASKS)
+    left, right = (load_policy("policy.ckpt").act({"state": [0], "task": task}) for task in TASKS)
     assert left != right
-    assert policy.act_chunk({"state": [0], "task": "pousse\u0301 a\u0300 droite "})[0] != left
+    assert policy.act({"state": [0], "task": "pousse\u0301 a\u0300 droite "}) == right
     with pytest.raises(ConfigError, match=r"'lift'. It knows 'poussé à droite', 'push left'"):
         policy.act({"state": [0], "task": "lift"})
     imitate(lerobot("more", indices=0 * INDICES, tasks=["lift"]), model=first)
