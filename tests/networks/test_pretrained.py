@@ -85,7 +85,7 @@ def train(name, env=None, ckpt_path=None, trainer=None, data=None, **arguments):
     if name in ("diffusion", "act", "bc", "iql"):
         frames = np.random.default_rng(0).integers(256, size=(14, 16, 16, 3), dtype=np.uint8)
         path = write_zarr(observation=frames, reward=np.ones(14))
-        data |= {"demonstrations": path, "num_workers": 0, "total_steps": 4}
+        data |= {"demonstrations": path, "num_workers": 0, "total_steps": 32 if name == "iql" else 4}
     trainer.fit(small(name, **arguments), small_data(name, env=env, **data), ckpt_path=ckpt_path)
     trainer.save_checkpoint("model.ckpt")
     return trainer.lightning_module

@@ -13,7 +13,7 @@ import pytest
 from gymnasium import spaces
 from pyarrow import csv
 
-from rl_lightning import ConfigError, DemonstrationError, EnvDataModule, check, load_policy
+from rl_lightning import ConfigError, DemonstrationError, EnvDataModule, check, estimate, load_policy
 from rl_lightning.envs.texts import texts_of
 from tests.data.demonstrations.writing import (
     LENGTHS,
@@ -125,6 +125,25 @@ def test_the_policy_depends_on_the_tasks_knows_them_and_learns_more(name):
         policy.act({"state": [0], "task": "lift"})
     imitate(lerobot("more", indices=0 * INDICES, tasks=["lift"]), model=first)
     assert load_policy("policy.ckpt").texts.known == {*TASKS, "lift"}
+
+
+@pytest.mark.parametrize("name", ["bc", "iql"])
+def test_offline_learners_and_an_estimate_tell_the_tasks_apart(name):
+    """One-step episodes that look alike. Each task has its own action, and only the first task pays."""
+    first = np.arange(40) % 2 == 0
+    columns = {
+        "actions": np.int64(first),
+        "rewards": np.float32(first),
+        "terminals": np.ones(40),
+        "timeouts": np.zeros(40),
+    }
+    for path, seen in (("train.npz", 0.0), ("other.npz", 1e-3)):
+        np.savez(path, observations=np.full((40, 1), seen), task=np.where(first, *TASKS), **columns)
+    imitate("train.npz", model=small(name, lr=0.01), total_steps=40)
+    policy = load_policy("policy.ckpt")
+    assert [policy.act({"observation": [0], "task": task}) for task in TASKS] == [1, 0]
+    found = estimate("policy.ckpt", "other.npz", gamma=0, updates=80, batch_size=16, hidden_sizes=[8], lr=0.02, track=False)
+    assert found.value == pytest.approx(0.5, abs=0.1)
 
 
 def test_a_policy_that_never_had_the_task_resumes_as_it_was_and_says_so(caplog):
