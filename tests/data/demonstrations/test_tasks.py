@@ -142,7 +142,9 @@ def test_offline_learners_and_an_estimate_tell_the_tasks_apart(name):
     imitate("train.npz", model=small(name, lr=0.01), total_steps=40)
     policy = load_policy("policy.ckpt")
     assert [policy.act({"observation": [0], "task": task}) for task in TASKS] == [1, 0]
-    found = estimate("policy.ckpt", "other.npz", gamma=0, updates=80, batch_size=16, hidden_sizes=[8], lr=0.02, track=False)
+    found = estimate(
+        "policy.ckpt", "other.npz", gamma=0, updates=80, batch_size=16, hidden_sizes=[8], lr=0.02, track=False
+    )
     assert found.value == pytest.approx(0.5, abs=0.1)
 
 
