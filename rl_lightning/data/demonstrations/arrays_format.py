@@ -9,7 +9,7 @@ from rl_lightning.data.demonstrations.flat import EPISODE_COLUMNS, FlatRecording
 from rl_lightning.data.demonstrations.hdf5 import Hdf5File, Listing, list_arrays
 from rl_lightning.data.demonstrations.matching import refuse_unusable
 from rl_lightning.data.demonstrations.naming import Naming, setting
-from rl_lightning.data.demonstrations.recording import ACTIONS, OBSERVATIONS, is_hidden
+from rl_lightning.data.demonstrations.recording import ACTIONS, WHOLE_OBSERVATIONS, is_hidden
 from rl_lightning.errors import DemonstrationError
 
 
@@ -47,7 +47,7 @@ class NpzRecording(FlatRecording):
             else:
                 self._add_array(column, shape[1:], dtype)
         self.layout.update(column for column in arrays if column.startswith(("infos", "metadata")))
-        seen = [column for column in self.shapes if column.partition(".")[0] in OBSERVATIONS]
+        seen = [column for column in self.shapes if column.partition(".")[0] in WHOLE_OBSERVATIONS]
         self._divide(steps, self._edges(steps), seen)
 
     def _count_steps(self, arrays: Listing) -> int:

@@ -39,6 +39,8 @@ def read_table(path: Path, naming: Naming) -> Any:
         if count > 1:
             fault = f"named {name!r}. Give each its own name" if name else f"with no name in row 1. {_ONE_HEADER}"
             raise DemonstrationError(f"{path} has {count} columns {fault}.")
+    if all(values.null_count == len(values) for _, values in named):
+        raise DemonstrationError(f"{path} has no rows. Record some.")
     return arrow.table(dict(named))
 
 

@@ -20,6 +20,7 @@ from rl_lightning.errors import DemonstrationError, RLLightningError, first_line
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
 _MINARI_ID = re.compile(r"(?:[\w-]+/)*[\w-]+-v\d+")
 _FORMATS = "a Diffusion Policy zarr, a LeRobot or Minari dataset, or an npz, HDF5, CSV, TSV or parquet file"
+_ARRAYS = (".npz", ".hdf5", ".h5")
 _HDF5 = b"\x89HDF"
 
 
@@ -29,7 +30,7 @@ def open_recording(name: str, naming: Naming | None = None, hint: str = "") -> R
     if not path.exists() and _MINARI_ID.fullmatch(name):
         path = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets"), name).expanduser()
         hint += f" If it is Minari's id, run `minari download {name}`."
-    if not path.exists() and hub_id:
+    if not path.exists() and hub_id and not (cells.kind_of(path) or path.suffix in _ARRAYS):
         try:
             download = hub.Download(hub_id[1], [hub_id[2]] if hub_id[2] else [*VERSIONS, "main"])
         except RLLightningError:

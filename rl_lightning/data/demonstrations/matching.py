@@ -105,6 +105,8 @@ class Matcher:
         """The sources that `key` may have, the likeliest first."""
         parts = _action_parts(self._recording)
         names = [key, key.removeprefix("pixels."), *_OTHER_NAMES.get(key, ()), parts.get(key, key)]
+        # robomimic's `states` are its simulator's.
+        names += ["states"] if key == "observation" and "states" not in self._recording.layout else []
         candidates: list[tuple[str, ...]] = [(prefix + name,) for name in names for prefix in _PREFIXES]
         if key in self._chosen:
             candidates = [self._chosen[key]]

@@ -32,6 +32,10 @@ class Naming:
     decimal: str = "."
     env_limit: int | None = None
 
+    @property
+    def named(self) -> set[str]:
+        return {column for columns in self.columns.values() for column in columns}
+
     @classmethod
     def of(cls, demo_columns: DemoColumns) -> "Naming":
         rest = dict(demo_columns)

@@ -22,14 +22,20 @@ from rl_lightning.data.demonstrations.matching import (
     squeezed,
 )
 from rl_lightning.data.demonstrations.naming import Sources, setting
-from rl_lightning.data.demonstrations.recording import OBSERVATIONS, Recording, reading
+from rl_lightning.data.demonstrations.recording import (
+    ACTIONS,
+    OBSERVATIONS,
+    REWARDS,
+    WHOLE_OBSERVATIONS,
+    Recording,
+    reading,
+)
 from rl_lightning.data.demonstrations.tasks import key_of_text, observed_texts
 from rl_lightning.envs import trees
 from rl_lightning.envs.images import Size, resized_shape
 from rl_lightning.envs.spaces import Spaces, without_entries
 from rl_lightning.errors import DemonstrationError
 
-WHOLE_OBSERVATIONS = (*OBSERVATIONS, "state")
 # Whole numbers that span more than this are taken for amounts, such as a servo's ticks or a valve's percent.
 _MOST_ACTIONS, _MOST_STATES = 64, 10_000
 
@@ -117,6 +123,7 @@ def _observations(recording: Recording, chosen: Sources) -> dict[str, tuple[str,
     marked = {key_of(name): name for name in columns if name.startswith("observation")}
     if recording.is_log:
         refuse_unusable(recording, OBSERVATIONS)
+        columns = [name for name in columns if name not in (*ACTIONS, *REWARDS)]
         parted = [(name, *name.partition(".")[::2]) for name in columns]
         marked = {key or "observation": name for name, group, key in parted if group in OBSERVATIONS}
     found = marked or {key_of(name): name for name in columns}

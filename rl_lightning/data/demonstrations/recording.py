@@ -19,6 +19,8 @@ NOT_NUMBERS = "it holds no numbers"
 LEAVE_OUT = "leave the episode out with demo_episodes"
 # What a column is called that holds the whole of one.
 OBSERVATIONS, ACTIONS = ("observation", "observations", "obs"), ("action", "actions", "acts")
+# A state is the whole observation only where there is nothing else.
+WHOLE_OBSERVATIONS = (*OBSERVATIONS, "state", "states")
 REWARDS = ("reward", "next.reward", "rewards", "rews")
 
 

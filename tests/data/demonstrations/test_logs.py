@@ -64,6 +64,13 @@ def test_without_timeouts_a_jump_or_the_limit_ends_an_episode():
     assert list(data.demonstrations.recording.lengths.values()) == [2, 1, 2, 2]
 
 
+def test_other_names_and_no_action_among_the_observations():
+    renamed = {"states": SEVEN["observations"], "next_states": FOLLOWING, "acts": ROWS, "rews": ROWS + 1}
+    np.savez("other.npz", **renamed, terminals=ROWS == 2)
+    assert episodes_of("other.npz") == episodes_of(write(next_observations=FOLLOWING))
+    assert table_of("other.npz").spaces.names == ["observation"]
+
+
 def test_an_ending_that_is_flagged_again_and_again_is_warned_of(caplog):
     table_of(write(terminals=ROWS >= 2))
     assert "4 episodes of one step among 5" in caplog.text

@@ -68,6 +68,7 @@ def test_usual_names_need_no_setting():
         lines(HEADER, *ROWS[::-1]),
         without("step", text=lines(HEADER, *(ROWS[index] for index in (2, 0, 3, 1, 4)))),
         without("episode"),
+        without("step", text=lines(HEADER.replace("episode", "env_id"), *(ROWS[index] for index in (2, 0, 3, 1, 4)))),
         without("episode", "step").replace("terminated", "done"),
     ],
 )
@@ -178,6 +179,11 @@ def test_a_bad_episode_can_be_left_out():
         (lines(HEADER.replace("step", "time"), *ROWS[::-1]), r"does not rise .* \{step: time\}"),
         (LOG.replace("7,2,32.5,0", "7,2,32.5,"), "reward in row 6, which has no action"),
         (without("episode", "step", "terminated"), "nothing that tells its episodes apart.*time_limit"),
+        (
+            lines("line_id,x,action,done", "a,1,0,0", "b,2,0,1", "a,3,0,1"),
+            r"mid-episode in row 3.*\{episode: line_id\}",
+        ),
+        (lines("episode,x,next_x,action,reward", "0,1,2,0,1", "0,2,,0,1"), r"next_x is blank at step 2 \(row 3"),
         (without("reward"), "no column reward, and this algorithm learns from rewards"),
         (lines("episode,x,action,reward", "0,1,0,0", "0,2,1,1"), r"only where episodes end.*\{terminated: true\}"),
         (lines("episode,x,action,reward", "0,1,open,1", "0,2,Open,1"), "has both 'Open' and 'open'"),
