@@ -174,6 +174,7 @@ class Spaces:
 
     @classmethod
     def rebuild(cls, description: dict[str, Any]) -> "Spaces":
+        actor_keys, critic_keys = description.get("groups", ((), ()))
         spaces = cls(
             ObservationCodec(trees.rebuild(description["observation"])),
             ActionCodec(trees.rebuild(description["action"])),
@@ -183,7 +184,8 @@ class Spaces:
             description["team"] and Team.rebuild(description["team"]),
             description["image_size"] and tuple(description["image_size"]),
             description.get("is_simulator", False),
-            *map(tuple, description.get("groups", ())),
+            tuple(actor_keys),
+            tuple(critic_keys),
         )
         return spaces.relative_to(Relative.of(description.get("relative")))
 

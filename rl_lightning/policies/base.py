@@ -140,7 +140,8 @@ class Policy(nn.Module):
         """
         if self.targets is None:
             return action
-        given = self.as_tensors({"action": action, self.targets.origin: observation[self.targets.origin]})
+        columns: dict[str, Any] = {"action": action, self.targets.origin: observation[self.targets.origin]}
+        given = self.as_tensors(columns)
         absolute = self.targets(given["action"], given).float()
         return absolute if isinstance(action, Tensor) else absolute.cpu().numpy()
 
