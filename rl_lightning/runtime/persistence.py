@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _FINE_TUNE = "To start a new run from its weights, use --init_from or load_weights()."
+_BACKBONE = ".backbone."
 # Their effect is in the saved state, which would silently win over a new value.
 _FIXED_AT_THE_START = (
     "model.init_args.std_mode",
@@ -229,6 +230,10 @@ def pass_over_other_parts(model: "Algorithm", checkpoint: dict[str, Any]) -> Non
     if name in ALGORITHMS.values() and name.rpartition(".")[2] not in (cls.__name__ for cls in type(model).__mro__):
         saved, own = checkpoint["state_dict"], model.state_dict()
         parts = {key.partition(".")[0] for key in saved} & {key.partition(".")[0] for key in own}
+        if model.image_model:
+            # The others start from its pretrained model too. Nothing else would replace their random one.
+            first = {key.partition(_BACKBONE)[2]: saved[key] for key in reversed(saved) if _BACKBONE in key}
+            own = {key: first.get(key.partition(_BACKBONE)[2], own[key]) for key in own}
         checkpoint["state_dict"] = {key: own[key] for key in own if key.partition(".")[0] not in parts}
         checkpoint["state_dict"] |= {key: saved[key] for key in saved if key.partition(".")[0] in parts}
 
@@ -265,7 +270,7 @@ def check_weights(model: "Algorithm", checkpoint: dict[str, Any]) -> None:
     for name, weight in model.named_parameters(remove_duplicate=False):
         first = first_names.setdefault(weight, name)
         if first != name and name in saved and not torch.equal(saved[first], saved[name]):
-            mend = "Keep the saved pretrained_lr_scale" if ".backbone." in name else "Set share_encoder to false"
+            mend = "Keep the saved pretrained_lr_scale" if _BACKBONE in name else "Set share_encoder to false"
             raise CheckpointError(f"{first} and {name} differ in the checkpoint, and are one here. {mend}.")
 
 
