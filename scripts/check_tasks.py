@@ -14,7 +14,7 @@ from pathlib import Path
 import lightning as L
 import numpy as np
 
-from rl_lightning import DiffusionPolicy, EnvDataModule
+from rl_lightning import ConfigError, DiffusionPolicy, EnvDataModule
 
 TASKS = ("go to the red ball", "go to the blue box")
 NEW_WORDINGS = (
@@ -23,6 +23,11 @@ NEW_WORDINGS = (
     ("head over to the ball", "head over to the box"),
     ("please touch the crimson ball", "please touch the navy box"),
     ("drive towards the round red thing", "drive towards the square blue thing"),
+)
+NO_TASKS = (
+    *("make me a sandwich", "empty the dishwasher", "where are my glasses", "halt", "turn around", "qqq zzz"),
+    *("book a flight to Rome", "go to bed", "go to the green door", "go to the red box", "go to either of them"),
+    "touch the ball and the box",
 )
 MODEL = {"lr": 2e-3, "lr_warmup_steps": 100, "batch_size": 64, "n_obs_steps": 1, "horizon": 4, "n_action_steps": 2}
 MODEL |= {"hidden_sizes": [32], "level_size": 16, "prediction": "velocity", "sampler": "ddim", "sampling_steps": 10}
@@ -66,6 +71,14 @@ def success(policy, wordings: tuple[str, str]) -> float:
     return np.mean(np.linalg.norm(objects[np.arange(len(goals)), goals], axis=-1) < NEAR)
 
 
+def is_refused(policy, text: str) -> bool:
+    try:
+        policy.texts.taken_for(text)
+    except ConfigError:
+        return True
+    return False
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--text_encoder", default="sentence-transformers/all-MiniLM-L6-v2")
@@ -78,9 +91,11 @@ def main() -> None:
             told, untold = (success(train(path, options.steps, seed, drop), TASKS) for drop in ([], ["task"]))
             policy = train(path, options.steps, seed, [], options.text_encoder)
             new = [success(policy, wordings) for wordings in NEW_WORDINGS]
+            refused = sum(is_refused(policy, text) for text in NO_TASKS)
             print(
                 f"Seed {seed}: {told:.1%} with the task and {untold:.1%} without. With the text encoder, "
-                f"{success(policy, TASKS):.1%}, and {np.mean(new):.1%} in new words: {np.round(new, 3).tolist()}.",
+                f"{success(policy, TASKS):.1%}, and {np.mean(new):.1%} in new words: {np.round(new, 3).tolist()}. "
+                f"It refuses {refused} of {len(NO_TASKS)} texts that mean neither task.",
                 flush=True,
             )
             is_met &= told >= 0.9 and untold < 0.6 and np.mean(new) > 0.8

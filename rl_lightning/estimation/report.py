@@ -112,7 +112,9 @@ def estimate_for(subject: Any, checkpoint: Path | None, data: EnvDataModule, set
     if policy.spaces.masked and "action_mask" not in reader.sources:
         raise DemonstrationError(f"The policy needs action masks, and {source.path} has none. Add an action_mask.")
     table = DemonstrationTable(reader, episodes, _TRANSITIONS, int(source.cache_gb * 1e9), {})
+    policy.texts.unknown.clear()
     logs = LoggedReturns.of(map(policy.as_tensors, table.batches(BATCH, images=False)), gamma)
+    policy.texts.warn_of_unknown("The estimate")
     period = copying_period(logs, settings.updates)
     fitter = Fitter(table, settings.hidden_sizes, settings.batch_size, settings.lr, seed, settings.device)
     with randomness.forked(torch.device(settings.device)):

@@ -1,5 +1,6 @@
 """Where text ends: a policy turns its columns of keys into vectors, and knows which texts it has learned from."""
 
+import logging
 import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -13,6 +14,9 @@ from rl_lightning.envs.spaces import Spaces
 from rl_lightning.envs.texts import BLANK, keys_of, texts_of
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.text import TextEncoder, word_vector
+from rl_lightning.policies.wording import nearest_task
+
+log = logging.getLogger(__name__)
 
 AnyColumns = TypeVar("AnyColumns", bound=Mapping[str, Any])
 
@@ -31,7 +35,7 @@ class TextReader:
         columns: Those that hold text.
         encoder: What reads a text, if not its words alone.
         known: The texts that training has shown, or None once an env has shown too many.
-        unknown: The others that have been read since this was last cleared.
+        unknown: Those that `act` would refuse, and that have been read since this was last cleared.
     """
 
     def __init__(self, spaces: Spaces) -> None:
@@ -40,7 +44,8 @@ class TextReader:
         self.known: set[str] | None = set()
         self.unknown: set[str] = set()
         self._vectors: dict[str, np.ndarray] = {}
-        self._nearest: dict[str, str] = {}
+        self._nearest: dict[str, tuple[str, str]] = {}
+        self._announced: set[tuple[str, str]] = set()
 
     def use(self, encoder: TextEncoder | None) -> None:
         self.encoder, self._vectors, self._nearest = encoder, {}, {}
@@ -61,50 +66,59 @@ class TextReader:
         vectors = {}
         for name, column in self._key_columns(columns).items():
             keys, places = np.unique(column, return_inverse=True)
-            distinct = [self._vector(self.taken_for(text)) for text in _clean(keys.tolist())]
+            distinct = [self._vector(text and self._judge(text)[0]) for text in _clean(keys.tolist())]
             vectors[name] = np.array(distinct, np.float32)[places]
-            self.unknown.update(self._strangers(keys.tolist()))
+            self.unknown.update(text for text in _clean(keys[keys != BLANK].tolist()) if self._judge(text)[1])
         return {**columns, **vectors}  # type: ignore[return-value]
 
     def _vector(self, text: str) -> np.ndarray:
         if text not in self._vectors:
             if len(self._vectors) >= _MOST_VECTORS:
-                self._vectors, self._nearest = {}, {}
+                self._vectors, self._nearest, self._announced = {}, {}, set()
             self._vectors[text] = (self.encoder or word_vector)(text) if text else np.zeros(TEXT_FEATURES, np.float32)
         return self._vectors[text]
 
-    def taken_for(self, text: str) -> str:
-        """With an encoder, new wording stands for the nearest of a few known texts.
+    def _judge(self, text: str) -> tuple[str, str]:
+        """The text that stands for this one, and any reason not to act on it.
 
-        Its own vector lies between theirs, where a network has learned nothing and does a blend of their tasks.
+        With an encoder, new wording stands for the nearest of a few known texts. Its own vector lies between theirs,
+        where a network has learned nothing and does a blend of their tasks.
         """
-        if not (text and self.encoder and self.known) or text in self.known or len(self.known) > FEW_TEXTS:
-            return text
+        # An untrained policy is as good at one text as at any other.
+        if not self.known or text in self.known or (self.encoder and len(self.known) > FEW_TEXTS):
+            return text, ""
+        if not self.encoder:
+            return text, "only a text_encoder could read"
         if text not in self._nearest:
-            self._nearest[text] = max(sorted(self.known), key=lambda each: self._vector(each) @ self._vector(text))
+            self._nearest[text] = nearest_task(text, self.known, self._vector)
         return self._nearest[text]
+
+    def taken_for(self, text: str) -> str:
+        """The text that `act` goes by when it is given this one. It refuses what `act` would."""
+        task, doubt = self._judge(text := _cleaned(text))
+        if doubt:
+            raise ConfigError(
+                f"The policy never learned from the text {text!r:.200}, which {doubt}. It knows {self.listing()}. "
+                "Give one of those."
+            )
+        if task != text and (text, task) not in self._announced:
+            self._announced.add((text, task))
+            log.warning(f"The policy takes {text!r:.200} for its task {task!r:.200}.")
+        return task
 
     def vector(self, text: str) -> np.ndarray:
         """What an ONNX export takes for a text: [TEXT_FEATURES]."""
-        self._refuse(keys := [keys_of(text).item()])
-        return self._vector(self.taken_for(*_clean(keys))).copy()
+        return self._vector(self.taken_for(*texts_of([keys_of(text).item()]))).copy()
 
     def refuse_unknown(self, columns: Mapping[str, Any]) -> None:
-        if self.columns:
-            self._refuse(self.keys_in(columns))
+        for text in texts_of(self.keys_in(columns)) if self.columns else ():
+            self.taken_for(text)
 
-    def _refuse(self, keys: Iterable[int]) -> None:
-        for text in self._strangers(keys):
-            raise ConfigError(
-                f"The policy never learned from the text {text!r:.200}. It knows {self.listing()}. "
-                "Give one of those, or train with a text_encoder, which reads new wording."
-            )
-
-    def _strangers(self, keys: Iterable[int]) -> list[str]:
-        """An untrained policy is as good at one text as at any other."""
-        if self.encoder or not self.known:
-            return []
-        return [text for text in _clean(key for key in keys if key != BLANK) if text not in self.known]
+    def warn_of_unknown(self, reader: str) -> None:
+        """A score counts episodes on which a deployed policy would not act."""
+        if self.unknown:
+            listed = self.listing(self.unknown)
+            log.warning(f"{reader} met texts that training never did, and `act` will refuse: {listed}.")
 
     def listing(self, texts: Iterable[str] | None = None) -> str:
         """Some of `texts`, or of the known ones."""
@@ -140,5 +154,9 @@ class TextReader:
 
 
 def _clean(keys: Iterable[int]) -> list[str]:
+    return list(map(_cleaned, texts_of(keys)))
+
+
+def _cleaned(text: str) -> str:
     """Without the differences that nobody can see."""
-    return [unicodedata.normalize("NFC", text).strip() for text in texts_of(keys)]
+    return unicodedata.normalize("NFC", text).strip()

@@ -249,8 +249,7 @@ class RunCoordinator(Callback):
 
     def on_test_epoch_end(self, trainer: Any, model: Any) -> None:
         report_episodes(model, "test")
-        if unknown := (texts := model.policy.texts).unknown:
-            log.warning(f"The test met texts that training never did, and `act` will refuse: {texts.listing(unknown)}.")
+        model.policy.texts.warn_of_unknown("The test")
 
     def on_validation_end(self, trainer: Any, model: Any) -> None:
         if not trainer.sanity_checking:

@@ -123,8 +123,8 @@ def test_a_text_encoder_runs_once_for_each_text_and_travels_with_the_checkpoint(
     shutil.rmtree("words")
     assert same_weights(whole, train("dqn", ORDERS, "model.ckpt", text_encoder="words", data={"total_steps": 48}))
     policy = load_policy("model.ckpt")
-    assert [policy.texts.taken_for(f"go {side} now") for side in ("left", "right")] == ["go left", "go right"]
-    values = [policy.action_values_of({"order": order, "x": [0]}) for order in ("go right now", "go right", "go left")]
+    assert [policy.texts.taken_for(f"go\t{side}") for side in ("left", "right")] == ["go left", "go right"]
+    values = [policy.action_values_of({"order": order, "x": [0]}) for order in ("go\tright", "go right", "go left")]
     assert values[0].tolist() == values[1].tolist() != values[2].tolist()
     with pytest.raises(CheckpointError, match="learned with text_encoder words"):
         make_policy("dqn", ckpt_path="model.ckpt", text_encoder="other")
@@ -207,6 +207,14 @@ def test_imitators_tune_a_model_slowly_by_default_and_the_others_freeze_it(resne
         shares
     )
     assert torch.equal(stem(backbones_in(model)[0]), stem(resnet)) == (name == "ppo")
+
+
+@pytest.mark.parametrize("share", [0, 0.1])
+def test_the_critics_that_a_checkpoint_lacks_start_from_its_backbone(resnet, share):
+    arguments = {"pretrained": "eyes", "pretrained_lr_scale": share, "hidden_sizes": [8], "activation": "relu"}
+    (cloned,) = backbones_in(train("bc", **arguments))
+    (model := small("iql", **arguments)).load_weights("model.ckpt")
+    assert all(same_weights(cloned, *backbones_in(part)) for part in (model.critic, model.target))
 
 
 def test_ranks_tune_a_backbone_alike(resnet):
@@ -293,3 +301,11 @@ def test_the_hubs_models_load(name, shape):
     assert backbone.mean.flatten().tolist() == pytest.approx([0.485, 0.456, 0.406])
     cup, mug, door = map(policy.texts.vector, ["pick up the cup", "grab the mug", "open the door"])
     assert cup @ mug > cup @ door + 3
+    policy.texts.known = {"pick up the cup", "open the drawer", "close the drawer"}
+    assert [*map(policy.texts.taken_for, ["grab the mug", "shut the drawer"])] == [
+        "pick up the cup",
+        "close the drawer",
+    ]
+    for text in ("make me a sandwich", "stop", "the drawer", "put the cup in the drawer"):
+        with pytest.raises(ConfigError, match=r"is near none|could mean"):
+            policy.texts.taken_for(text)

@@ -11,7 +11,18 @@ import onnxruntime
 import pytest
 from gymnasium import spaces
 
-from rl_lightning import PPO, ConfigError, EnvDataModule, check, collect, export_onnx, load_policy, log_policy, rollout
+from rl_lightning import (
+    PPO,
+    ConfigError,
+    EnvDataModule,
+    check,
+    collect,
+    export_onnx,
+    load_policy,
+    log_policy,
+    make_policy,
+    rollout,
+)
 from rl_lightning.envs import texts
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.networks.text import word_vector
@@ -46,7 +57,7 @@ def test_ppo_learns_to_obey_and_its_policy_refuses_other_orders():
     assert [policy.act({"order": order, "x": X}) for order in ORDERS] == [0, 1, 0]
     assert policy.act_batch({"order": ORDERS, "x": np.zeros((3, 1))}).tolist() == [0, 1, 0]
     assert policy.act_batch({"order": f"{ORDERS[1]}\n", "x": np.zeros((2, 1))}).tolist() == [1, 1]
-    with pytest.raises(ConfigError, match=r"never learned from the text 'jump'.*向左走 ←.*text_encoder"):
+    with pytest.raises(ConfigError, match=r"never learned from the text 'jump'.*text_encoder.*向左走 ←"):
         policy.act({"order": "jump", "x": X})
     with pytest.raises(ConfigError, match="order must be text, but is 1"):
         policy.act({"order": 1, "x": X})
@@ -105,6 +116,32 @@ def test_a_text_of_evaluation_alone_is_scored_and_named_but_not_learned(caplog):
     assert 0 <= score(trainer) <= 3
     assert "texts that training never did, and `act` will refuse: 'jump'" in caplog.text
     assert saved(trainer).texts.known == set(ORDERS)
+
+
+@pytest.mark.parametrize("common", [0, 3], ids=["spread", "bunched"])
+def test_new_wording_must_mean_one_task_whatever_the_encoders_scale(caplog, common):
+    def encoder(text):
+        vector = sum(map(word_vector, text.lower().split())) / len(text.split()) ** 0.5 + common * word_vector("all")
+        return 4 * vector / np.linalg.norm(vector)
+
+    policy = make_policy("dqn", Orders, hidden_sizes=[4])
+    policy.texts.use(encoder)
+    policy.texts.known = {"push block left", "Push block left", "push block right", "open drawer"}
+    values = [
+        policy.action_values_of({"order": order, "x": X}) for order in ["push it right"] * 2 + ["push block right"]
+    ]
+    assert np.ptp(values, 0).max() == 0
+    assert caplog.messages == ["The policy takes 'push it right' for its task 'push block right'."]
+    assert policy.texts.taken_for("block left").lower() == "push block left"
+    doubts = {"make me a sandwich": "is near none", " ": "is near none"}
+    doubts |= {"push block": "could mean", "push block left or right": "could mean"}
+    for order, doubt in doubts.items():
+        for use in (policy.texts.vector, lambda order: policy.act({"order": order, "x": X})):
+            with pytest.raises(ConfigError, match=f"which {doubt}.*It knows"):
+                use(order)
+    # As an evaluation reads them.
+    policy.as_tensors({"observation.order": texts.keys_of(["push block", "push it right"])})
+    assert policy.texts.unknown == {"push block"}
 
 
 def test_an_env_that_makes_its_texts_up_has_none_refused(monkeypatch):

@@ -121,14 +121,14 @@ def test_the_policy_depends_on_the_tasks_knows_them_and_learns_more(name):
     left, right = (load_policy("policy.ckpt").act({"state": [0], "task": task}) for task in TASKS)
     assert left != right
     assert policy.act({"state": [0], "task": "pousse\u0301 a\u0300 droite "}) == right
-    with pytest.raises(ConfigError, match=r"'lift'. It knows 'poussé à droite', 'push left'"):
+    with pytest.raises(ConfigError, match=r"'lift', .* It knows 'poussé à droite', 'push left'"):
         policy.act({"state": [0], "task": "lift"})
     imitate(lerobot("more", indices=0 * INDICES, tasks=["lift"]), model=first)
     assert load_policy("policy.ckpt").texts.known == {*TASKS, "lift"}
 
 
 @pytest.mark.parametrize("name", ["bc", "iql"])
-def test_offline_learners_and_an_estimate_tell_the_tasks_apart(name):
+def test_offline_learners_and_an_estimate_tell_the_tasks_apart(caplog, name):
     """One-step episodes that look alike. Each task has its own action, and only the first task pays."""
     first = np.arange(40) % 2 == 0
     columns = {
@@ -146,6 +146,10 @@ def test_offline_learners_and_an_estimate_tell_the_tasks_apart(name):
         "policy.ckpt", "other.npz", gamma=0, updates=80, batch_size=16, hidden_sizes=[8], lr=0.02, track=False
     )
     assert found.value == pytest.approx(0.5, abs=0.1)
+    np.savez("new.npz", observations=np.ones((40, 1)), task=np.where(first, TASKS[0], "lift"), **columns)
+    assert "will refuse" not in caplog.text
+    estimate("policy.ckpt", "new.npz", gamma=0, updates=5, batch_size=4, hidden_sizes=[2], track=False)
+    assert "The estimate met texts that training never did, and `act` will refuse: 'lift'." in caplog.text
 
 
 def test_a_policy_that_never_had_the_task_resumes_as_it_was_and_says_so(caplog):
