@@ -140,14 +140,17 @@ class Demonstrations:
         return readers[0] if len(readers) == 1 else JoinedReader(readers)
 
     @cached_property
+    def _counts(self) -> Counter[str]:
+        return Counter(mark for each in self.datasets for mark in each.fingerprints.values())
+
+    @cached_property
     def _copies(self) -> set[str] | None:
         """Episodes that are there twice, and so cannot be held out. None if a toy task repeats nearly all of them."""
-        counts = Counter(mark for each in self.datasets for mark in each.fingerprints.values())
+        counts = self._counts
         by_chance = {mark.partition("+")[0] for mark in counts if "+" in mark}
         copies = {mark for mark, count in counts.items() if count > 1 and mark.partition("+")[0] not in by_chance}
-        return (
-            None if copies and len(counts) - len(copies) < 2 + sum(self._shares.values()) * counts.total() else copies
-        )
+        is_toy = copies and len(counts) - len(copies) < 2 + sum(self._shares.values()) * counts.total()
+        return None if is_toy else copies
 
     def recall(self, trained_on: Mapping[str, list[int]], uses: splitting.Uses, resumes: bool = False) -> None:
         """Split for a model with these records. A resumed run holds out no more, so that its losses compare."""
@@ -156,7 +159,10 @@ class Demonstrations:
         vars(self).pop("_splits", None)
 
     def _served(self, dataset: Dataset) -> dict[int, str]:
-        return splitting.served(self._uses, dataset.name, dataset.recording.lengths, dataset.fingerprints, self.names)
+        # An episode that another dataset has too, by chance, goes by its own dataset's record alone.
+        shared = {mark for mark in dataset.fingerprints.values() if self._counts[mark] > 1} - (self._copies or set())
+        beside = dict.fromkeys(set(self.names) - {dataset.name}, shared)
+        return splitting.served(self._uses, dataset.name, dataset.recording.lengths, dataset.fingerprints, beside)
 
     def _divide(self, dataset: Dataset) -> splitting.Split:
         copies = [number for number, mark in dataset.fingerprints.items() if mark in (self._copies or ())]

@@ -61,13 +61,13 @@ def furthest(stages: Iterable[str | None]) -> str | None:
 
 
 def served(
-    uses: Uses, name: str, known: Collection[int], fingerprints: Mapping[int, str], beside: Collection[str] = ()
+    uses: Uses, name: str, known: Collection[int], fingerprints: Mapping[int, str], beside: Mapping[str, set[str]]
 ) -> dict[int, str]:
     """The stage that each episode of the dataset `name` has served, if any.
 
     Args:
         known: All of its numbers.
-        beside: The names of the run's datasets.
+        beside: For each of the run's other datasets, the fingerprints on which its record has no say.
     """
     found: dict[int, str] = {}
     for other, stages in uses.items():
@@ -76,7 +76,8 @@ def served(
             other not in beside and all(key in known for key in stages if isinstance(key, int))
         )
         for number, mark in fingerprints.items():
-            if stage := furthest([found.get(number), stages.get(mark), stages.get(number) if by_number else None]):
+            by_mark = None if mark in beside.get(other, ()) else stages.get(mark)
+            if stage := furthest([found.get(number), by_mark, stages.get(number) if by_number else None]):
                 found[number] = stage
     return found
 

@@ -117,9 +117,10 @@ def test_an_episode_that_two_datasets_share_is_only_trained_on():
     assert min(number % 2**32 for number in split["val"] + split["test"]) >= 10
 
 
-def test_a_toy_datasets_numbers_are_not_anothers():
-    """Where nearly all episodes repeat, they are known by number alone."""
-    same = {"observations": np.zeros((80, 1)), "actions": np.zeros((80, 1))}
+@pytest.mark.parametrize("action", [0, 0.5], ids=["by chance", "a toy"])
+def test_episodes_that_repeat_keep_their_own_datasets_split(action):
+    """They are known by their count, or where nearly all are copies, by number alone."""
+    same = {"observations": np.zeros((80, 1)), "actions": np.full((80, 1), action)}
     listed = [{"path": log("a.npz", 0, 20, **same), "episodes": 7}, log("b.npz", 0, 20, **same), log("c.npz", 0, 1)]
     source, trained_on, uses = EnvDataModule(demonstrations=listed).demonstrations, {}, {}
     split = source.split
