@@ -29,6 +29,8 @@ HYBRID = partial(
     spaces.Dict(where=spaces.Box(-5, 5, (2, 2)), mode=spaces.MultiDiscrete([2, 3])),
     spaces.Dict(kind=spaces.Discrete(3), amount=spaces.Box(0, 1, (2,))),
 )
+POINT = spaces.Box(-5, 5, (2,))
+RELATIVE = {"relative": {"origin": "at", "action_limit": 1, "frame_differences": True}}
 # The algorithm, its arguments, the data's, and how many kinds of function must be replayed.
 CASES = {
     "ppo": ("ppo", {"entropy_coef": 0.1, "entropy_coef_schedule": "linear", "weight_decay": 0.1}, {}, 3),
@@ -53,6 +55,10 @@ CASES = {
     "tqc": ("tqc", {"n_step": 2}, {}, 2),
     "xqc": ("xqc", {}, {}, 2),
     "quantiles": ("dqn", {"num_quantiles": 3, "double": True, "dueling": True, "lr": 1e-2}, {"env": Masked}, 2),
+    "bc": ("bc", {}, {}, 1),
+    "iql": ("iql", {}, {}, 2),
+    "unbounded-iql": ("iql", {}, {"env": partial(Strict, POINT, spaces.Box(-np.inf, np.inf, (2,)))}, 2),
+    "relative": ("sac", {}, {"env": partial(Strict, spaces.Dict(at=POINT), POINT), "frame_stack": 2} | RELATIVE, 2),
     "qmix": ("qmix", {}, {}, 1),
     "encoder": ("dqn", {"encoder": nn.Sequential(nn.Identity(), nn.Flatten(), nn.Linear(4, 3))}, {}, 2),
 }

@@ -3,6 +3,7 @@ model:
   class_path: IQL
   init_args:
     lr: 1e-3
+    gamma: 0.95
     hidden_sizes: [64, 64]
     tau: 0.02
 data:

@@ -17,8 +17,10 @@ from rl_lightning.networks.action_range import cover_actions
 from rl_lightning.networks.custom import ModuleSpec
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.cloned import ClonedPolicy, cloning_spaces
+from rl_lightning.tracing import traceable
 
 
+@traceable
 class BC(ObservationGroups):
     """Makes the demonstrations' actions likely, in any action space. PPO and A2C can start from its checkpoint.
 

@@ -24,11 +24,13 @@ from rl_lightning.objectives import losses
 from rl_lightning.optim.optimization import unscheduled
 from rl_lightning.optim.update import Loss
 from rl_lightning.policies.cloned import ClonedPolicy, cloning_spaces
+from rl_lightning.tracing import traceable
 
 MAX_WEIGHT = 100.0
 _STEP = ("action", "reward", "first", "terminated")
 
 
+@traceable
 class IQL(OffPolicyActorCritic):
     """Clones the recorded actions that turned out best, and never values one that was not recorded.
 

@@ -7,8 +7,10 @@ from torch import Tensor, nn
 
 from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.networks.scaler import Scaler
+from rl_lightning.tracing import traceable
 
 
+@traceable
 class ActionRange(Scaler):
     """Maps the continuous part of action vectors to [-1, 1], which a bounded value spans already."""
 
@@ -25,6 +27,7 @@ class ActionRange(Scaler):
         self.is_fitted.fill_(True)
 
 
+@traceable
 class ActionInput(nn.Module):
     """Action vectors [..., size] of any space as a critic's inputs [..., self.size]: one-hot choices, scaled values."""
 
@@ -35,11 +38,13 @@ class ActionInput(nn.Module):
         self.range = ActionRange(actions)
 
     def forward(self, actions: Tensor) -> Tensor:
-        choices, values = actions[..., : self._choices], self.range(actions[..., self._choices :])
-        one_hot = actions.new_zeros(*actions.shape[:-1], self.size - values.shape[-1])
+        values = self.range(actions[..., self._choices :])
         # The env clips what exploration sends past a bound.
         values = torch.where(self.range.is_bounded, values.clamp(-1, 1), values)
-        return torch.cat([one_hot.scatter(-1, choices.long() + self._offsets, 1), values], -1)
+        if not self._choices:
+            return values
+        one_hot = actions.new_zeros(*actions.shape[:-1], self.size - values.shape[-1])
+        return torch.cat([one_hot.scatter(-1, actions[..., : self._choices].long() + self._offsets, 1), values], -1)
 
 
 def cover_actions(model: nn.Module, actions: Sequence[Tensor]) -> None:

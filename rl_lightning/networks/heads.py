@@ -57,6 +57,7 @@ class GaussianHead(nn.Module):
         return Gaussian(mean.tanh() if self.bound_mean else mean, log_std.expand_as(mean))
 
 
+@traceable
 class RangedGaussianHead(GaussianHead):
     """With `bound_mean` for values that have no bounds. Its tanh and its deviation are in units of their `range`."""
 

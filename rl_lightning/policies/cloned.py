@@ -11,11 +11,13 @@ from rl_lightning.networks.actor_critic import ActorCritic
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Appraisal
 from rl_lightning.policies.model_free import ActorCriticPolicy
+from rl_lightning.tracing import traceable
 
 # An expert who never varies would otherwise drive the likelihood to infinity.
 MIN_LOG_STD = -5.0
 
 
+@traceable
 class ClonedPolicy(ActorCriticPolicy):
     """Continuous actions are an unsquashed Gaussian, since a squashed density is infinite on the bounds.
 
