@@ -28,15 +28,17 @@ def policy_of(preset: str, device: str, **overrides: Any) -> Any:
     return make_policy(preset.partition("/")[0], data["env"], device, env_kwargs=data["env_kwargs"], **arguments)
 
 
-def milliseconds(act: Callable[[Any], Any], observation: Any) -> float:
-    start = time.perf_counter()
+def milliseconds(act: Callable[[Any], Any], observation: Any, clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
     act(observation)
-    return (time.perf_counter() - start) * 1e3
+    return (clock() - start) * 1e3
 
 
 def prediction_time(policy: ChunkPolicy) -> float:
     observation = policy.spaces.observation.space.sample()
-    return statistics.median(milliseconds(policy.act_chunk, observation) for _ in range(PREDICTIONS))
+    # CPU time leaves out the turns that other processes take.
+    clock = time.thread_time if policy.like.is_cpu else time.perf_counter
+    return statistics.median(milliseconds(policy.act_chunk, observation, clock) for _ in range(PREDICTIONS))
 
 
 def loop_times(policy: ChunkPolicy, seconds: float) -> list[float]:
