@@ -79,8 +79,8 @@ class PretrainedImages:
 
     def idle_arguments(self) -> dict[str, str]:
         is_resnet = self.description.get("config", {}).get("model_type", "resnet") == "resnet"
-        names = ["conv_size"] if is_resnet else ["conv_size", "channels"]
-        return dict.fromkeys(names, "with a pretrained model, which has its own widths")
+        names = ["encoder", "conv_size"] + ["channels"] * (not is_resnet)
+        return dict.fromkeys(names, "with a pretrained model, which has its own layers")
 
     def load(self, model: nn.Module) -> None:
         """Into every network and target copy."""

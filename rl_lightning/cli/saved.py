@@ -17,6 +17,8 @@ from rl_lightning.runtime.trust import check_trust, foreign_code
 _FOR_DEMONSTRATIONS = re.compile(
     r"demo.*|offline_steps|num_workers|buffer|total_steps|val_every|lr.*|batch_size|max_grad_norm|weight_decay"
 )
+# A clone's deviation is small and its critic is new, so PPO's usual rate undoes it in the first few rollouts.
+_LR_AFTER_CLONING = 3e-5
 
 
 @dataclass
@@ -69,6 +71,7 @@ class SavedRun:
         for section in (self.config["data"], self.config["model"]["init_args"]):
             for key in list(filter(_FOR_DEMONSTRATIONS.fullmatch, section)):
                 del section[key]
+        self.config["model"]["init_args"]["lr"] = _LR_AFTER_CLONING
 
     def check_import(self, value: Value, key: str, path: str) -> None:
         """Refuse what is about to be imported on the checkpoint's word alone."""

@@ -227,7 +227,7 @@ def test_ppo_starts_from_its_checkpoint_with_settings_of_its_own(cli, name):
     cloned, tuned = load_policy("a/best.ckpt"), PPO.load_from_checkpoint("b/last.ckpt")
     observation = np.float32([0.6, 0.8, 3])
     assert tuned.policy.act(observation) == cloned.act(observation)
-    assert (tuned.lr, tuned.lr_schedule, tuned.batch_size) == (3e-4, "constant", 64)
+    assert (tuned.lr, tuned.lr_schedule, tuned.batch_size) == (3e-5, "constant", 64)
     assert all(weight.requires_grad for weight in tuned.parameters())
 
 
