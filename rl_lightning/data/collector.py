@@ -49,6 +49,7 @@ class Collector:
         """Act with `policy`, and write the `recorded` parts of its memory into every row."""
         self.policy, self.actor, self._recorded = policy, Actor(policy, self.envs.num_envs, self._dtype), recorded
         self._draws_noise = policy.draws_noise
+        self._is_raw = policy.spaces.env_action.is_raw_form_of(self.envs.spaces.action)
         self._take_fire_start(policy.env_setup.fire_start)
         if statistics := policy.env_setup.statistics:
             self._take_statistics(statistics)
@@ -87,6 +88,7 @@ class Collector:
         # Rows hold what the learner chose, which may be offsets.
         self._chosen = self.actor.decide(seen, deterministic, random)
         actions = self.policy.for_env(self._chosen, seen)
+        actions = self.envs.spaces.action.encode([actions]) if self._is_raw else actions
         step = self.envs.step(actions, active)
         self.observation, self._first = step.observation, self._restarting
         return actions, step

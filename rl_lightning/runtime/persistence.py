@@ -3,7 +3,7 @@
 import copy
 import inspect
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -214,7 +214,10 @@ def _refuse_changes_that_cannot_act(saved: dict[str, Any], now: dict[str, Any]) 
 
 def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:
     """For evaluation, the policy brings its own frame stacking, normalisation and offsets."""
-    if difference := policy.difference(env, acting=not training):
+    # The collector gives a policy that learned from logs alone the env's bounds.
+    is_raw = policy.env_action.is_raw_form_of(env.env_action) and not env.is_simulator
+    seen = replace(env, action=policy.env_action, offsets=None) if is_raw else env
+    if difference := policy.difference(seen, acting=not training):
         raise ConfigError(f"The policy and the env differ in their {difference}. Use the env that it was built for.")
     for name in ("masked", "frame_stack", "normalize_observations", "relative") if training else ():
         if getattr(env, name) not in ("auto", getattr(policy, name)):

@@ -262,3 +262,28 @@ def test_a_run_whose_eval_env_has_no_name_asks_for_that_one(cli):
     resume = "fit --ckpt_path run/last.ckpt --data.total_steps 2 --trainer.logger false"
     assert "Add --data.eval_env, which" in cli(resume)[2]
     assert cli(f"{resume} --data.eval_env Pendulum-v1")[0] == 0
+
+
+@pytest.mark.parametrize("algorithm", [BC, PPO])
+def test_a_policy_from_logs_alone_acts_in_their_units_in_an_env_with_bounds(algorithm):
+    taken = []
+
+    class Noting(Strict):
+        def step(self, action):
+            taken.append(action[0])
+            return super().step(action)
+
+    train(model := BC(**QUICK), one_step([[70.5], [71.5]]), 1)
+    model.trainer.save_checkpoint("bc.ckpt")
+    data = EnvDataModule(lambda: Noting(spaces.Box(-1, 1, (1,)), spaces.Box(0, 100, (1,))), total_steps=8, val_every=0)
+    if algorithm is BC:
+        data.test_episodes = 1
+        quiet_trainer().test(BC(**QUICK), data, ckpt_path="bc.ckpt", verbose=False)
+    else:
+        form = {"hidden_sizes": [8], "bound_mean": True, "rollout_steps": 4}
+        (tuned := PPO(**form)).load_weights("bc.ckpt")
+        (trainer := quiet_trainer(max_steps=4)).fit(tuned, data)
+        trainer.save_checkpoint("ppo.ckpt")
+        quiet_trainer().fit(resumed := PPO(**form), data, ckpt_path="ppo.ckpt")
+        assert resumed.steps == 8
+    assert taken == pytest.approx([71] * max(1, len(taken)), abs=2.5)
