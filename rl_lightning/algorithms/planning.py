@@ -34,7 +34,7 @@ class PlanningAlgorithm(ReplayAlgorithm):
         n_action_steps: Actions of a plan that are taken before the next is made.
         eval_delay: Validate and test as if each prediction took this many steps, as it may in the background.
         iterations: How often the planner refits. With 0, the learned policy acts alone.
-        num_samples: Gaussian candidates in each iteration.
+        num_samples: Gaussian candidates in each iteration. With 0, it picks among the learned policy's alone.
         num_policy_samples: Candidates that the learned policy proposes.
         num_elites: The best candidates, to which the Gaussian is refitted.
         temperature: Elites are weighted by softmax(temperature × score), as in the papers: higher is greedier.
@@ -116,6 +116,7 @@ class PlanningAlgorithm(ReplayAlgorithm):
         planning = "num_samples", "num_policy_samples", "num_elites", "temperature", "momentum", "uncertainty_penalty"
         return (
             idle_if(not self.planner.iterations, "with 0 iterations", *planning, "max_std")
+            | idle_if(not self.planner.num_samples, "with 0 num_samples", "momentum", "max_std")
             | idle_if(not any(entry.is_image for entry in entries), "with no image", "conv_size")
             | idle_if(not any(entry.kind == "pixels" for entry in entries), "with no pixels", "image_shift")
             | idle_if(all(entry.is_image for entry in entries), "with only images", "encoder_size")

@@ -133,7 +133,7 @@ class Policy(nn.Module):
             action, self._own_memory = self(observation, memory, deterministic)
             return self.for_env(action, observation).float().cpu().numpy()
 
-    def for_env(self, action: Any, observation: Columns | Tensors) -> Any:
+    def for_env(self, action: Any, observation: dict[str, Any]) -> Any:
         """The action vectors [env, size] that `forward` chose for raw columns, with any offsets made absolute.
 
         An array gives an array, and a tensor a tensor.

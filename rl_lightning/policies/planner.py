@@ -46,6 +46,8 @@ class Planner:
         self.iterations = checks.count("iterations", self.iterations, 0, 1000)
         self.num_samples = checks.count("num_samples", self.num_samples, 0, checks.MAX_ROWS)
         self.num_policy_samples = checks.count("num_policy_samples", self.num_policy_samples, 0, checks.MAX_ROWS)
+        if not self.num_samples + self.num_policy_samples:
+            raise ConfigError("num_samples and num_policy_samples are both 0, which leaves no plan. Raise either.")
         self.num_elites = checks.count("num_elites", self.num_elites, 1, self.num_samples + self.num_policy_samples)
         checks.number("temperature", self.temperature, 0)
         checks.fraction("momentum", self.momentum)

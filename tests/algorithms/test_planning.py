@@ -89,6 +89,26 @@ def test_it_plans_without_the_policys_proposals(name):
     assert -2 <= policy.act([1, 0, 0]) <= 2
 
 
+def test_candidates_keep_within_max_std_or_to_the_policys_proposals():
+    def first_actions(**changes):
+        everything = planner(iterations=1, num_elites=changes["num_samples"] + 1, **changes)
+        return everything(Line(), torch.zeros(1, 1), torch.zeros(1, 3, 1), noise(1)).elites[0, :, 0, 0]
+
+    assert (first_actions(num_samples=2000).abs() == 1).float().mean() == pytest.approx(0.62, abs=0.04)
+    assert first_actions(num_samples=2000, max_std=0.2).std() == pytest.approx(0.2, abs=0.02)
+    assert first_actions(num_samples=0).tolist() == [0]
+
+
+@pytest.mark.parametrize("detach_actor", [True, False])
+def test_imitation_reaches_the_encoder_and_the_dynamics_only_if_it_is_not_detached(detach_actor):
+    model = small("tdmpc", detach_actor=detach_actor)
+    batch = batches_of(type(model), "Pendulum-v1", 32, dict(model.hparams))[-1]
+    fit(model, "Pendulum-v1", 0)
+    model.loss(batch)[1]["loss/actor"].backward()
+    for part in (model.online.encoder, model.online.dynamics):
+        assert any(weight.grad is not None and weight.grad.any() for weight in part.parameters()) != detach_actor
+
+
 def test_two_of_the_critics_are_picked_for_each_env():
     values = torch.arange(3.0).view(3, 1, 1).expand(3, 2, 4)
     assert two_of(values, torch.tensor([[0.9, 0.1], [0.5, 0.2], [0.1, 0.3]]))[..., 0].tolist() == [[0, 2], [1, 1]]
