@@ -38,7 +38,7 @@ class Relative:
         elif limit is not None:
             self.action_limit = checks.positive(name, limit)
         keys = [self.observations] if isinstance(self.observations, str) else self.observations
-        self.observations = list(keys or ()) or None
+        self.observations = list(dict.fromkeys(keys or ())) or None
         if self.origin is None and (limit is not None or self.observations):
             raise ConfigError("relative.origin is missing. Name the observation key that offsets are measured from.")
         if self.origin is not None and limit is None and not self.observations:
@@ -61,12 +61,10 @@ class Relative:
     def origin_in(self, observation: ObservationCodec) -> Entry:
         return _find(observation, self.origin or "", "relative.origin")
 
-    def points_in(self, observation: ObservationCodec) -> list[Entry]:
-        points = [_find(observation, key, "relative.observations") for key in self.observations or ()]
-        for entry in points:
+    def check_points(self, observation: ObservationCodec) -> None:
+        for entry in (_find(observation, key, "relative.observations") for key in self.observations or ()):
             if entry.shape[-1] % (size := self.origin_in(observation).shape[-1]):
                 raise ConfigError(f"relative.observations needs points of {size} values like the origin, not {entry}.")
-        return points
 
 
 def moving_entries(observation: ObservationCodec) -> list[Entry]:

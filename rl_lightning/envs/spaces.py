@@ -67,7 +67,7 @@ class Spaces:
             raise ConfigError("relative is for one agent, and this env has several. Leave it out.")
         if relative.frame_differences and (self.frame_stack == 1 or not moving_entries(self.observation)):
             raise ConfigError("relative.frame_differences needs a frame_stack of 2 or more, and vectors of floats.")
-        relative.points_in(self.observation)
+        relative.check_points(self.observation)
         offsets = None if relative.action_limit is None else ActionOffsets(relative, self.observation, self.env_action)
         return replace(self, relative=relative, offsets=offsets, action=offsets.offsets if offsets else self.env_action)
 

@@ -51,9 +51,8 @@ class Policy(nn.Module):
         super().__init__()
         if not isinstance(spaces, Spaces):
             raise ConfigError(f"A policy takes Spaces.of(observation_space, action_space), not {spaces!r:.80}.")
-        if (key := spaces.relative.origin) and spaces.relative.origin_in(
-            spaces.observation
-        ).name not in spaces.actor.names:
+        key = spaces.relative.origin
+        if key and spaces.relative.origin_in(spaces.observation).name not in spaces.actor.names:
             raise ConfigError(f"The actor must see {key}, which is relative.origin. Add it to actor_observations.")
         self.spaces = spaces
         self.normalizer = ObservationNormalizer(spaces)

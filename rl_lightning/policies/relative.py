@@ -33,8 +33,10 @@ class Points:
     """Measures the points in some columns from the origin of their own frame. They may be arrays or tensors."""
 
     def __init__(self, spaces: Spaces) -> None:
-        self._names = [entry.name for entry in spaces.relative.points_in(spaces.observation)]
-        self._origin = spaces.relative.origin_in(spaces.observation).name if self._names else ""
+        columns, relative = {name.removeprefix("observation."): name for name in spaces.names}, spaces.relative
+        # An actor's spaces may lack some.
+        self._names = [columns[key] for key in relative.observations or () if key in columns]
+        self._origin = relative.origin_in(spaces.observation).name if self._names else ""
 
     def __call__(self, columns: dict[str, Any]) -> dict[str, Any]:
         for name in filter(columns.__contains__, self._names):

@@ -22,6 +22,7 @@ from rl_lightning import (
     Spaces,
     check,
     collect,
+    estimate,
     export_onnx,
     load_policy,
     rollout,
@@ -243,6 +244,16 @@ def test_a_controller_keeps_to_the_envs_actions():
     data = EnvDataModule(Arm, test_episodes=1, **EVERYTHING)
     (scores,) = quiet_trainer().test(Baseline(lambda seen: np.float32([20, 0])), data, verbose=False)
     assert scores["test/return"] == pytest.approx(1)
+
+
+def test_an_estimate_reads_logs_as_a_policys_offsets_and_as_a_controllers_targets():
+    collect(EnvDataModule(Arm), "random", "anywhere-v0", episodes=20)
+    brief = {"gamma": 0.0, "updates": 200, "batch_size": 32, "hidden_sizes": [16], "lr": 0.02, "track": False}
+    data = EnvDataModule(Arm, demonstrations="anywhere-v0", **EVERYTHING)
+    assert estimate(lambda seen: np.float32([20, 50]), data, **brief).value == pytest.approx(0.2, abs=0.07)
+    fit(model := small("ppo"), Arm, 0, **EVERYTHING)
+    collect(EnvDataModule(Arm), model.policy, "near-v0", episodes=20, noise=1)
+    assert estimate(model, "near-v0", **brief).value == pytest.approx(model.policy.act(SEEN)[0] / 100, abs=0.03)
 
 
 def test_a_student_needs_its_teachers_offsets():
