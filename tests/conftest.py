@@ -36,6 +36,7 @@ SLOW = [
     r"test_agents_remember_and_play_different_parts\[(ippo|vdn|wqmix)",
     r"test_an_(mlflow_model_takes_the_text|onnx_file_holds_both|onnx_file_lists_the_vector_of_each_text)",
     r"test_an_ensemble_of_two_cameras_trains_and_is_exported",
+    r"test_an_estimate_reads_logs_as_a_policys_offsets",
     r"test_baselines_are_reported_on_the_episodes",
     r"test_bit_flipping_is_learned_only_in_hindsight",
     r"test_both_weightings_find_the_payoff_of_eight\[(optimistic|.*-1\])",

@@ -33,7 +33,9 @@ def pushing(steps):
     observation, _ = env.reset(options={"reset_to_state": [150, 380, 250, 250, 0.5]})
     for _ in range(steps):
         states.append([*env.agent.position, *env.block.position, env.block.angle % (2 * np.pi)])
-        actions.append(np.float32(env.block.local_to_world((10, 40))).clip(0, 512))
+        # Their targets lie near the disc.
+        offset = np.clip(env.block.local_to_world((10, 40)) - env.agent.position, -60, 60)
+        actions.append(np.float32(observation["agent_pos"] + offset).clip(0, 512))
         observations.append(observation)
         observation, reward, *_ = env.step(actions[-1])
         rewards.append(reward)
