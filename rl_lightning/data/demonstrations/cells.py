@@ -102,16 +102,36 @@ def is_text(values: Any) -> bool:
     return str(values.type) in ("string", "large_string")
 
 
+def is_dated(values: Any) -> bool:
+    return str(values.type).startswith(("date", "timestamp"))
+
+
+def is_time_of_day(values: Any) -> bool:
+    return str(values.type).startswith(("time32", "time64"))
+
+
+def moments(values: Any) -> np.ndarray:
+    """Numbers or times as floats, in their own unit, with NaN for a blank."""
+    if require("pyarrow").types.is_temporal(values.type):
+        values = values.view(f"int{values.type.bit_width}")
+    return values.to_numpy(zero_copy_only=False).astype(float)
+
+
 def is_blank(values: Any) -> np.ndarray:
     return values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
 
 
-def holds_numbers(values: Any) -> bool:
-    """Text counts if most of its distinct cells look like numbers. One bad cell must not make a sensor vanish."""
-    if is_text(values):
-        cells = values.drop_null().unique()[:1000].to_pylist()
-        return 2 * sum(cell.lower() in _WORDS or bool(_AMOUNT.fullmatch(cell)) for cell in cells) >= len(cells)
-    return arrow_to_numpy(values.drop_null()[:1]).dtype.kind in "biuf"
+def holds_numbers(values: Any, may_be_words: bool) -> bool:
+    """Text counts if most of its distinct cells look like numbers. One bad cell must not make a sensor vanish.
+
+    Beside other words, a lone `F` or `off` is a word too, and so are `on` and `off` if it `may_be_words`.
+    """
+    if not is_text(values):
+        return arrow_to_numpy(values.drop_null()[:1]).dtype.kind in "biuf"
+    cells = [cell.lower() for cell in values.drop_null().unique()[:1000].to_pylist()]
+    amounts, flags = sum(bool(_AMOUNT.fullmatch(cell)) for cell in cells), [_WORDS[c] for c in cells if c in _WORDS]
+    are_flags = amounts or len(flags) == len(cells) or (len(set(flags)) == 2 and not may_be_words)
+    return 2 * (amounts + (len(flags) if are_flags else 0)) >= len(cells)
 
 
 def numbers(values: Any, decimal: str) -> np.ndarray:

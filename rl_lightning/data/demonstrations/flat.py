@@ -21,6 +21,8 @@ _FLAGS = {
     "truncated": ("truncated", "truncations", "timeouts", "timeout"),
     "done": ("done", "dones"),
 }
+# Last rewards that lie this many times as far from the usual one as the others do are an outcome.
+_STANDS_OUT = 4
 
 
 class FlatRecording(Recording):
@@ -78,12 +80,15 @@ class FlatRecording(Recording):
     def _reward_columns(self) -> list[str]:
         return [each for each in self._naming.columns.get("reward", REWARDS) if each in self.shapes]
 
-    def _divide(self, steps: int, edges: np.ndarray | None = None, seen: Sequence[str] = ()) -> None:
+    def _divide(
+        self, steps: int, edges: np.ndarray | None, seen: Sequence[str], cuts: np.ndarray | None = None
+    ) -> None:
         """Find the episodes, and how each ends.
 
         Args:
             edges: Whether an episode ends with each step, if the format says so apart from its flags.
             seen: Observed columns. Where `next_NAME` is not the next row's, an episode ends.
+            cuts: Whether the log breaks off after each step.
         """
         if not steps:
             raise DemonstrationError(f"{self.path} has no steps. Record some.")
@@ -94,10 +99,13 @@ class FlatRecording(Recording):
         is_done = any(column.lower() in _FLAGS["done"] for column in named.get("terminated", ()))
         is_told = edges is not None or jumps or is_done or {*flags, *self._naming.columns} & {"truncated", "done"}
         limit = self._naming.time_limit or (None if is_told else self._naming.env_limit)
-        if not (is_told or limit):
+        if not (is_told or limit or (cuts is not None and cuts.any())):
             raise DemonstrationError(self._no_episodes(named))
         ends = np.logical_or.reduce([np.arange(steps) == steps - 1, *flags.values(), *jumps])
         ends = ends if edges is None else ends | edges
+        # Where the log tells its episodes apart, a piece that is cut from one does not end for good.
+        may_end = ends.copy() if is_told or flags else np.ones(steps, bool)
+        ends = ends if cuts is None else ends | cuts
         if limit:
             ends |= times(np.diff(np.flatnonzero(ends), prepend=-1)) % limit == limit - 1
         self._stops = np.flatnonzero(ends) + 1
@@ -105,6 +113,7 @@ class FlatRecording(Recording):
         self._number(range(len(self._stops)))
         last = {key: flag[self._stops - 1] for key, flag in flags.items()}
         terminated, why = self._endings(last, {key: " and ".join(columns) for key, columns in named.items()})
+        terminated = terminated & may_end[self._stops - 1]
         self._loaded["terminated"] = Ragged(terminated.repeat(self._counts) & ends, self._counts)
         self.shapes["terminated"] = ()
         known = f"{terminated.sum():,} of {len(terminated):,} terminate: {why}"
@@ -161,12 +170,16 @@ class FlatRecording(Recording):
         return done, "no time limit is known"
 
     def _doubt_final_rewards(self) -> None:
-        """An outcome that comes with the last step alone would be lost if that were taken for a time limit."""
+        """An outcome that comes with the last step would be lost if that were taken for a time limit."""
         for column in self._reward_columns:
-            paid = np.flatnonzero(np.nan_to_num(self._steps(column)))
-            if len(paid) and np.isin(paid + 1, self._stops).all():
+            rewards = np.nan_to_num(self._steps(column)).astype(float)
+            last, others = rewards[self._stops - 1], np.delete(rewards, self._stops - 1, axis=0)
+            others = others if len(others) else np.zeros(1)
+            usual = np.median(others)
+            if np.abs(last - usual).mean() > _STANDS_OUT * np.abs(others - usual).mean():
+                which = "rewards that stand out" if others.any() else "rewards only"
                 self.doubt = (
-                    f"{self.path} has rewards only where episodes end, and does not say whether they end for good. "
+                    f"{self.path} has {which} where episodes end, and does not say whether they end for good. "
                     f"Say so with {setting('terminated: true')}, or give false or a column."
                 )
 

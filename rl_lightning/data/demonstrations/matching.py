@@ -34,8 +34,9 @@ _UNIX_TIME = 1e9
 
 def is_bookkeeping(recording: Recording, column: str) -> bool:
     """Whether it tells of the recording or of what came next, which a deployed policy cannot know."""
-    is_temperature = recording.is_log and column == "T"
-    if column in recording.layout or (_BOOKKEEPING.fullmatch(column) and not is_temperature):
+    # A temperature, and the stage of a disease or of a process.
+    is_measured = recording.is_log and column in ("T", "stage", "Stage")
+    if column in recording.layout or (_BOOKKEEPING.fullmatch(column) and not is_measured):
         return True
     values = recording.sample(column) if column in recording.shapes else None
     if values is None or values.dtype.kind not in "iuf" or len(values) < 2:
@@ -181,6 +182,8 @@ def passed_over(recording: Recording, sources: Sources) -> dict[str, str]:
     def reason(column: str) -> str:
         if column.startswith(NOT_OBSERVED):
             return "another column gives the action" if _ACTION_PART.fullmatch(column) else "it is no observation"
+        if column in recording.outcomes:
+            return "it gives the episode's return away"
         return "it is bookkeeping" if is_bookkeeping(recording, column) else "the policy does not observe it"
 
     used = {column for columns in sources.values() for column in columns}

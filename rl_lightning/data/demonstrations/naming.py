@@ -22,6 +22,7 @@ class Naming:
         time_limit: The steps after which a log's episodes were cut short.
         terminates: Whether every episode of a log ends for good, or none does, where no column says.
         separator, decimal: What a table's text has between columns, if not its usual, and within numbers.
+        gaps: Whether to `cut` a table's episodes where its steps skip, or to `join` the rows.
         env_limit: The time limit of the env that it is used with.
     """
 
@@ -30,6 +31,7 @@ class Naming:
     terminates: bool | None = None
     separator: str | None = None
     decimal: str = "."
+    gaps: str | None = None
     env_limit: int | None = None
 
     @property
@@ -42,6 +44,10 @@ class Naming:
         limit = checks.count("time_limit in demo_columns", rest.pop("time_limit")) if "time_limit" in rest else None
         terminates = bool(rest.pop("terminated")) if isinstance(rest.get("terminated"), bool) else None
         marks: dict[str, Any] = {key: _read_mark(key, rest.pop(key)) for key in ("separator", "decimal") if key in rest}
+        if "gaps" in rest:
+            if rest["gaps"] not in ("cut", "join"):
+                raise ConfigError(f"The gaps in demo_columns must be cut or join, not {rest['gaps']!r}.")
+            marks["gaps"] = rest.pop("gaps")
         columns = {key: _read_columns(key, columns) for key, columns in rest.items()}
         return cls(columns, limit, terminates, **marks)
 

@@ -65,7 +65,11 @@ def spaces_of(
         if not observed:
             observed, before = _observations(recording, chosen), leaves.observed_before
             is_all_there = before and before.keys() <= observed.keys()
-            unseen = [key for key, (column,) in observed.items() if is_all_there or is_bookkeeping(recording, column)]
+            unseen = [
+                key
+                for key, (column,) in observed.items()
+                if is_all_there or column in recording.outcomes or is_bookkeeping(recording, column)
+            ]
             # A column that would be passed over may be dropped all the same.
             drop = [key for key in drop if not {key, f"observation.{key}"} & recording.unusable.keys()]
             drop += [key for key in unseen if key not in before]
@@ -124,7 +128,7 @@ def _observations(recording: Recording, chosen: Sources) -> dict[str, tuple[str,
     if recording.is_log:
         refuse_unusable(recording, OBSERVATIONS)
         columns = [name for name in columns if name not in (*ACTIONS, *REWARDS)]
-        parted = [(name, *name.partition(".")[::2]) for name in columns]
+        parted = [(name, *name.partition(".")[::2]) for name in columns if name not in recording.layout]
         marked = {key or "observation": name for name, group, key in parted if group in OBSERVATIONS}
     found = marked or {key_of(name): name for name in columns}
     return {key: (name,) for key, name in found.items() if name not in taken}

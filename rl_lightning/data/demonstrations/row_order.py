@@ -1,10 +1,10 @@
 """Which of a table's rows follows which."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from rl_lightning.data.demonstrations import cells
+from rl_lightning.data.demonstrations import cells, headers
 from rl_lightning.data.demonstrations.naming import setting
 from rl_lightning.data.demonstrations.sheet import Sheet
 from rl_lightning.errors import DemonstrationError
@@ -57,6 +57,28 @@ class RowOrder:
             f"as in {{episode: [machine, batch]}}, what sorts their rows, as in {{step: {step}}}, or with "
             "{step: []} that they are in order."
         )
+
+    def refuse_falling_dates(self, stops: np.ndarray, skipped: Collection[str]) -> None:
+        """Where nothing sorts the rows, as in an export with the newest first. Episodes end before `stops`."""
+        for column in self._sheet.parts:
+            values = self._sheet.cells(column)
+            is_dated = cells.is_dated(values) or (headers.is_moment(column) and not cells.is_time_of_day(values))
+            if is_dated and column not in skipped and self._sheet.has_order(column):
+                for place in np.setdiff1d(np.flatnonzero(self._intervals(column) < 0), stops - 1)[:1]:
+                    raise DemonstrationError(self._out_of_order(column, *self.rows[place : place + 2]))
+
+    def gaps(self, counter: str) -> np.ndarray:
+        """Whether steps are missing after each row. Only a counter that mostly keeps one pace can tell."""
+        intervals = np.append(self._intervals(counter), 0)
+        intervals = intervals if self.edges is None else np.where(self.edges, 0, intervals)
+        if len(known := intervals[intervals > 0]):
+            usual = np.quantile(known, 0.5, method="lower")
+            if np.isclose(known, usual, rtol=0.1, atol=0).mean() >= 0.5:
+                return intervals > 1.5 * usual
+        return np.zeros(len(self.rows), bool)
+
+    def _intervals(self, column: str) -> np.ndarray:
+        return np.diff(cells.moments(self._sheet.cells(column))[self.rows])
 
     def set_finals_aside(self, actions: Sequence[str], flags: Sequence[str]) -> None:
         """A row with no action, at an episode's end, is its final observation and no step."""

@@ -46,6 +46,11 @@ class Sheet:
         """An Arrow array, of a column that has one part."""
         return self._table[self.parts[column][0]].chunk(0)
 
+    def has_order(self, column: str) -> bool:
+        """Whether each cell is one number or one time."""
+        types, kind = require("pyarrow").types, self.cells(column).type
+        return types.is_integer(kind) or types.is_floating(kind) or types.is_temporal(kind)
+
     def are_blank(self, columns: Iterable[str]) -> np.ndarray:
         """For each row, whether all these are."""
         return np.logical_and.reduce(

@@ -1,15 +1,14 @@
 """A plain table with a row for each step, as CSV, TSV or parquet."""
 
-import re
 from pathlib import Path
 
 import numpy as np
 
-from rl_lightning.data.demonstrations import cells
+from rl_lightning.data.demonstrations import cells, headers
 from rl_lightning.data.demonstrations.flat import EPISODE_COLUMNS, FlatRecording
 from rl_lightning.data.demonstrations.matching import action_columns
 from rl_lightning.data.demonstrations.naming import Naming, setting
-from rl_lightning.data.demonstrations.recording import ACTIONS, NOT_NUMBERS
+from rl_lightning.data.demonstrations.recording import ACTIONS, NOT_NUMBERS, WHOLE_OBSERVATIONS
 from rl_lightning.data.demonstrations.row_order import RowOrder
 from rl_lightning.data.demonstrations.sheet import Sheet
 from rl_lightning.errors import DemonstrationError
@@ -18,11 +17,8 @@ _ENVS = ("env", "env_id", "env_index", "env_idx")
 _COUNTERS = ("step", "timestep", "time_step", "step_index", "step_idx", "frame_index")
 _CLOCKS = ("timestamp", "datetime", "time")
 _SUMS = ("total", "totals", "grand total", "sum", "average", "mean")
-_ID = re.compile(r".*[_ ]id", re.I)
-# The first three are what pandas calls its index.
-_BOOKKEEPING = re.compile(
-    r"|unnamed: \d+|__index_level_\d+__|.*[_ ]id|date|seed|returns?|(?:episode|total|cum[a-z]*)_(?:reward|return)", re.I
-)
+# With fewer rows or episodes, a measurement may count up or match the returns by chance.
+_ENOUGH = 20
 
 
 class TableRecording(FlatRecording):
@@ -41,45 +37,91 @@ class TableRecording(FlatRecording):
         ids = self._named("episode", EPISODE_COLUMNS)
         envs = () if "episode" in naming.columns else self._named("episode", _ENVS)
         ids = envs + ids if self._sheet.ranks(envs, self._order.rows).any() else ids
-        self._arrange(ids)
-        self._divide(len(self._order.rows), self._order.edges, [] if ids else list(self.shapes))
+        counters = self._arrange(ids)
+        gaps = self._order.gaps(counters[-1]) if counters and naming.gaps != "join" else None
+        cuts = gaps if naming.gaps == "cut" else None
+        self._divide(len(self._order.rows), self._order.edges, [] if ids else list(self.shapes), cuts)
         self._doubt_late_rewards()
+        if gaps is not None:
+            self._doubt_gaps(counters[-1], gaps)
         if ids:
             self._name_episodes(ids)
-        elif "episode" not in naming.columns:
-            self._refuse_mixed_ids()
+        if "episode" not in naming.columns and not (ids and counters):
+            self._refuse_mixed_ids(ids)
+        if "step" not in naming.columns and not counters:
+            self._order.refuse_falling_dates(self._stops, skipped=naming.named)
+        self._find_outcomes()
 
     def _list(self, column: str) -> None:
         named = [each for key, own in self._naming.columns.items() if key.partition(".")[0] == "action" for each in own]
         values, count = self._sheet.cells(column).drop_null(), len(self._sheet.parts[column])
+        is_action = column in (named or ACTIONS)
         if count > 1:
             self.shapes[column] = (count,)
-        elif len(values) and cells.holds_numbers(values):
+        elif len(values) and cells.holds_numbers(values, may_be_words=is_action):
             row = cells.numbers(values[:1], self._naming.decimal)
             self._add_array(column, row.shape[1:], row.dtype)
         elif not (len(values) and cells.is_text(values)):
             self.unusable[column] = NOT_NUMBERS if len(values) else "it is blank"
-        elif column in (named or ACTIONS):
+        elif is_action:
             self.shapes[column], self.words[column] = (), values.unique().to_pylist()
             self._sheet.coded.add(column)
         else:
             self._add_text(column)
-        if _BOOKKEEPING.fullmatch(column):
+        if headers.is_no_measurement(column, self._naming.columns.get("reward", ())) or self._counts_rows(column):
             self.layout.add(column)
 
-    def _arrange(self, ids: tuple[str, ...]) -> None:
+    def _counts_rows(self, column: str) -> bool:
+        """Whether it numbers the file's rows, as the `X` of R and the `Obs` of SAS do."""
+        rows = self._order.rows
+        if self.shapes.get(column) != () or len(rows) < _ENOUGH:
+            return False
+        first = self._sheet.numbers(column, rows[:2]).tolist()
+        return first in ([0, 1], [1, 2]) and bool((np.diff(self._sheet.numbers(column, rows)) == 1).all())
+
+    def _arrange(self, ids: tuple[str, ...]) -> tuple[str, ...]:
+        """Returns the columns that order each episode's rows."""
         # `T` is a temperature more often than a time.
         clocks = [each for each in (*_CLOCKS, *self.shapes.keys() & {"t"}) if each not in self._naming.named]
         counters = self._named("step", [*_COUNTERS, *clocks])
         # A clock that nobody named might be any measured time, or be written in any way.
         is_clock = "step" not in self._naming.columns and any(each.lower() in clocks for each in counters)
         counters = () if is_clock and cells.is_text(self._sheet.cells(counters[0])) else counters
+        if is_clock and counters and cells.is_time_of_day(self._sheet.cells(counters[0])):
+            # Or midnight would start an episode.
+            counters = (*(day for day in self._named("step", ["date"]) if self._sheet.has_order(day)), *counters)
         self._order.sort(ids, counters, may_sort=not is_clock)
         self.facts["Order"] = f"by column {', '.join(counters)}" if counters else "the file's"
         self.facts["Order"] += f", within each {', '.join(ids)}" if ids else ""
         acted = [each for own in action_columns(self, self._naming.columns).values() for each in own]
         flags = [each for own in self._flag_columns.values() for each in own]
         self._order.set_finals_aside([each for each in acted if each in self._sheet.parts], flags)
+        return counters
+
+    def _doubt_gaps(self, counter: str, gaps: np.ndarray) -> None:
+        """The row after a gap is not what the action before it led to."""
+        places = np.setdiff1d(np.flatnonzero(gaps), self._stops - 1)
+        for place in places[:1]:
+            before, after = map(self._sheet.row, self._order.rows[place : place + 2])
+            self.doubt = (
+                f"Column {counter} of {self.path} skips steps from {before} to {after} ({len(places):,} gaps in all). "
+                f"If rows are missing there, end an episode at each gap with {setting('gaps: cut')}. If each row "
+                "follows from the last all the same, give {gaps: join}."
+            )
+
+    def _find_outcomes(self) -> None:
+        """A result that is repeated on every row of its episode would tell the policy how that ends."""
+        if not self._reward_columns or len(self._stops) < _ENOUGH:
+            return
+        starts, rewards = self._stops - self._counts, np.nan_to_num(self._steps(self._reward_columns[0]))
+        returns = np.add.reduceat(rewards.reshape(len(rewards), -1).sum(1, float), starts)
+        for column in self._sheet.parts.keys() - {*self.layout, *self._reward_columns, *WHOLE_OBSERVATIONS}:
+            if self.shapes.get(column) == ():
+                values = self._steps(column).astype(float)
+                if np.array_equal(values, values[starts].repeat(self._counts)):
+                    with np.errstate(all="ignore"):
+                        if abs(np.corrcoef(values[starts], returns)[0, 1]) > 0.9999:
+                            self.outcomes.add(column)
 
     def _doubt_late_rewards(self) -> None:
         rows = self._order.finals[self._order.finals >= 0]
@@ -104,18 +146,20 @@ class TableRecording(FlatRecording):
                 raise DemonstrationError(f"{self.path} has a {name} in {self._sheet.row(first[number])}. Delete it.")
             self.groups.setdefault(name, []).append(number)
 
-    def _refuse_mixed_ids(self) -> None:
-        """Flags alone would join the rows of two machines that were logged in turn."""
+    def _refuse_mixed_ids(self, ids: tuple[str, ...]) -> None:
+        """Flags alone, or numbers that each machine counts for itself, would join the rows of two machines."""
         rows = self._order.rows
-        for column in filter(_ID.fullmatch, self._sheet.parts):
+        for column in filter(headers.is_id, self._sheet.parts):
             if column in self._naming.named or self._sheet.are_blank([column])[rows].any():
                 continue
             ranks = self._sheet.ranks([column], rows)
             changes = np.setdiff1d(np.flatnonzero(np.diff(ranks)) + 1, self._stops)
             if len(changes) and ranks.max() + 1 < len(rows):
+                apart = f"[{', '.join([column, *ids])}]" if ids else column
                 raise DemonstrationError(
                     f"Column {column} of {self.path} changes mid-episode in {self._sheet.row(rows[changes[0]])}. "
-                    f"If it tells episodes apart, give {setting(f'episode: {column}')}, and otherwise {{episode: []}}."
+                    f"If it tells episodes apart, give {setting(f'episode: {apart}')}, and otherwise "
+                    f"{{episode: [{', '.join(ids)}]}}."
                 )
 
     def _cells(self, column: str, rows: np.ndarray) -> np.ndarray:

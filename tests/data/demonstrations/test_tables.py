@@ -131,6 +131,71 @@ def test_an_action_in_words_is_the_index_of_its_label():
         first.reader(Spaces.of(trained.observation.space, spaces.Discrete(2)), False)
 
 
+def test_dates_ids_and_hindsight_are_not_observed():
+    measured = [
+        "cycle_time",
+        "return_temp",
+        "ID fan",
+        "lipid",
+        "update",
+        "stage",
+        "dead_space",
+        "°C",
+        "温度",
+        "level_0",
+    ]
+    others = ["start_date", "Date/Time", "recorded_at", "datetime", "charttime", "Time (s)", "PatientID", "icustayid"]
+    others += ["Batch No.", "Unnamed: 0", "__index_level_0__", "temp_next", "Next Temp", "Shaped Reward", "cum_profit"]
+    others += ["return_to_go", "episode_length", "mortality_90d", "log_prob"]
+    names = ["episode", "step", "action", "profit", *measured, *others]
+    text = lines(",".join(names), *(f"0,{step}" + ",46023.5" * (len(names) - 2) for step in range(2)))
+    assert set(table_of(write(text), demo_columns={"reward": "profit"}).spaces.observation.space) == set(measured)
+
+
+def test_row_numbers_and_outcomes_are_known_by_their_values():
+    rows = [
+        f"{2 * i + step + 1},{i},{20 + i % 7},{i % 3},{step},{step * (i % 3 * 10 - 5)}"
+        for i in range(20)
+        for step in range(2)
+    ]
+    path = write(lines("Obs,episode,age,grade,action,reward", *rows))
+    assert table_of(path).spaces.names == ["observation.age"]
+    assert table_of(path, demo_columns={"grade": "grade"}).spaces.names == ["observation.grade"]
+
+
+def test_words_that_could_be_flags_are_words_beside_others():
+    for modes in (["heat", "off", "off"], ["auto", "off", "on"]):
+        path = write(lines("episode,x,sex,action", *(f"0,1,{'MFF'[i]},{mode}" for i, mode in enumerate(modes))))
+        found = table_of(path).spaces
+        assert (found.names, found.action.space.labels) == (["observation.x"], sorted(set(modes)))
+    assert table_of(path, demo_columns={"sex": "sex"}).spaces.names == ["observation.sex", "observation.x"]
+
+
+@pytest.mark.parametrize(("name", "cell"), [("step", "{}"), ("timestamp", "2026-01-31 0{}:00:00")])
+def test_a_gap_is_no_step(name, cell):
+    def episodes(**named):
+        return episodes_of(path, demo_columns={"terminated": True} | named)
+
+    path = write(lines(f"episode,{name},x,action,reward", *(f"0,{cell.format(t)},{t},0,{t}" for t in (0, 1, 2, 6, 7))))
+    with pytest.raises(DemonstrationError, match=rf"{name} of log.csv skips steps from row 4 to row 5.*gaps: cut"):
+        episodes()
+    assert len(table_of(path)) == 5
+    assert episodes(gaps="join") == [([0, 1, 2, 6, 7, 7], [0, 1, 2, 6, 7], True)]
+    pieces = [([0, 1, 2], [0, 1], False), ([6, 7, 7], [6, 7], True)]
+    assert episodes(gaps="cut") == episodes(gaps="join", time_limit=3) == pieces
+
+
+def test_times_that_keep_no_pace_have_no_gaps():
+    path = write(lines("episode,time,x,action,reward", *(f"0,{t},1,0,1" for t in (0, 1, 3, 8, 20))))
+    assert len(episodes_of(path)) == 1
+
+
+def test_midnight_ends_no_episode():
+    moments = ["30,00:00:00", "30,12:00:00", "31,00:00:00", "31,12:00:00"]
+    path = write(lines("episode,Date,Time,x,action,reward", *(f"0,2026-01-{each},1,0,1" for each in moments)))
+    assert len(episodes_of(path)) == 1
+
+
 def test_a_temperature_is_no_time():
     assert episodes_of(write(without("step").replace("temp", "T").replace("31.5", "9")))[1][0] == [30.5, 9, 32.5]
 
@@ -184,6 +249,13 @@ def test_a_bad_episode_can_be_left_out():
             r"mid-episode in row 3.*\{episode: line_id\}",
         ),
         (lines("episode,x,next_x,action,reward", "0,1,2,0,1", "0,2,,0,1"), r"next_x is blank at step 2 \(row 3"),
+        (
+            lines("line_id,episode,x,action", "a,0,1,0", "a,0,2,1", "b,0,3,0"),
+            r"mid-episode in row 4.*\{episode: \[line_id, episode\]\}",
+        ),
+        (lines("episode,seen,x,action", "0,2026-01-02,1,0", "0,2026-01-01,2,1"), r"does not rise .* \{step: seen\}"),
+        (lines("episode,recorded_at,x,action", "0,46024,1,0", "0,46023,2,1"), "recorded_at of log.csv does not rise"),
+        (lines("episode,x,action,reward", "0,1,0,0.1", "0,2,0,-0.2", "0,3,1,-15"), "stand out where episodes end"),
         (without("reward"), "no column reward, and this algorithm learns from rewards"),
         (lines("episode,x,action,reward", "0,1,0,0", "0,2,1,1"), r"only where episodes end.*\{terminated: true\}"),
         (lines("episode,x,action,reward", "0,1,open,1", "0,2,Open,1"), "has both 'Open' and 'open'"),
