@@ -36,7 +36,9 @@ class RowOrder:
             if may_sort and (edges | (np.diff(steps[by_step]) > 0)).all():
                 order = by_step
             goes_back = ~edges & (np.diff(steps[order]) <= 0)
-            for place in np.flatnonzero(goes_back & (steps[order][1:] > 0))[:1]:
+            # Within an id, midnight is no new start.
+            may_restart = not (ids and cells.is_time_of_day(self._sheet.cells(counters[-1])))
+            for place in np.flatnonzero(goes_back & ~(may_restart & (steps[order][1:] == 0)))[:1]:
                 raise DemonstrationError(self._out_of_order(", ".join(counters), *self.rows[order[place : place + 2]]))
             edges |= goes_back
         self.rows, self.edges = self.rows[order], np.append(edges, True) if ids or edges.any() else None

@@ -51,6 +51,9 @@ class Sheet:
         types, kind = require("pyarrow").types, self.cells(column).type
         return types.is_integer(kind) or types.is_floating(kind) or types.is_temporal(kind)
 
+    def varies(self, column: str) -> bool:
+        return len(self.cells(column).drop_null().unique()) > 1
+
     def are_blank(self, columns: Iterable[str]) -> np.ndarray:
         """For each row, whether all these are."""
         return np.logical_and.reduce(
@@ -72,7 +75,8 @@ class Sheet:
         for row in rows[~np.isin(values, (0, 1)) & ~(is_blank & (may_be_blank | (0 not in values)))][:1]:
             cell = self._shown(self.parts[column][0], row)
             raise DemonstrationError(
-                f"Column {column} of {self.path} is {cell} in {self.row(row)}, and not 1 or 0. {_MEND_ROW}"
+                f"Column {column} of {self.path} is {cell} in {self.row(row)}, and not 1 or 0. {_MEND_ROW} If the "
+                f"column marks no ending, say that none does, as in {setting('truncated: []')}."
             )
         return values == 1
 

@@ -35,8 +35,8 @@ class TableRecording(FlatRecording):
         for column in self._sheet.parts:
             self._list(column)
         ids = self._named("episode", EPISODE_COLUMNS)
-        envs = () if "episode" in naming.columns else self._named("episode", _ENVS)
-        ids = envs + ids if self._sheet.ranks(envs, self._order.rows).any() else ids
+        if "episode" not in naming.columns:
+            ids = tuple(filter(self._tells_envs_apart, self._named("episode", _ENVS))) + ids
         counters = self._arrange(ids)
         gaps = self._order.gaps(counters[-1]) if counters and naming.gaps != "join" else None
         cuts = gaps if naming.gaps == "cut" else None
@@ -50,7 +50,8 @@ class TableRecording(FlatRecording):
             self._refuse_mixed_ids(ids)
         if "step" not in naming.columns and not counters:
             self._order.refuse_falling_dates(self._stops, skipped=naming.named)
-        self._find_outcomes()
+        if self._reward_columns and len(self._stops) >= _ENOUGH:
+            self._find_outcomes(self._reward_columns[0])
 
     def _list(self, column: str) -> None:
         named = [each for key, own in self._naming.columns.items() if key.partition(".")[0] == "action" for each in own]
@@ -79,11 +80,20 @@ class TableRecording(FlatRecording):
         first = self._sheet.numbers(column, rows[:2]).tolist()
         return first in ([0, 1], [1, 2]) and bool((np.diff(self._sheet.numbers(column, rows)) == 1).all())
 
+    def _tells_envs_apart(self, column: str) -> bool:
+        """Fractions are a measurement of the surroundings."""
+        if column in self.shapes and (np.nan_to_num(self._steps(column)) % 1).any():
+            self.layout.remove(column)
+            return False
+        return self._sheet.varies(column)
+
     def _arrange(self, ids: tuple[str, ...]) -> tuple[str, ...]:
         """Returns the columns that order each episode's rows."""
         # `T` is a temperature more often than a time.
         clocks = [each for each in (*_CLOCKS, *self.shapes.keys() & {"t"}) if each not in self._naming.named]
         counters = self._named("step", [*_COUNTERS, *clocks])
+        # A `timestep` that never changes is a step's length.
+        counters = counters if "step" in self._naming.columns else tuple(filter(self._sheet.varies, counters))
         # A clock that nobody named might be any measured time, or be written in any way.
         is_clock = "step" not in self._naming.columns and any(each.lower() in clocks for each in counters)
         counters = () if is_clock and cells.is_text(self._sheet.cells(counters[0])) else counters
@@ -109,19 +119,21 @@ class TableRecording(FlatRecording):
                 "follows from the last all the same, give {gaps: join}."
             )
 
-    def _find_outcomes(self) -> None:
+    def _find_outcomes(self, reward: str) -> None:
         """A result that is repeated on every row of its episode would tell the policy how that ends."""
-        if not self._reward_columns or len(self._stops) < _ENOUGH:
-            return
-        starts, rewards = self._stops - self._counts, np.nan_to_num(self._steps(self._reward_columns[0]))
-        returns = np.add.reduceat(rewards.reshape(len(rewards), -1).sum(1, float), starts)
-        for column in self._sheet.parts.keys() - {*self.layout, *self._reward_columns, *WHOLE_OBSERVATIONS}:
-            if self.shapes.get(column) == ():
-                values = self._steps(column).astype(float)
-                if np.array_equal(values, values[starts].repeat(self._counts)):
-                    with np.errstate(all="ignore"):
-                        if abs(np.corrcoef(values[starts], returns)[0, 1]) > 0.9999:
-                            self.outcomes.add(column)
+        starts = self._stops - self._counts
+        rewards = np.nan_to_num(self._steps(reward)).reshape(self._stops[-1], -1).sum(1, float)
+        if np.ptp(rewards) and self._counts.max() > 1 and _is_steady(rewards, self._stops):
+            self.doubt = (
+                f"Column {reward} of {self.path} never changes within an episode, so it would be paid at every step. "
+                "Keep an episode's outcome in its last row, and write 0 in the others."
+            )
+        returns = np.add.reduceat(rewards, starts)
+        for column in self._sheet.parts.keys() - {*self.layout, reward, *WHOLE_OBSERVATIONS}:
+            if self.shapes.get(column) == () and _is_steady(values := self._steps(column), self._stops):
+                with np.errstate(all="ignore"):
+                    if abs(np.corrcoef(values[starts], returns)[0, 1]) > 0.9999:
+                        self.outcomes.add(column)
 
     def _doubt_late_rewards(self) -> None:
         rows = self._order.finals[self._order.finals >= 0]
@@ -150,7 +162,7 @@ class TableRecording(FlatRecording):
         """Flags alone, or numbers that each machine counts for itself, would join the rows of two machines."""
         rows = self._order.rows
         for column in filter(headers.is_id, self._sheet.parts):
-            if column in self._naming.named or self._sheet.are_blank([column])[rows].any():
+            if column in self._naming.named or self.shapes.get(column) or self._sheet.are_blank([column])[rows].any():
                 continue
             ranks = self._sheet.ranks([column], rows)
             changes = np.setdiff1d(np.flatnonzero(np.diff(ranks)) + 1, self._stops)
@@ -176,8 +188,14 @@ class TableRecording(FlatRecording):
         return (self._cells(column, rows[has_final]), has_final) if has_final.any() else super()._finals(column)
 
     def _flags(self, column: str) -> np.ndarray:
-        """An ending may be flagged in the last step's row, or in the final observation's."""
+        """An ending may be flagged in the last step's row, in the final observation's, or in all its episode's."""
         flags, has_final = self._sheet.flags(column, self._order.rows), self._order.finals >= 0
+        if (
+            (edges := self._order.edges) is not None
+            and not flags.all()
+            and _is_steady(flags, np.flatnonzero(edges) + 1)
+        ):
+            flags &= edges
         if has_final.any():
             flags[has_final] |= self._sheet.flags(column, self._order.finals[has_final], may_be_blank=True)
         return flags
@@ -208,3 +226,8 @@ class TableRecording(FlatRecording):
 
     def moment(self, episode: int, step: int) -> str:
         return f"step {step} ({self._sheet.row(self._row_of(episode, step))})"
+
+
+def _is_steady(values: np.ndarray, stops: np.ndarray) -> bool:
+    """Whether they change only from one episode to the next."""
+    return np.array_equal(values, values[stops - 1].repeat(np.diff(stops, prepend=0)))

@@ -63,6 +63,7 @@ def test_usual_names_need_no_setting():
         LOG.replace(",0\n", ",No\n").replace(",1\n", ",YES\n"),
         LOG.replace(",0\n", ",False\n").replace(",1\n", ",True\n"),
         LOG.replace(",0\n", ",\n"),
+        LOG.replace("0.5,0\n", "0.5,1\n"),
         LOG.replace(",2,2.5", ",2.0,2.5").replace("\n4,", "\n4.0,"),
         LOG.replace("\n4,", "\nB-17,").replace("\n7,", "\nB-18,"),
         lines(HEADER, *ROWS[::-1]),
@@ -196,6 +197,13 @@ def test_midnight_ends_no_episode():
     assert len(episodes_of(path)) == 1
 
 
+def test_columns_that_only_sound_like_its_layout_cut_no_episode():
+    header, *rows = without("step").splitlines()
+    path = write(lines(f"{header},timestep,env", *(f"{row},0.05,{18.5 + i}" for i, row in enumerate(rows))))
+    assert [rewards for _, rewards, _ in episodes_of(path, drop_observations=["env"])] == [[0.5, 1.5], [2.5, 3.5]]
+    assert table_of(path).spaces.names == ["observation.env", "observation.temp"]
+
+
 def test_a_temperature_is_no_time():
     assert episodes_of(write(without("step").replace("temp", "T").replace("31.5", "9")))[1][0] == [30.5, 9, 32.5]
 
@@ -256,6 +264,8 @@ def test_a_bad_episode_can_be_left_out():
         (lines("episode,seen,x,action", "0,2026-01-02,1,0", "0,2026-01-01,2,1"), r"does not rise .* \{step: seen\}"),
         (lines("episode,recorded_at,x,action", "0,46024,1,0", "0,46023,2,1"), "recorded_at of log.csv does not rise"),
         (lines("episode,x,action,reward", "0,1,0,0.1", "0,2,0,-0.2", "0,3,1,-15"), "stand out where episodes end"),
+        (lines("episode,time,x,action", "0,00:00:00,1,0", "0,12:00:00,1,0", "0,00:00:00,1,0"), "time .* does not rise"),
+        (lines("episode,x,action,reward", *(f"{i // 2},1,0,{i // 2 % 2}" for i in range(40))), "paid at every step"),
         (without("reward"), "no column reward, and this algorithm learns from rewards"),
         (lines("episode,x,action,reward", "0,1,0,0", "0,2,1,1"), r"only where episodes end.*\{terminated: true\}"),
         (lines("episode,x,action,reward", "0,1,open,1", "0,2,Open,1"), "has both 'Open' and 'open'"),
