@@ -38,5 +38,5 @@ def is_id(name: str) -> bool:
 
 def is_no_measurement(name: str, rewards: Iterable[str]) -> bool:
     """A date, an id, or what is known only after the action, such as a sum of the columns `rewards`."""
-    sums = [rf"{_SUMMED} {each}|{each} {_SUMMED}" for each in map(_words, rewards)]
-    return any(re.fullmatch(pattern, _words(name)) for pattern in (_MOMENT, _ID, _INDEX, _HINDSIGHT, *sums))
+    sums = [re.compile(rf"{_SUMMED} {each}|{each} {_SUMMED}") for each in map(_words, rewards)]
+    return any(pattern.fullmatch(_words(name)) for pattern in (_MOMENT, _ID, _INDEX, _HINDSIGHT, *sums))

@@ -190,11 +190,8 @@ class TableRecording(FlatRecording):
     def _flags(self, column: str) -> np.ndarray:
         """An ending may be flagged in the last step's row, in the final observation's, or in all its episode's."""
         flags, has_final = self._sheet.flags(column, self._order.rows), self._order.finals >= 0
-        if (
-            (edges := self._order.edges) is not None
-            and not flags.all()
-            and _is_steady(flags, np.flatnonzero(edges) + 1)
-        ):
+        edges = self._order.edges
+        if edges is not None and not flags.all() and _is_steady(flags, np.flatnonzero(edges) + 1):
             flags &= edges
         if has_final.any():
             flags[has_final] |= self._sheet.flags(column, self._order.finals[has_final], may_be_blank=True)
