@@ -139,7 +139,7 @@ class EnvDataModule(LightningDataModule):
         frame_stack: int | None = None,
         image_size: list[int] | None = None,
         drop_observations: list[str] | None = None,
-        relative: Relative | dict[str, Any] | None = None,
+        relative: Relative | None = None,
         normalize_observations: Normalization = "auto",
         normalize_rewards: bool | Literal["auto"] = "auto",
         clip_rewards: bool | None = None,

@@ -27,6 +27,7 @@ _TRUSTED = {
     _ACTIVATION: {home + name for home in TORCH_PREFIXES for name in activation.__all__}
     | {"torch.nn.Identity", "torch.nn.modules.linear.Identity"},
     "data.buffer": {f"rl_lightning.{name}" for name in _BUFFERS},
+    "data.relative": {"rl_lightning.Relative"},
 }
 # Where plain text can be an import path.
 _CODE = ("data.wrappers", "data.eval_wrappers", "trainer.callbacks", "trainer.logger", "trainer.plugins")

@@ -292,3 +292,11 @@ def test_so_are_choices_teams_and_an_actor_that_cannot_see_the_origin():
         fit(small("qmix"), "tests.probes:small_hunt", 0, relative=ACTIONS)
     with pytest.raises(ConfigError, match="The actor must see hand"):
         fit(small("ppo", actor_observations=["goals"]), Arm, 0, relative=ACTIONS)
+
+
+def test_the_command_line_checks_its_keys_and_reopens_its_checkpoints(cli, refused):
+    flags = "--model PPO --data.env Pendulum-v1 --data.total_steps 0 --data.frame_stack 2 --trainer.logger false"
+    assert "Did you mean 'frame_differences'" in refused(f"fit {flags} --data.relative.frame true")
+    assert cli(f"fit {flags} --data.relative.frame_differences true --run_dir run")[0] == 0
+    assert cli("test --ckpt_path run/best.ckpt --data.test_episodes 1 --trainer.logger false")[0] == 0
+    assert load_policy("run/best.ckpt").spaces.relative == Relative(frame_differences=True)
