@@ -236,7 +236,11 @@ class Policy(nn.Module):
             if np.size(first) != count:
                 raise ConfigError(f"first has {np.size(first)} flags for {count} observations. Give one for each env.")
             starts |= np.ravel(first).astype(bool)
-        columns |= self._own_noise | {"first": starts}
+        for name, seeds in self._own_noise.items():
+            if len(seeds) not in (1, count):
+                raise ConfigError(f"reset had {len(seeds)} seeds for {count} observations. Give one, or one for each.")
+            columns[name] = np.resize(seeds, count)
+        columns["first"] = starts
         return self.as_tensors(columns), self.initial_memory(count) if memory is None else memory
 
     def initial_memory(self, count: int) -> Tensors:

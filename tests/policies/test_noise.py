@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
 
-from rl_lightning import make_policy, rollout
+from rl_lightning import ConfigError, make_policy, rollout
 from rl_lightning.data.evaluation import Evaluation
 from rl_lightning.envs.making import EnvRecipe, start_envs
 from tests.probes import Constant
@@ -46,6 +46,16 @@ def test_each_episode_has_the_noise_of_its_seed(policy):
     assert returns(evaluate(policy, 4)) == same
     assert returns(evaluate(policy, 3, partial(SyncVectorEnv, [Echo] * 3))) == same
     assert [sum(rollout(Echo(), policy, seed=row["seed"]).rewards) for row in rows] == same
+
+
+def test_a_batch_takes_one_seed_or_one_for_each_env(policy):
+    def play(seed):
+        policy.reset(seed)
+        return policy.act_batch([Echo().reset()[0]] * 12).ravel().tolist()
+
+    assert play(7) == pytest.approx(play([7] * 12)) != play(range(12))
+    with pytest.raises(ConfigError, match="3 seeds for 12 observations"):
+        play([7, 8, 9])
 
 
 def test_episodes_with_no_seed_share_one_stream(policy):
