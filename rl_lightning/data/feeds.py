@@ -236,6 +236,11 @@ class ReplayFeed(CollectingFeed):
         for network in ("actor", "critic") if buffer.relabels else ():
             if not any("desired_goal" in name.split(".") for name in getattr(self.policy.spaces, network).names):
                 raise ConfigError(f"Hindsight replay changes the goal, so add desired_goal to {network}_observations.")
+        if buffer.relabels and (offsets := self.policy.spaces.offsets) and "desired_goal" in offsets.origin.split("."):
+            raise ConfigError(
+                "Hindsight replay changes the goal, and with it what an offset from the goal commands. "
+                "Give another relative.origin, such as achieved_goal."
+            )
         buffer.configure(window, example, num_envs=num_envs, seed=seed)
 
     def count_batches(self, steps: int) -> int:

@@ -328,6 +328,12 @@ def test_xqc_gives_a_relabelled_reward_its_size_before_the_env_has_paid_any():
     assert batches[-1]["reward"].max() == 1
 
 
+def test_hindsight_refuses_actions_that_are_offsets_from_the_goal():
+    relative = {"origin": "desired_goal", "action_limit": 1}
+    with pytest.raises(ConfigError, match="offset from the goal"):
+        fit(small("sac"), lambda: Line(continuous=True), 24, buffer=HindsightReplayBuffer(), relative=relative)
+
+
 def test_hindsight_refuses_a_network_that_cannot_see_the_goal():
     model = small("sac", actor_observations=["observation"])
     with pytest.raises(ConfigError, match="add desired_goal to actor_observations"):
