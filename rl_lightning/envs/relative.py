@@ -72,6 +72,12 @@ def moving_entries(observation: ObservationCodec) -> list[Entry]:
     return [entry for entry in observation.entries if entry.kind == "vector" and entry.dtype.kind == "f"]
 
 
+def measure_from(origin: Any, points: Any) -> Any:
+    """Points [..., n × size], one after another, less an origin [..., size]. Both are arrays, or both tensors."""
+    each = points.reshape(*points.shape[:-1], points.shape[-1] // origin.shape[-1], origin.shape[-1])
+    return (each - origin[..., None, :]).reshape(points.shape)
+
+
 def _find(observation: ObservationCodec, key: str, setting: str) -> Entry:
     flat = (entry for entry in moving_entries(observation) if len(entry.shape) == 1)
     entries = {entry.name.removeprefix("observation."): entry for entry in flat}

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from rl_lightning import checks
 from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Entry
+from rl_lightning.envs.relative import measure_from
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, did_you_mean
 from rl_lightning.networks.encoders import EntryInput, Tensors
-from rl_lightning.networks.scaler import Scaler, Scaling
+from rl_lightning.networks.scaler import Scaler, Scaling, summarize
 
 _CORNERS = 256
 
@@ -92,10 +93,11 @@ class ChunkNetwork(nn.Module):
         return {name: draw(reader.entry) for name, reader in self._vectors.items()} | {"action": actions}
 
     def fit_scalers(self, batches: Iterable[Tensors], keep_scale: bool = False) -> None:
-        pairs = [(self._describe(batch), self._offsets(batch["action"], batch)) for batch in batches]
-        if pairs:
-            for scaler, values in zip((self.observation_scaler, self.action_scaler), zip(*pairs), strict=True):  # noqa: B905
-                (scaler.widen if keep_scale else scaler.fit)(torch.cat(values))
+        """Only summaries are kept, since the windows hold each action `horizon` times."""
+        shown = ((self._describe(batch), self._offsets(batch["action"], batch)) for batch in batches)
+        summaries = zip(*([*map(summarize, pair)] for pair in shown), strict=True)
+        for scaler, parts in zip((self.observation_scaler, self.action_scaler), summaries, strict=False):
+            (scaler.widen if keep_scale else scaler.fit_summaries)(parts)
 
     def _read(self, reader: EntryInput, observation: Tensors) -> Tensor:
         """[batch, frames, ...], even for one frame."""
@@ -110,9 +112,7 @@ class ChunkNetwork(nn.Module):
         """Each entry but the images, and then what is derived from them: [batch, ...], by the entry's name."""
         values = {name: self._read(reader, observation) for name, reader in self._vectors.items()}
         parts = list(values.items())
-        for name in self.relative:
-            points = values[name].unflatten(-1, (-1, len(self.centre)))
-            parts.append((name, points - self._origin(observation).unsqueeze(-2)))
+        parts += [(name, measure_from(self._origin(observation), values[name])) for name in self.relative]
         if self.frame_differences:
             parts += [(name, frames.diff(dim=1)) for name, frames in values.items()]
         return parts

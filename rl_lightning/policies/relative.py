@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.envs.relative import ActionOffsets
+from rl_lightning.envs.relative import ActionOffsets, measure_from
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.tracing import traceable
 
@@ -40,7 +40,5 @@ class Points:
 
     def __call__(self, columns: dict[str, Any]) -> dict[str, Any]:
         for name in filter(columns.__contains__, self._names):
-            values, origin = columns[name], columns[self._origin]
-            points = values.reshape(*values.shape[:-1], values.shape[-1] // origin.shape[-1], origin.shape[-1])
-            columns = columns | {name: (points - origin[..., None, :]).reshape(values.shape)}
+            columns = columns | {name: measure_from(columns[self._origin], columns[name])}
         return columns

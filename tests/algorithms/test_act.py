@@ -1,4 +1,5 @@
 import math
+import weakref
 from functools import partial
 
 import numpy as np
@@ -129,6 +130,22 @@ def test_it_learns_a_chunk_that_starts_at_the_observation_in_raw_units():
     with pytest.raises(CheckpointError, match="learned with num_heads 4"):
         make_policy("act", ckpt_path="model.ckpt", num_heads=2)
     assert len(make_policy("act", ckpt_path="model.ckpt", **ENSEMBLE).act_chunk({"state": [1000]})) == 1
+
+
+def test_statistics_are_of_all_the_windows_which_are_never_held_at_once():
+    network, actions, seen = built().network, torch.linspace(-1, 0.5, 40).view(10, 4, 1) ** 3, []
+    offsets = network._offsets
+    network._offsets = lambda *given: seen.append(weakref.ref(made := offsets(*given))) or made
+
+    def batches():
+        for part in actions.split([1, 2, 3, 4]):
+            assert not any(each() is not None for each in seen[:-1])
+            yield {"observation": part[:, 0], "action": part}
+
+    network.fit_scalers(batches())
+    scaler, scaled = network.action_scaler, network.action_scaler(actions)
+    assert (scaled.mean().item(), scaled.std(correction=0).item()) == pytest.approx((0, 1), abs=1e-6)
+    torch.testing.assert_close((scaler.low[0], scaler.high[0]), (scaled.min(), scaled.max()))
 
 
 def test_cameras_share_a_resnet_and_each_is_seen():
