@@ -437,6 +437,8 @@ class EnvDataModule(LightningDataModule):
         if self.has_env:
             assert self.stage_envs.evaluating is not None, "setup() comes first"
             parts.append(self.evaluation(stage, episodes, self.stage_envs.evaluating))
+        elif model.eval_delay:
+            raise ConfigError("eval_delay would do nothing with no env to play in. Give one, or set it to 0.")
         if not self._is_fitting:
             self.demonstrations.recall(model.trained_on, model.episode_uses)
         if self.demonstrations.holds_out(stage, is_needed=not self.has_env):

@@ -12,7 +12,7 @@ import torch
 
 from rl_lightning import ConfigError, make_policy, rollout
 from tests.policies.test_chunks import Ahead, Clock
-from tests.support import SMALL, bare_env, quiet_trainer, small, small_data
+from tests.support import RECORDED, SMALL, bare_env, fit, quiet_trainer, small, small_data
 
 
 class Further(Ahead):
@@ -167,6 +167,8 @@ def test_a_test_plays_with_the_delay_that_it_is_given():
 def test_refusals():
     with pytest.raises(ConfigError, match=r"delay of 3 steps would stall .* at most 2"):
         tiny("act", eval_delay=3)
+    with pytest.raises(ConfigError, match="eval_delay would do nothing with no env"):
+        fit(small("act", eval_delay=1), None, 1, demonstrations=RECORDED / "pendulum-v0", val_every=1)
     with pytest.raises(ConfigError, match="leaves none to play"), tiny("tdmpc", horizon=1).in_background():
         pass
     with Ahead().in_background() as policy:
