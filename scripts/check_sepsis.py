@@ -4,7 +4,7 @@
     python scripts/check_sepsis.py iql --seeds 0 1 2
 
 Logs are sampled from the benchmark's own tables, anew for each seed. A policy's value is d₀ᵀ(I − P)⁻¹r, and so has no
-sampling error. Each check takes about a minute a seed on one core.
+sampling error. A seed takes up to five minutes on one core.
 """
 
 import argparse

@@ -349,6 +349,11 @@ class EnvDataModule(LightningDataModule):
             self._collector.log_episodes()
         self._collector.reset()
         self.spaces = self.prepared(envs.spaces, masked="action_mask" in self._collector.observation)
+        if self.spaces.relative.origin and self._collector.statistics():
+            raise ConfigError(
+                "relative measures from an observation in the env's units, which a NormalizeObservation wrapper "
+                "changes. Use normalize_observations in place of that wrapper."
+            )
 
     def _training_seed(self, env: int, episode: int) -> int:
         return randomness.episode_seed(self._seed, "train", self.trainer.global_rank, env, episode)

@@ -285,6 +285,13 @@ def test_a_setting_that_cannot_work_is_refused(relative, message):
         EnvDataModule(Arm, relative=relative).prepared(spaces(), masked=False)
 
 
+def normalized_arm():
+    flat = gym.wrappers.NormalizeObservation(gym.wrappers.FlattenObservation(Arm()))
+    return gym.wrappers.TransformObservation(
+        flat, lambda seen: {"hand": seen[-2:]}, gym.spaces.Dict(hand=Arm.observation_space["hand"])
+    )
+
+
 def test_so_are_choices_teams_and_an_actor_that_cannot_see_the_origin():
     with pytest.raises(ConfigError, match="for a Box of floats"):
         Spaces.of(Arm.observation_space, gym.spaces.MultiDiscrete([3, 3])).relative_to(Relative(**ACTIONS))
@@ -292,6 +299,8 @@ def test_so_are_choices_teams_and_an_actor_that_cannot_see_the_origin():
         fit(small("qmix"), "tests.probes:small_hunt", 0, relative=ACTIONS)
     with pytest.raises(ConfigError, match="The actor must see hand"):
         fit(small("ppo", actor_observations=["goals"]), Arm, 0, relative=ACTIONS)
+    with pytest.raises(ConfigError, match="NormalizeObservation wrapper changes"):
+        fit(small("ppo"), normalized_arm, 0, relative=ACTIONS)
 
 
 def test_the_command_line_checks_its_keys_and_reopens_its_checkpoints(cli, refused):
