@@ -68,7 +68,7 @@ def with_updates(model):
 )
 def test_a_refusal_names_exactly_the_algorithms_that_take_the_actions(action):
     taken = Spaces.of(UNIT, action)
-    assert set(algorithms_for(taken)) == set(fitting_algorithms(taken, EnvDataModule("CartPole-v1"), 1e4))
+    assert set(algorithms_for(taken)) == set(fitting_algorithms(taken, EnvDataModule("CartPole-v1"), 1e4, True))
 
 
 def test_each_target_copy_trains_in_its_own_mode():

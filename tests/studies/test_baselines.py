@@ -103,7 +103,7 @@ def test_what_gives_no_action_is_refused(policy, message):
 def test_a_baseline_is_not_fitted(cli):
     with pytest.raises(ConfigError, match="learns nothing"):
         quiet_trainer().fit(Baseline(), EnvDataModule("CartPole-v1"))
-    assert "with test or collect" in cli("fit --config ppo/cartpole --policy random")[2]
+    assert "with test, estimate or collect" in cli("fit --config ppo/cartpole --policy random")[2]
 
 
 def test_controllers_that_differ_have_different_names():
