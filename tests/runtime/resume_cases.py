@@ -13,6 +13,7 @@ from tests.support import RECIPE, RECORDED, SMALL, small, small_data
 NORMALISED = {"normalize_observations": True, "normalize_rewards": True}
 # These take most of the time, and run apart from the others.
 SLOW = {"act", "sac-compiled", "cameras", "curriculum-workers"}
+SLOW |= {"ddpg", "tqc", "wqmix", "quantiles", "sde-ppo"}
 SLOW |= {"atari", "dmc", "foraging", "halfcheetah", "lunarlander", "pusht", "simxarm", "spread"}
 
 
