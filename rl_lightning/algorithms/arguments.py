@@ -18,6 +18,7 @@ def chosen_arguments(model: Any) -> dict[str, Any]:
     constructors = [vars(kind)["__init__"] for kind in reversed(type(model).__mro__) if "__init__" in vars(kind)]
     parameters = [each for function in constructors for each in inspect.signature(function).parameters.values()]
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    defaults |= model.usual_arguments
     given = {name: value for name, value in model.arguments.items() if name in defaults}
     return {
         name: defaults[name] for name, value in given.items() if (_listed(value) == _listed(defaults[name])) is not True

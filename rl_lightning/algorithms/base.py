@@ -1,5 +1,6 @@
 """The base class of every algorithm."""
 
+import copy
 import io
 import warnings
 from abc import ABC, abstractmethod
@@ -109,6 +110,8 @@ class Algorithm(LightningModule, ABC):
         eval_delay: The steps by which a `ChunkPolicy`'s predictions are late in validation and test.
         held_out_loss_ranks: A lower `val/loss` means a better policy, and so may choose `best.ckpt`.
         is_continuous: It takes only continuous actions, so with no env, recorded whole numbers are amounts.
+        plays_games: It makes a `Lineup` for a game's spaces, and learns from each side's rollouts.
+        run_parts: The submodules that belong to one run, and that weights from a checkpoint leave as they are.
     """
 
     policy: Policy
@@ -119,6 +122,8 @@ class Algorithm(LightningModule, ABC):
     eval_delay = 0
     held_out_loss_ranks = True
     is_continuous = False
+    plays_games = False
+    run_parts: tuple[str, ...] = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -148,6 +153,7 @@ class Algorithm(LightningModule, ABC):
         # Lightning drops from `hparams` what it cannot pickle, and its CLI adds names of its own.
         self.arguments = {name: value for name, value in self.hparams.items() if not name.startswith("_")}
         self.argument_names = outermost_argument_names(self)
+        self.usual_arguments: dict[str, Any] = {}
         self.automatic_optimization = False
         self.lr = checks.positive("lr", lr)
         self.lr_schedule = check_shape("lr_schedule", lr_schedule)
@@ -248,6 +254,15 @@ class Algorithm(LightningModule, ABC):
             ),
         ]
 
+    def default_to(self, **usual: Any) -> None:
+        """Settle the arguments whose default depends on the spaces. Those that were None are saved as they now are."""
+        self.usual_arguments |= usual
+        for name, value in usual.items():
+            if self.arguments.get(name, value) is None:
+                self.arguments[name] = self.hparams[name] = value
+                # Unless it was set by hand since.
+                vars(self)[name] = value if vars(self)[name] in (0, "constant") else vars(self)[name]
+
     def adam(self, *owners: Owner, **settings: Any) -> Optimizer:
         """Fused Adam at `self.lr`, over the trainable parameters of the given modules."""
         if self.weight_decay and "weight_decay" not in settings:
@@ -270,6 +285,9 @@ class Algorithm(LightningModule, ABC):
             size = weights * (1 + trains_here * weighing.TRAINING_COPIES)
             room.require_memory([room.Need("The network", size, smaller())])
 
+        if spaces.sides and not self.plays_games:
+            team = "" if spaces.takes_turns else ", or leave out game and team_reward to train them as one team"
+            raise ConfigError(f"{type(self).__name__} cannot learn a game, whose agents play apart. Use PPO{team}.")
         if self.text_model and not any(entry.kind == "text" for entry in spaces.observation.entries):
             raise ConfigError(
                 "text_encoder would do nothing, since no text is observed. Leave it out, or have a dataset's only "
@@ -373,6 +391,14 @@ class Algorithm(LightningModule, ABC):
         torch.save(torch.zeros(1, device="cpu"), probe := io.BytesIO())
         return model.to(torch.load(io.BytesIO(probe.getvalue()), map_location, weights_only=True).device)
 
+    @staticmethod
+    def policy_in(checkpoint: dict[str, Any], trust: bool, mend: str) -> Policy:
+        """The policy of any algorithm's checkpoint, which is left as it is. `mend` says how to trust it."""
+        with randomness.forked(torch.device("cpu")):
+            model = persistence.instantiate(Algorithm, checkpoint, trust, {}, mend)  # type: ignore[type-abstract]
+            model._take_weights(copy.deepcopy(checkpoint))
+        return model.policy
+
     def load_weights(self, ckpt_path: str | PathLike[str]) -> None:
         """Take a checkpoint's networks and observation statistics, to fine-tune them in a new run."""
         self._take_weights(read_checkpoint(ckpt_path))
@@ -393,6 +419,9 @@ class Algorithm(LightningModule, ABC):
         for name in (f"{name}.value" for name, each in self.named_modules() if isinstance(each, Schedule)):
             if name in own:
                 saved.setdefault(name, own[name])
+        for name in [name for name in saved.keys() | own.keys() if name.partition(".")[0] in self.run_parts]:
+            saved.pop(name, None)
+            saved |= {name: own[name]} if name in own else {}
         persistence.pass_over_other_parts(self, checkpoint)
         persistence.check_weights(self, checkpoint)
         self.load_state_dict(checkpoint["state_dict"])

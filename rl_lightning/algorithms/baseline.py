@@ -5,7 +5,8 @@ from typing import NoReturn
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
-from rl_lightning.policies.baselines import RANDOM, Controller, PolicySpec, name_of_policy, policy_for, resolve_policy
+from rl_lightning.policies.baselines import RANDOM, PolicySpec, name_of_policy, policy_for, resolve_policy
+from rl_lightning.policies.controllers import Controller
 from rl_lightning.runtime import identity
 from rl_lightning.runtime.coordinator import RunCoordinator
 
@@ -17,6 +18,8 @@ class Baseline(Algorithm):
         policy: `random`, or a callable from observation to action, a class of those, or an import path of either.
         name: What `report` calls it. By default its import path, or its name with a code for its content.
     """
+
+    plays_games = True
 
     def __init__(self, policy: PolicySpec = RANDOM, name: str | None = None) -> None:
         if isinstance(resolved := resolve_policy(policy), Controller):

@@ -25,7 +25,6 @@ from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.objectives.losses import masked_mean
 from rl_lightning.policies.student import LABEL, StudentPolicy, Teacher
-from rl_lightning.runtime import persistence
 from rl_lightning.runtime.checkpoint import TEACHER, policy_part, read_checkpoint
 
 
@@ -146,10 +145,9 @@ class Distillation(OnPolicyAlgorithm):
             if not self._teacher_path:
                 raise ConfigError("Distillation needs a teacher. Name its checkpoint with --model.teacher.")
             self._teacher_checkpoint = policy_part(read_checkpoint(os.path.expanduser(self._teacher_path)))
-        checkpoint, spaces = copy.deepcopy(self._teacher_checkpoint), self.policy.spaces
-        model = persistence.instantiate(Algorithm, checkpoint, self._trusts_teacher, {}, "set trust_teacher to true")  # type: ignore[type-abstract]
-        model._take_weights(checkpoint)
-        setup, data = model.policy.env_setup, self.trainer.datamodule.arguments  # type: ignore[attr-defined]
+        teacher = self.policy_in(self._teacher_checkpoint, self._trusts_teacher, "set trust_teacher to true")
+        spaces = self.policy.spaces
+        setup, data = teacher.env_setup, self.trainer.datamodule.arguments  # type: ignore[attr-defined]
         for name in ("action_repeat", "atari"):
             if (value := getattr(setup, name)) != data[name]:
                 raise ConfigError(f"The teacher learned with {name} {value}. Give the student's data the same.")
@@ -158,13 +156,13 @@ class Distillation(OnPolicyAlgorithm):
                 "The teacher learned behind a NormalizeObservation wrapper, and a student's env would scale otherwise. "
                 "Train it with normalize_observations in place of that wrapper."
             )
-        names = [each.encoder and each.encoder.saved["name"] for each in (model.policy.texts, self.policy.texts)]
-        if model.policy.texts.columns and names[0] != names[1]:
+        names = [each.encoder and each.encoder.saved["name"] for each in (teacher.texts, self.policy.texts)]
+        if teacher.texts.columns and names[0] != names[1]:
             raise ConfigError(f"The teacher learned with text_encoder {names[0]}. Give the student the same.")
         keys = check_keys("teacher_observations", self._teacher_keys, spaces)
         if not keys and spaces.is_simulator and "teacher" in trees.dotted_keys(spaces.observation.space):
             keys = ("teacher",)
-        self.policy.teacher = Teacher(model.policy.to(self.policy.like), spaces, keys)
+        self.policy.teacher = Teacher(teacher.to(self.policy.like), spaces, keys)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._teacher_checkpoint:

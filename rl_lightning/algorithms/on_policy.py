@@ -12,7 +12,7 @@ from rl_lightning.algorithms.arguments import idle_if, idle_image_sizes
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.algorithms.groups import ObservationGroups
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape
-from rl_lightning.data.layout import Experience, Rollouts
+from rl_lightning.data.layout import Experience, Rollouts, side_of
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.actor_critic import ActorCritic, ActorCriticOutput
@@ -23,6 +23,7 @@ from rl_lightning.networks.weighing import activation_bytes, layer_bytes
 from rl_lightning.objectives.losses import explained_variance, masked_mean
 from rl_lightning.objectives.returns import gae
 from rl_lightning.policies.base import acting
+from rl_lightning.policies.games.lineup import Lineup
 from rl_lightning.policies.model_free import ActorCriticPolicy
 from rl_lightning.policies.moments import ValueScale
 from rl_lightning.room import Need
@@ -61,7 +62,8 @@ class OnPolicyAlgorithm(ObservationGroups):
         random_first_lengths: Shorten each env's first episode at random, so that many envs do not time out together.
     """
 
-    policy: ActorCriticPolicy
+    # An `ActorCriticPolicy`, or in a game a `Lineup` of them.
+    policy: Any
     # Puts `value` and `target` into the units of the critic's output.
     value_scale: ValueScale | None
     # A rollout's length is a multiple of this.
@@ -126,6 +128,12 @@ class OnPolicyAlgorithm(ObservationGroups):
     def build(self, spaces: Spaces) -> None:
         if self.central_critic and spaces.team is None:
             raise ConfigError("central_critic needs several agents, and this env has one. Leave it out.")
+        if self.central_critic and spaces.sides:
+            raise ConfigError("central_critic values a team's return, and a game's agents learn apart. Leave it out.")
+        self.value_scale = ValueScale() if self.central_critic else None
+        self.policy = Lineup(spaces, self._make_policy) if spaces.sides else self._make_policy(spaces)
+
+    def _make_policy(self, spaces: Spaces) -> ActorCriticPolicy:
         has_images = any(entry.is_image for entry in spaces.agent.observation.entries)
         arguments = dict(self._network_arguments)
         if arguments["hidden_sizes"] is None:
@@ -141,8 +149,13 @@ class OnPolicyAlgorithm(ObservationGroups):
             critic_input_size=spaces.global_state_size + spaces.agent_axes[0] if self.central_critic else 0,
             **arguments,
         )
-        scale = ValueScale() if self.central_critic else None
-        self.policy, self.value_scale = ActorCriticPolicy(spaces, network, scale), scale
+        return ActorCriticPolicy(spaces, network, self.value_scale)
+
+    @property
+    def networks(self) -> list[ActorCritic]:
+        """One for each side of a game, and otherwise one."""
+        policy = self.policy
+        return [side.policy.network for side in policy.sides] if isinstance(policy, Lineup) else [policy.network]
 
     def experience(self) -> Rollouts:
         recorded = ("state",) if self.recurrent else ()
@@ -162,7 +175,13 @@ class OnPolicyAlgorithm(ObservationGroups):
         )
 
     def rollout_rows(self, experience: Any, num_envs: int) -> int:
-        return experience.steps * num_envs * math.prod(self.policy.spaces.agent_axes)
+        return experience.steps * num_envs * self.rows_per_step
+
+    @property
+    def rows_per_step(self) -> int:
+        """A memory needs each player's sequence to itself, padded to the rollout's length."""
+        spaces = self.policy.spaces
+        return 1 if spaces.takes_turns and not self.recurrent else math.prod(spaces.agent_axes)
 
     def batch_bytes(self, experience: Experience, num_envs: int) -> int:
         return self.rollout_rows(experience, num_envs) * activation_bytes(self)
@@ -188,10 +207,10 @@ class OnPolicyAlgorithm(ObservationGroups):
 
     @torch.no_grad()
     def _estimate_advantages(self, rollout: Tensors) -> Tensors:
-        if self.policy.spaces.team:
+        if "alive" in rollout:
             rollout = self._by_agent(rollout)
         with acting(self.policy.modules()):
-            distribution, value, _ = self.policy.network(rollout, rollout.get("state"))
+            distribution, value, _ = self.networks[side_of(rollout)](rollout, rollout.get("state"))
         valid, value = rollout["valid"], value if self.value_scale is None else self.value_scale.restore(value)
         advantage = gae(rollout["reward"], value, rollout["terminated"], valid, self.gamma, self.gae_lambda)
         log_probs = distribution.log_probs(rollout["action"])
@@ -226,7 +245,7 @@ class OnPolicyAlgorithm(ObservationGroups):
 
     def unroll(self, batch: Tensors) -> ActorCriticOutput:
         """The network's outputs [batch, time], from the memory that the policy had at each sequence's start."""
-        return self.policy.network(batch, batch["state"][:, 0] if self.recurrent else None)
+        return self.networks[side_of(batch)](batch, batch["state"][:, 0] if self.recurrent else None)
 
     def value_error(self, value: Tensor, batch: Tensors) -> Tensor:
         """The critic's loss for each row: [batch, time]."""

@@ -11,9 +11,11 @@ from torch import Tensor
 from rl_lightning import checks
 from rl_lightning.algorithms.arguments import idle_if
 from rl_lightning.algorithms.on_policy import OnPolicyAlgorithm, acted
+from rl_lightning.algorithms.reference import Reference
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape
-from rl_lightning.data.layout import Experience
+from rl_lightning.data.layout import Experience, side_of
 from rl_lightning.data.rounds import Round
+from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.weighing import activation_bytes, input_bytes
@@ -25,6 +27,7 @@ from rl_lightning.objectives.losses import (
     standardize,
 )
 from rl_lightning.optim.adapting import adapt_rate
+from rl_lightning.optim.update import Loss
 from rl_lightning.tracing import traceable
 
 _GATHERED_VALUES = 2**19
@@ -33,6 +36,9 @@ _GATHERED_VALUES = 2**19
 @traceable
 class PPO(OnPolicyAlgorithm):
     """Several epochs of clipped policy-gradient updates per rollout, for any action space.
+
+    It learns a game by self-play. Rivals would chase one another in circles, so there three defaults change, to those
+    that NashPG (Yu et al., 2026) converges with: `entropy_coef`, `reference_coef` and `lr_schedule`.
 
     Args:
         rollout_steps: Steps per env between updates.
@@ -50,9 +56,17 @@ class PPO(OnPolicyAlgorithm):
         sequence_length: The steps that a recurrent network is trained through at once.
         max_grad_norm: Scale gradients down to this norm.
         clip_gradients_apart: Hold the actor's and the critic's to that norm each.
+        entropy_coef: Weight of the entropy bonus. By default 0, or 0.1 for rivals with discrete actions.
+        reference_coef: Weight of the KL divergence from the policy to an earlier copy of it. By default 0, or 0.2 for
+            rivals.
+        reference_every: Rollouts after which that copy is made anew.
+        lr_schedule: How the learning rate falls to zero over `total_steps`. By default `constant`, or `linear` for
+            rivals.
     """
 
-    live_arguments = OnPolicyAlgorithm.live_arguments | {"batch_size", "epochs", "target_kl"}
+    live_arguments = OnPolicyAlgorithm.live_arguments | {"batch_size", "epochs", "target_kl", "reference_every"}
+    plays_games = True
+    run_parts = ("reference",)
 
     def __init__(
         self,
@@ -71,9 +85,22 @@ class PPO(OnPolicyAlgorithm):
         sequence_length: int = 16,
         max_grad_norm: float | None = 0.5,
         clip_gradients_apart: bool = False,
+        entropy_coef: float | None = None,
+        reference_coef: float | None = None,
+        reference_every: int = 50,
+        lr_schedule: Shape | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(rollout_steps=rollout_steps, gae_lambda=gae_lambda, max_grad_norm=max_grad_norm, **kwargs)
+        super().__init__(
+            rollout_steps=rollout_steps,
+            gae_lambda=gae_lambda,
+            max_grad_norm=max_grad_norm,
+            entropy_coef=0.0 if entropy_coef is None else entropy_coef,
+            lr_schedule="constant" if lr_schedule is None else lr_schedule,
+            **kwargs,
+        )
+        self.reference_coef = 0.0 if reference_coef is None else checks.number("reference_coef", reference_coef, 0)
+        self.reference_every = checks.count("reference_every", reference_every)
         self.batch_size = checks.count("batch_size", batch_size)
         self.num_minibatches = None if num_minibatches is None else checks.count("num_minibatches", num_minibatches)
         self.epochs = checks.count("epochs", epochs)
@@ -98,16 +125,30 @@ class PPO(OnPolicyAlgorithm):
                 f"rollout_steps ({self.rollout_steps}) and batch_size ({self.batch_size}). Change sequence_length."
             )
 
+    def build(self, spaces: Spaces) -> None:
+        # A Gaussian's entropy has no ceiling, so a bonus would widen it for ever.
+        entropy_coef = 0.1 if spaces.is_contest and not spaces.action.num_continuous else 0.0
+        lr_schedule = "linear" if spaces.is_contest and not self.adapts_lr else "constant"
+        self.default_to(entropy_coef=entropy_coef, reference_coef=0.2 * spaces.is_contest, lr_schedule=lr_schedule)
+        super().build(spaces)
+        self.reference = Reference(self.networks) if self.reference_coef else None
+
+    def losses(self) -> dict[str, Loss]:
+        sides = self.policy.spaces.sides
+        return dict.fromkeys(sides, self.loss) if len(sides) > 1 else super().losses()
+
     def configure_optimizers(self) -> Any:
-        return self.adam(self, eps=1e-5)
+        networks = self.networks
+        return [self.adam(each, eps=1e-5) for each in networks] if len(networks) > 1 else self.adam(self, eps=1e-5)
 
     def clipped_apart(self) -> list[torch.nn.Parameter]:
-        return self.policy.network.critic_weights() if self.clip_gradients_apart else []
+        return [weight for each in self.networks for weight in each.critic_weights() if self.clip_gradients_apart]
 
     def idle_arguments(self) -> dict[str, str]:
         return (
             super().idle_arguments()
             | idle_if(self.adapts_lr, "with adaptive_kl", "lr_schedule", "lr_warmup_steps")
+            | idle_if(not self.reference_coef, "with a reference_coef of 0", "reference_every")
             | idle_if(self.num_minibatches, "with num_minibatches", "batch_size")
             | idle_if(self.max_grad_norm is None, "with no max_grad_norm", "clip_gradients_apart")
         )
@@ -119,7 +160,7 @@ class PPO(OnPolicyAlgorithm):
         return math.ceil(rows / self.sequence_length / self.num_minibatches) * self.sequence_length
 
     def updates_per_batch(self, rows: int) -> int:
-        rows *= math.prod(self.policy.spaces.agent_axes)
+        rows *= self.rows_per_step
         return self.epochs * math.ceil(rows / self.minibatch_rows(rows))
 
     def batch_bytes(self, experience: Experience, num_envs: int) -> int:
@@ -127,8 +168,11 @@ class PPO(OnPolicyAlgorithm):
         return min(rows, self.minibatch_rows(rows)) * (input_bytes(self.policy.spaces.agent) + activation_bytes(self))
 
     def learn(self, round: Round) -> None:
-        update = self.updates["total"]
+        updates, count = list(self.updates.values()), round.start // (round.end - round.start)
+        if self.reference and count % self.reference_every == 0:
+            self.reference.refresh(self.networks)
         for rollout in round:
+            update = updates[side_of(rollout)]
             for batch in self.minibatches(self.with_advantages(rollout)):
                 metrics = update.compute_gradients(batch)
                 if self.target_kl is not None and metrics["train/approx_kl"] > 1.5 * self.target_kl:
@@ -141,6 +185,8 @@ class PPO(OnPolicyAlgorithm):
         decisions = super().with_advantages(rollout)
         if self.normalize_advantages == "rollout":
             decisions["advantage"] = standardize(decisions["advantage"], acted(decisions))
+        if self.reference:
+            decisions["reference"] = self.reference(side_of(decisions), decisions)
         return decisions
 
     def minibatches(self, decisions: Tensors) -> Iterator[Tensors]:
@@ -191,6 +237,9 @@ class PPO(OnPolicyAlgorithm):
         ratio, clip_range = log_ratio.exp(), self.clip_range()
         surrogate = clipped_surrogate(ratio, advantage.unsqueeze(-1), clip_range).sum(-1)
         loss, metrics = self.combined_loss(masked_mean(surrogate, valid), output, batch)
+        if "reference" in batch:
+            metrics["train/reference_kl"] = masked_mean(output.distribution.kl_to(batch["reference"]), valid)
+            loss = loss + self.reference_coef * metrics["train/reference_kl"]
         with torch.no_grad():
             metrics["train/approx_kl"] = masked_mean(approximate_kl(log_ratio).sum(-1), valid)
             metrics["train/clip_fraction"] = masked_mean(((ratio - 1).abs() > clip_range).any(-1).float(), valid)

@@ -21,7 +21,7 @@ from rl_lightning.policies.base import Policy
 from rl_lightning.policies.chunks import with_delay
 
 Episode = dict[str, Any]
-_LABELS = ("dataset", "episode", "seed")
+_LABELS = ("opponent", "seat", "dataset", "episode", "seed")
 
 
 @dataclass
@@ -46,6 +46,8 @@ class Evaluation:
     borrow: Callable[[], AbstractContextManager[None]] = nullcontext
     # The steps that a chunk takes to arrive.
     delay: int = 0
+    # More figures of an episode, or other ones, from its last info.
+    judge: Callable[[Mapping[str, Any]], Episode] | None = None
 
     def __len__(self) -> int:
         return math.ceil(self.episodes / (self.envs.num_envs * ranks.world_size()))
@@ -86,11 +88,13 @@ class Evaluation:
         # A simulator deals out terrains by index, so its first envs are all alike.
         played = np.arange(count) * (num_envs // count if self.envs.device else 1)
         episodes, active = Episodes(num_envs, self.info_metrics), np.isin(np.arange(num_envs), played)
+        last_infos: dict[int, Mapping[str, Any]] = {}
         with collector.actor:
             for _ in range(self.max_steps):
                 _, step = collector.step(self.deterministic, active=active)
                 look()
                 episodes.count(step, collector.reported_reward(step), active)
+                last_infos |= {env: step.infos[env] for env in active.nonzero()[0].tolist()} if self.judge else {}
                 active &= ~(step.terminated | step.truncated)
                 if not active.any():
                     break
@@ -107,6 +111,7 @@ class Evaluation:
                 "episode": start + place,
                 "seed": seed_of(0 if self.envs.takes_one_seed else env),
                 **figures_of(figures, place),
+                **(self.judge(last_infos[env]) if self.judge else {}),
             }
             | ({"cut": 1.0} if active[env] else {})
             for place, env in enumerate(played.tolist())

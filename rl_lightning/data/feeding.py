@@ -11,9 +11,11 @@ from rl_lightning.data.buffers import ReplayBuffer
 from rl_lightning.data.demonstrations.feeds import MixedFeed, OfflineFeed
 from rl_lightning.data.demonstrations.source import Demonstrations
 from rl_lightning.data.feeds import Feed, ReplayFeed, RolloutFeed
+from rl_lightning.data.games.feed import GameFeed
 from rl_lightning.data.layout import Experience, Imitation, Replay, Rollouts
 from rl_lightning.data.sizing import feeding_needs, filling_need, within_budget
 from rl_lightning.data.training_collector import TrainingCollector
+from rl_lightning.envs.games.settings import Game
 from rl_lightning.errors import ConfigError
 from rl_lightning.policies.base import Policy
 from rl_lightning.policies.reward_scaling import RewardNormalizer
@@ -28,6 +30,7 @@ class FeedFactory:
     buffer: ReplayBuffer | None
     normalize_rewards: bool | Literal["auto"]
     clip_rewards: bool
+    game: Game
     _last_policy: Policy | None = None
 
     def check(self, algorithm: str, experience: Experience, has_env: bool) -> None:
@@ -86,12 +89,16 @@ class FeedFactory:
         if mode != "auto" or (collector and collector.scales_rewards):
             policy.reward_unit.fix()
         scales = mode is True and not isinstance(experience, Imitation)
-        rewards = RewardNormalizer(num_envs, gamma, limit) if scales else None
+        # In a game, each seat's return is its own.
+        streams = num_envs * (sum(map(len, policy.spaces.sides.values())) or 1)
+        rewards = RewardNormalizer(streams, gamma, limit) if scales else None
         if rewards and limit and (learned_with := policy.reward_unit.deviation) not in (None, 1):
             rewards.inherited = learned_with
         shared = policy, rewards, self.clip_rewards
         if isinstance(experience, Rollouts):
             assert collector is not None
+            if policy.spaces.sides:
+                return GameFeed(self.game, self.total_steps, experience, collector, *shared)
             collector.attach(policy, experience.recorded)
             return RolloutFeed(experience, collector, *shared)
         loader = demos.loader(policy, experience, self.clip_rewards, seed, rank) if demos.path else None

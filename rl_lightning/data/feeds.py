@@ -115,7 +115,15 @@ class CollectingFeed(Feed):
     def round_steps(self, steps: int) -> int:
         return self.steps_per_env * self.collector.envs.num_envs * ranks.world_size()
 
+    def pop_means(self) -> dict[str, float]:
+        """Figures for the curves, over every rank's steps since the last call."""
+        return self.collector.episodes.pop_means()
+
     def _collect(self, random: bool = False) -> Columns:
+        self._watch_rewards(rows := self._take_steps(random))
+        return rows
+
+    def _take_steps(self, random: bool = False) -> Columns:
         rows = self.collector.collect(self.steps_per_env, random)
         if len(self._bounded) and not random:
             index = (
@@ -129,12 +137,14 @@ class CollectingFeed(Feed):
             for seen in (rows, self.collector.observation):
                 texts.note(seen, from_env=True)
                 self._text_keys |= texts.keys_in(seen)
+        return rows
+
+    def _watch_rewards(self, rows: Columns) -> None:
         if self._clip_rewards:
             rows["reward"] = np.sign(rows["reward"])
         self.policy.reward_unit.update(rows, self._look)
         if self._rewards:
             self._rewards.update(rows)
-        return rows
 
     def _update_normalizer(self, rows: Columns, typical: Columns) -> None:
         """`typical` are the round's `rows` as batches will show them."""

@@ -17,7 +17,7 @@ observation of a valid row is always the next row. The collector emits flat rows
 column. Algorithms receive columns shaped [batch, time, ...].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -25,6 +25,17 @@ from rl_lightning import checks
 
 if TYPE_CHECKING:
     from rl_lightning.data.buffers import ReplayBuffer
+
+# In a game, a rollout is one side's. It has a column of this name and the side's index, which holds each row's seat.
+SIDE = "side."
+
+
+def side_of(batch: Iterable[str]) -> int:
+    """The index of a batch's side, from the names of its columns. Outside a game it is 0."""
+    for name in batch:
+        if name.startswith(SIDE):
+            return int(name.removeprefix(SIDE))
+    return 0
 
 
 def is_observation(column: str) -> bool:

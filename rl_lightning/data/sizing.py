@@ -75,7 +75,9 @@ def _row_bytes(policy: Policy, experience: Experience) -> tuple[int, int]:
     """Those of one frame, and those of its whole row."""
     spaces, memory = policy.spaces, policy.memory_shapes()
     frame = sum(math.prod(entry.shape) * entry.dtype.itemsize for entry in spaces.observation.entries)
-    floats = 2 + spaces.action.size + sum(math.prod(memory[name]) for name in getattr(experience, "recorded", ()))
+    # A game's memory is named by side.
+    recorded = [name for name in memory if name.rpartition(".")[2] in getattr(experience, "recorded", ())]
+    floats = 2 + spaces.action.size + sum(math.prod(memory[name]) for name in recorded)
     return frame, frame + FLOAT_BYTES * floats + spaces.masked * spaces.action.mask_size
 
 

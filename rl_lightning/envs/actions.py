@@ -167,6 +167,10 @@ class ActionCodec:
         is_additive = values.dtype.kind == "f" if self._zero_is_legal is None else self._zero_is_legal
         return values == 0 if is_additive else positive
 
+    def allows(self, mask: np.ndarray, action: np.ndarray) -> bool:
+        """Whether a flat mask leaves each choice of an action vector open."""
+        return not self.sizes or bool(mask[self._mask_starts + action[: len(self.sizes)].astype(int)].all())
+
     def is_stuck(self, masks: np.ndarray) -> np.ndarray:
         """For masks [batch, mask_size], whether each variable has no legal choice: [batch, variables]."""
         return ~np.logical_or.reduceat(masks, self._mask_starts, axis=1)

@@ -18,18 +18,17 @@ from rl_lightning.errors import ConfigError, EnvError
 # Asking for dict first spares nearly every call the slow check.
 _MAPPINGS = (dict, Mapping)
 # RLlib's key for all agents together.
-_ALL = "__all__"
+ALL = "__all__"
 
 
 def is_pettingzoo(env: Any) -> bool:
-    """Raises for a turn-based env. PettingZoo need not be installed: its envs can exist only once it is imported."""
+    """PettingZoo need not be installed: its envs can exist only once it is imported."""
     pettingzoo = sys.modules.get("pettingzoo")
-    if pettingzoo and isinstance(env, pettingzoo.AECEnv):
-        raise ConfigError(
-            "The env is turn-based (an AECEnv), and these algorithms need all agents to act at once. "
-            "Use its parallel_env, if it has one."
-        )
-    return pettingzoo is not None and isinstance(env, pettingzoo.ParallelEnv)
+    return pettingzoo is not None and isinstance(env, pettingzoo.ParallelEnv | pettingzoo.AECEnv)
+
+
+def is_turn_based(env: Any) -> bool:
+    return is_pettingzoo(env) and isinstance(env, sys.modules["pettingzoo"].AECEnv)
 
 
 def has_tuple_of_agents(env: gym.Env, multi_agent: bool | None) -> bool:
@@ -43,6 +42,15 @@ def has_tuple_of_agents(env: gym.Env, multi_agent: bool | None) -> bool:
         counts = [getattr(layer, "n_agents", None) for layer in layers(env)]
         return fits and (lengths.pop() in counts or any(has(layer, "get_avail_actions") for layer in layers(env)))
     return multi_agent
+
+
+class Fates(NamedTuple):
+    """What a step did to each agent, as the env told it. Those `staying` are still in the episode."""
+
+    rewards: Any
+    terminated: Mapping[Any, Any]
+    truncated: Mapping[Any, Any]
+    staying: Sequence[Any]
 
 
 class Turn(NamedTuple):
@@ -65,6 +73,7 @@ class Turn(NamedTuple):
     rewards: Sequence[float] = ()
     terminated: bool = False
     truncated: bool = False
+    fates: Fates | None = None
 
 
 class Agents:
@@ -102,19 +111,19 @@ class Agents:
         observation, rewards, terminations, truncations, info = read_step(self._env.step(actions))
         ended, cut = self._flags("terminated", terminations), self._flags("truncated", truncations)
         for flags in (ended, cut):
-            if flags.pop(_ALL, False):
+            if flags.pop(ALL, False):
                 left = [agent for agent in self.playing or actions if not (ended.get(agent) or cut.get(agent))]
                 flags.update(dict.fromkeys(left, True))
         present = [agent for agent in self.playing if not (ended.get(agent) or cut.get(agent))]
         stopped = [] if present else [agent for agent, flag in cut.items() if flag and not ended.get(agent)]
-        outcome = _rewards(rewards), not present and not stopped, bool(stopped)
+        outcome = _rewards(rewards), not present and not stopped, bool(stopped), Fates(rewards, ended, cut, present)
         return Turn(observation, info, *self._read(observation, info, present or stopped, bool(stopped)), *outcome)
 
     def _flags(self, name: str, flags: Any) -> dict[Any, Any]:
         if isinstance(flags, _MAPPINGS):
             return dict(flags)
         values = as_numbers(f"step()'s {name}", flags).ravel().tolist()
-        return {_ALL: values[0]} if len(values) == 1 else dict(by_agent(self.names, values))
+        return {ALL: values[0]} if len(values) == 1 else dict(by_agent(self.names, values))
 
     def _read(
         self, observation: Any, info: Any, present: Sequence[Any], is_final: bool = False
@@ -150,5 +159,5 @@ class Agents:
 def _rewards(rewards: Any) -> Sequence[float]:
     if not isinstance(rewards, _MAPPINGS):
         return as_numbers("step()'s reward", rewards).ravel().tolist()
-    own = [reward for agent, reward in rewards.items() if agent != _ALL] or rewards.values()
+    own = [reward for agent, reward in rewards.items() if agent != ALL] or rewards.values()
     return [reward if type(reward) is float else one_number("reward", reward) for reward in own]

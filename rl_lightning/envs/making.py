@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from zlib import crc32
 
@@ -14,9 +15,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from rl_lightning.envs.agents import has_tuple_of_agents, is_pettingzoo
+from rl_lightning.envs.agents import has_tuple_of_agents, is_pettingzoo, is_turn_based
 from rl_lightning.envs.arguments import own_copy
 from rl_lightning.envs.base import Envs
+from rl_lightning.envs.games.game_env import GameEnv
 from rl_lightning.envs.generators import GENERATORS
 from rl_lightning.envs.group import EnvGroup
 from rl_lightning.envs.images import ResizeImages, Size
@@ -32,6 +34,7 @@ from rl_lightning.envs.wrappers import ActionRepeat, FireStart
 from rl_lightning.errors import ConfigError, RLLightningError, did_you_mean
 from rl_lightning.naming import call_checked, import_extra, import_user_module, resolve_factory
 
+OPENSPIEL = "openspiel/"
 _ROBOTS = ("Fetch", "HandReach", "HandManipulate", "AdroitHand", "PointMaze_", "AntMaze_", "FrankaKitchen")
 # The start of an id, the module that registers it, and the extra that installs that module.
 _SUITES = (
@@ -60,7 +63,8 @@ class EnvRecipe:
     action_repeat: int = 1
     native_vector: bool = False
     multi_agent: bool | None = None
-    team_reward: str = "sum"
+    team_reward: str | None = None
+    is_game: bool = False
     use_global_state: bool = True
     drop: Sequence[str] = ()
     image_size: Size | None = None
@@ -104,7 +108,7 @@ class EnvRecipe:
                 env = call_checked(wrapper, "A wrapper", env)
             is_single = isinstance(env, gym.Env) and not is_batch
             if is_pettingzoo(env) or (is_single and has_tuple_of_agents(env, self.multi_agent)):
-                env = TeamEnv(env, self.drop, self.team_reward, self.use_global_state)
+                env = self._join_agents(env)
             elif is_single:
                 env = with_codes_declared(env)
                 keep_wrapped_masks(env)
@@ -118,6 +122,13 @@ class EnvRecipe:
             raise ConfigError(f"Cannot make the env {self.env}: {_cause(error)}") from error
         env = ActionRepeat(env, self.action_repeat) if self.action_repeat > 1 else env
         return ResizeImages(env, self.image_size) if self.image_size else env
+
+    def _join_agents(self, env: Any) -> TeamEnv:
+        if is_turn_based(env) and self.action_repeat > 1:
+            raise ConfigError("action_repeat would make one player's move for the next. Leave it out.")
+        if self.is_game or self.team_reward == "own" or is_turn_based(env):
+            return GameEnv(env, self.drop, self.team_reward or "own")
+        return TeamEnv(env, self.drop, self.team_reward, self.use_global_state)
 
     def _make_bare(self, num_envs: int | None) -> Any:
         target, kwargs = self.target if isinstance(self.env, str) else own_copy(self.env), own_copy({**self.kwargs})
@@ -159,6 +170,9 @@ def locate(name: str) -> str | Callable[..., Any]:
         return task_class(name)
     if name.startswith(envpool.PREFIX):
         return name
+    if name.startswith(OPENSPIEL):
+        games = import_extra("rl_lightning.envs.games.openspiel", "openspiel", name)
+        return partial(games.SpielEnv, name.removeprefix(OPENSPIEL))
     module_name, _, name = name.rpartition(":")
     if module_name:
         module = import_user_module(module_name, "env")

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from rl_lightning.envs.agents import Agents, Turn
 from rl_lightning.envs.answers import FINAL_KEYS, as_numbers
+from rl_lightning.envs.games.rivalry import Rivalry
 from rl_lightning.envs.layers import has, layers
 from rl_lightning.envs.masks import MASK_KEYS
 from rl_lightning.envs.smac import speaks_smac
@@ -27,13 +28,17 @@ class TeamEnv(gym.Env):
     Args:
         env: A PettingZoo parallel env, or a Gymnasium env with Tuple spaces.
         drop: Entries to leave out of each agent's observation.
-        team_reward: Whether the team earns the `sum` or the `mean` of its agents' rewards.
+        team_reward: Whether the team earns the `sum` or the `mean` of its agents' rewards. By default the sum,
+            unless the rewards show them to be rivals.
         use_state: Whether to ask the env for its global state.
     """
 
-    def __init__(self, env: Any, drop: Sequence[str] = (), team_reward: str = "sum", use_state: bool = True) -> None:
+    def __init__(
+        self, env: Any, drop: Sequence[str] = (), team_reward: str | None = None, use_state: bool = True
+    ) -> None:
         self.env, self._averages = env, team_reward == "mean"
-        agents = self._agents = Agents(env)
+        self._rivalry = None if team_reward else Rivalry()
+        agents = self._agents = self.read_agents(env)
         self._masked_agents: set[Any] = set()
         observations = {name: without_entries(agents.space("observation_space", name), drop) for name in agents.names}
         actions = {name: agents.space("action_space", name) for name in agents.names}
@@ -41,6 +46,10 @@ class TeamEnv(gym.Env):
         self.team = Team(observations, actions, state_size, agents.as_tuples, plain_ints=speaks_smac(env))
         self.observation_space = self.team.observation_space
         self.action_space = self.team.vector_space(len(self.team))
+
+    @staticmethod
+    def read_agents(env: Any) -> Agents:
+        return Agents(env)
 
     def _find_state(self) -> int:
         """The size of what the outermost `state()` gives, or else `get_state()`, or 0 if neither does."""
@@ -90,6 +99,8 @@ class TeamEnv(gym.Env):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         turn = self._agents.step(self.team.split(action, self._agents.playing))
         reward = float(np.add.reduce(turn.rewards)) / (max(1, len(turn.rewards)) if self._averages else 1)
+        if self._rivalry and not self._rivalry.goes_on(turn.rewards, turn.terminated or turn.truncated):
+            self._rivalry = None
         observation, info = self._joint(turn)
         return observation, reward, turn.terminated, turn.truncated, info
 

@@ -11,6 +11,7 @@ import gymnasium as gym
 from rl_lightning import checks
 from rl_lightning.envs import trees
 from rl_lightning.envs.actions import ActionCodec
+from rl_lightning.envs.games.settings import Seats, everyone
 from rl_lightning.envs.observations import Entry, ObservationCodec
 from rl_lightning.envs.quirks import is_mission, is_one_mission
 from rl_lightning.envs.relative import ActionOffsets, Relative, moving_entries
@@ -37,6 +38,7 @@ class Spaces:
         actor_keys, critic_keys: The dotted keys that each network observes. None at all stands for every one.
         relative: What the learner sees as offsets. Set it with `relative_to`.
         offsets: If actions are among that, how `action`, which is then the learner's, relates to `env_action`.
+        sides: In a game, the slots of the agents that share each network. Otherwise it is empty.
     """
 
     observation: ObservationCodec
@@ -51,6 +53,7 @@ class Spaces:
     critic_keys: tuple[str, ...] = ()
     relative: Relative = field(default_factory=Relative, hash=False)
     offsets: ActionOffsets | None = None
+    sides: Seats = field(default_factory=dict, hash=False)
 
     @classmethod
     def of(cls, observation_space: gym.Space, action_space: gym.Space, drop: Sequence[str] = ()) -> "Spaces":
@@ -59,7 +62,34 @@ class Spaces:
 
     @classmethod
     def of_team(cls, team: Team) -> "Spaces":
-        return replace(cls.of(team.observation_space, team.vector_space(len(team))), team=team)
+        joint = cls.of(team.observation_space, team.vector_space(len(team)))
+        return replace(joint, team=team, sides=everyone(team) if team.rules else {})
+
+    def of_side(self, side: Team) -> "Spaces":
+        """What the policy of some of a game's agents is built for: those of one agent, which is told its place."""
+        setting = self.normalize_observations
+        return replace(
+            replace(Spaces.of_team(side), frame_stack=self.frame_stack).agent,
+            masked=(self.masked and bool(side.sizes)) or not side.legal.all(),
+            normalize_observations={f"own.{key}": setting[key] for key in setting}
+            if isinstance(setting, dict)
+            else setting,
+        )
+
+    @property
+    def takes_turns(self) -> bool:
+        return bool(self.team and self.team.rules and self.team.rules.takes_turns)
+
+    @property
+    def is_contest(self) -> bool:
+        """Whether several agents are each after their own reward."""
+        return bool(self.team and self.team.rules and not self.team.rules.shares_reward and len(self.team) > 1)
+
+    def takes_best(self, deterministic: bool | None) -> bool:
+        """By default a policy does, unless a rival could then read what it hides."""
+        if deterministic is not None:
+            return deterministic
+        return not (self.is_contest and self.team and self.team.rules and self.team.rules.hides_information)
 
     def relative_to(self, relative: Relative) -> "Spaces":
         """For a learner that sees these offsets, in place of any earlier ones."""
@@ -170,6 +200,7 @@ class Spaces:
             "is_simulator": self.is_simulator,
             "groups": [list(self.actor_keys), list(self.critic_keys)],
             "relative": self.relative.describe(),
+            "sides": {name: list(seats) for name, seats in self.sides.items()},
         }
 
     @classmethod
@@ -186,6 +217,7 @@ class Spaces:
             description.get("is_simulator", False),
             tuple(actor_keys),
             tuple(critic_keys),
+            sides={name: tuple(seats) for name, seats in description.get("sides", {}).items()},
         )
         return spaces.relative_to(Relative.of(description.get("relative")))
 

@@ -6,7 +6,7 @@ is every slot's action vector. So collecting, storing, workers and resuming need
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -16,6 +16,14 @@ from rl_lightning.envs import trees
 from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.envs.observations import Entry, ObservationCodec
 from rl_lightning.errors import ConfigError, EnvError
+
+
+class Rules(NamedTuple):
+    """What makes several agents a game, in which each one's decisions are a trajectory of its own."""
+
+    takes_turns: bool
+    shares_reward: bool
+    hides_information: bool
 
 
 class Team:
@@ -38,7 +46,10 @@ class Team:
         sizes: The choices of each of an agent's categorical variables.
         legal: [agents, sum(sizes)]: the choices that each agent has at all.
         offered: By slot, the places of an agent's own mask among those.
+        rules: Set if they play a game.
     """
+
+    rules: Rules | None = None
 
     def __init__(
         self,
@@ -75,6 +86,18 @@ class Team:
 
     def __len__(self) -> int:
         return len(self.agents)
+
+    def part(self, slots: Sequence[int]) -> "Team":
+        """The team of just these agents."""
+        observed, actions = (
+            {self.agents[at]: codecs[at].space for at in slots} for codecs in (self.observed, self.actions)
+        )
+        return Team(observed, actions)
+
+    def by_slot(self, joint: np.ndarray) -> np.ndarray:
+        """Joint action vectors [rows, size] as [rows, agents, one slot's size]."""
+        parts = np.split(joint, [len(self) * len(self.sizes)], 1)
+        return np.concatenate([part.reshape(len(joint), len(self), part.shape[1] // len(self)) for part in parts], 2)
 
     @staticmethod
     def key(entry: Entry) -> str:
@@ -134,9 +157,15 @@ class Team:
         return tuple(decoded) if self.as_tuples else {agent: decoded[self.slots[agent]] for agent in agents}
 
     def difference(self, other: "Team") -> str | None:
-        if self.state_size != other.state_size:
+        turns = [bool(team.rules and team.rules.takes_turns) for team in (self, other)]
+        if turns[0] != turns[1]:
+            return "agents, which take turns in only one"
+        # A game records no state, and no policy needs one to act.
+        if self.state_size != other.state_size and not (self.rules or other.rules):
             return f"global state, of {self.state_size} values against {other.state_size} (see use_global_state)"
-        ours, theirs = (team.describe() | {"plain_ints": None} for team in (self, other))
+        ours, theirs = (
+            team.describe() | dict.fromkeys(("plain_ints", "state_size", "rules")) for team in (self, other)
+        )
         return None if ours == theirs else "agents, or the agents' spaces"
 
     def describe(self) -> dict[str, Any]:
@@ -147,6 +176,7 @@ class Team:
             "state_size": self.state_size,
             "as_tuples": self.as_tuples,
             "plain_ints": self.plain_ints,
+            "rules": self.rules and self.rules._asdict(),
         }
 
     @classmethod
@@ -156,7 +186,9 @@ class Team:
             for part in ("observations", "actions")
         )
         dialect = description["as_tuples"], description.get("plain_ints", False)
-        return cls(observations, actions, description["state_size"], *dialect)
+        team = cls(observations, actions, description["state_size"], *dialect)
+        team.rules = Rules(**description["rules"]) if description.get("rules") else None
+        return team
 
 
 class _Slots(dict[Any, int]):

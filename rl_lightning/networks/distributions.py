@@ -69,7 +69,11 @@ class Categoricals:
 
     def kl_from(self, old: Tensor) -> Tensor:
         """KL(old ‖ self) [...], where `old` is the other's `flat()`."""
-        return (old.exp() * (old - self.flat())).sum(-1)
+        return _categorical_kl(old, self.flat())
+
+    def kl_to(self, other: Tensor) -> Tensor:
+        """KL(self ‖ other) likewise."""
+        return _categorical_kl(self.flat(), other)
 
     def _log_probs(self) -> list[Tensor]:
         # Kept for the entropy, unless they were made with no gradient.
@@ -77,6 +81,10 @@ class Categoricals:
             tables = [table.log_softmax(-1) for table in self._tables]
             self._log_tables = [table.clamp_min(IMPOSSIBLE) for table in tables] if self._has_illegal else tables
         return self._log_tables
+
+
+def _categorical_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
 def _tabulate(variables: tuple[Tensor, ...]) -> list[Tensor]:
@@ -129,6 +137,9 @@ class Gaussian:
         narrowing = 2 * (log_std - self.log_std)
         return 0.5 * (narrowing.expm1() - narrowing + ((mean - self.mean) / self.std).square()).sum(-1)
 
+    def kl_to(self, other: Tensor) -> Tensor:
+        return Gaussian(*other.chunk(2, -1)).kl_from(self.flat())
+
     def sample_squashed(self) -> tuple[Tensor, Tensor]:
         """A differentiable sample passed through tanh, and its log-density [...] there."""
         value = self.sample()
@@ -168,10 +179,18 @@ class ActionDistribution:
 
     def kl_from(self, old: Tensor) -> Tensor:
         """The exact KL(old ‖ self): [...]."""
+        return _total([part.kl_from(own) for part, own in self._with_own(old)])
+
+    def kl_to(self, other: Tensor) -> Tensor:
+        """The exact KL(self ‖ other): [...]."""
+        return _total([part.kl_to(own) for part, own in self._with_own(other)])
+
+    def _with_own(self, flat: Tensor) -> list[tuple[Categoricals | Gaussian, Tensor]]:
+        """Each part, with its share of another distribution's `flat()`."""
         if self.discrete is None or self.continuous is None:
-            return self._parts[0].kl_from(old)
+            return [(self._parts[0], flat)]
         split = -2 * self.continuous.mean.shape[-1]
-        return self.discrete.kl_from(old[..., :split]) + self.continuous.kl_from(old[..., split:])
+        return [(self.discrete, flat[..., :split]), (self.continuous, flat[..., split:])]
 
 
 class SquashedGaussian:

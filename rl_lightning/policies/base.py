@@ -24,7 +24,7 @@ from rl_lightning.policies.reward_scaling import RewardUnit
 from rl_lightning.policies.texts import TextReader
 from rl_lightning.transfers import send
 
-_FRAMES = "frames."
+FRAMES = "frames."
 _QUESTIONS = {"distribution": "log_prob_of", "value": "value_of", "action_values": "action_values_of"}
 
 
@@ -46,6 +46,8 @@ class Policy(nn.Module):
     may_replay: bool = True
     # The parts of the memory that the best actions never read, and that an exported policy therefore lacks.
     exploration_memory: tuple[str, ...] = ()
+    # In a game: whether `appraise` gives every agent's distribution.
+    tells_chances = False
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
@@ -72,6 +74,18 @@ class Policy(nn.Module):
         """Whether even its best actions take noise, which an episode's seed then chooses."""
         return any(isinstance(module, NoiseSource) for module in self.modules())
 
+    @property
+    def unlearned_seats(self) -> list[int]:
+        """In a game, the slots of the agents that were frozen for as long as it trained."""
+        return []
+
+    def require_learned(self, seats: Iterable[int]) -> None:
+        for seat in sorted(set(seats).intersection(self.unlearned_seats)):
+            agent = self.spaces.team and self.spaces.team.agents[seat]
+            raise ConfigError(
+                f"The policy never learned to play {agent}, which was frozen. Use whoever played it then."
+            )
+
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
         """What `decide` carries from step to step, per env. It is zero when an episode starts."""
         return {}
@@ -96,28 +110,30 @@ class Policy(nn.Module):
         self._own_memory = None
         self._own_noise = noise_column(np.ravel(seed).tolist()) if seed is not None and self.draws_noise else {}
 
-    def act(self, observation: Any, action_mask: Any = None, deterministic: bool = True) -> Any:
+    def act(self, observation: Any, action_mask: Any = None, deterministic: bool | None = None) -> Any:
         """The action for one raw observation, ready for `env.step`.
 
         Args:
             observation: As the env returned it. An `action_mask` entry in it is used. For a team, a dict with
                 each playing agent's own, or a tuple; the actions and any masks are then by agent too.
+                Where agents take turns, the dict has just the one to move.
             action_mask: The legal choices, if the env gives them elsewhere.
-            deterministic: Take the best action, rather than explore as in training.
+            deterministic: Take the best action, rather than explore as in training. By default it does, except in a
+                game that hides information.
         """
         team = self.spaces.team
         decoded = self.spaces.env_action.decode(self._act(*self._read(observation, action_mask), deterministic))[0]
         return team.split(decoded, team.by_agent(observation)) if team else decoded
 
     def act_batch(
-        self, observations: Any, action_mask: Any = None, deterministic: bool = True, *, first: Any = None
+        self, observations: Any, action_mask: Any = None, deterministic: bool | None = None, *, first: Any = None
     ) -> Any:
         """An action for each of several envs, batched as a vector env takes them, or for a team as a list.
 
         Args:
             observations: As a vector env returns them, or a list of single ones.
             action_mask: A row for each env, if the masks are not in the observations.
-            deterministic: Take the best actions, rather than explore as in training.
+            deterministic: As for `act`.
             first: Booleans [env]: whose observation starts an episode, and so clears that env's memory.
         """
         columns, team = self._columns(read_batch, observations, action_mask), self.spaces.team
@@ -127,9 +143,9 @@ class Policy(nn.Module):
         pairs = zip(self.spaces.action.decode(vectors), observations, strict=True)
         return [team.split(decoded, team.by_agent(seen)) for decoded, seen in pairs]
 
-    def _act(self, observation: Tensors, memory: Tensors, deterministic: bool) -> np.ndarray:
+    def _act(self, observation: Tensors, memory: Tensors, deterministic: bool | None) -> np.ndarray:
         with torch.inference_mode(), acting(self.modules()):
-            action, self._own_memory = self(observation, memory, deterministic)
+            action, self._own_memory = self(observation, memory, self.spaces.takes_best(deterministic))
             return self.for_env(action, observation).float().cpu().numpy()
 
     def for_env(self, action: Any, observation: dict[str, Any]) -> Any:
@@ -201,7 +217,7 @@ class Policy(nn.Module):
         with torch.inference_mode(), acting(self.modules()):
             seen, memory = self._with_memory(columns, first)
             self._require_mask(seen)
-            seen, memory, _ = self._recall(seen, memory)
+            seen, memory, _ = self.recall(seen, memory)
             # A team's `global_state` is a column of training, as `action` is.
             knows_state = spaces.team is not None and (state is not None or not spaces.team.state_size)
             seen["action"] = self.like.new_zeros(len(seen["first"]), spaces.action.size)
@@ -247,19 +263,19 @@ class Policy(nn.Module):
         memory = {name: self.like.new_zeros(count, *shape) for name, shape in self.memory_shapes().items()}
         if self.spaces.frame_stack > 1:
             for name, frame in self.as_tensors(self.spaces.observation.allocate(count)).items():
-                memory[_FRAMES + name] = torch.stack([frame] * (self.spaces.frame_stack - 1), 1)
+                memory[FRAMES + name] = torch.stack([frame] * (self.spaces.frame_stack - 1), 1)
         return memory
 
     def deployed_memory(self, count: int) -> Tensors:
         """As `initial_memory`, less what only training needs."""
-        unseen = {_FRAMES + name for name in self.spaces.names if name not in self.spaces.actor.names}
+        unseen = {FRAMES + name for name in self.spaces.names if name not in self.spaces.actor.names}
         unseen |= set(self.exploration_memory)
         return {name: value for name, value in self.initial_memory(count).items() if name not in unseen}
 
     def forward(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         """One step for a batch of envs, from raw columns [env, ...] that include `first`."""
         self._require_mask(observation)
-        observation, own, frames = self._recall(observation, memory)
+        observation, own, frames = self.recall(observation, memory)
         action, own = self.decide(self.prepare(observation), own, deterministic)
         return action if self.agents is None else self.agents.join_actions(action), own | frames
 
@@ -270,21 +286,18 @@ class Policy(nn.Module):
                 "Pass action_mask to act(), or evaluate on an env that gives masks."
             )
 
-    def _recall(self, observation: Tensors, memory: Tensors) -> tuple[Tensors, Tensors, Tensors]:
+    def recall(self, observation: Tensors, memory: Tensors) -> tuple[Tensors, Tensors, Tensors]:
         """The stacked observation, the memory that is `decide`'s own, and the frames to keep."""
         observation, own, frames = dict(observation), {}, {}
         for name, past in memory.items():
             first = observation["first"].view(-1, *[1] * (past.ndim - 1))
-            if name.startswith(_FRAMES):
-                if (column := name.removeprefix(_FRAMES)) not in observation:
+            if name.startswith(FRAMES):
+                if (column := name.removeprefix(FRAMES)) not in observation:
                     frames[name] = past
                     continue
                 frame = observation[column].unsqueeze(1)
                 start = self.padding[column].to(frame) if self.padding else frame
-                # ONNX Runtime has no `Where` for booleans.
-                is_bool = frame.dtype == torch.bool
-                past = (first & start) | (~first & past) if is_bool else torch.where(first, start, past)
-                observation[column] = torch.cat([past, frame], 1)
+                observation[column] = torch.cat([choose(first, start, past), frame], 1)
                 frames[name] = observation[column][:, 1:]
             else:
                 own[name] = past.masked_fill(first, 0)
@@ -326,6 +339,13 @@ class Policy(nn.Module):
             is_ready = tensor.dtype is dtype and tensor.is_cpu and like.is_cpu
             tensors[name] = tensor if is_ready else send(tensor, like.device, dtype)
         return tensors
+
+
+def choose(flags: Tensor, flagged: Tensor, others: Tensor) -> Tensor:
+    """`torch.where`, which ONNX Runtime lacks for booleans."""
+    if flagged.dtype == torch.bool:
+        return (flags & flagged) | (~flags & others)
+    return torch.where(flags, flagged, others)
 
 
 def _answer(values: Tensor, is_many: bool) -> Any:

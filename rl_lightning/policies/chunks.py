@@ -142,7 +142,7 @@ class ChunkPolicy(Policy):
         return super().__getstate__() | plain
 
     def wander(self, observation: Tensors, memory: Tensors) -> tuple[Tensor, Tensors]:
-        _, own, frames = self._recall(observation, memory)
+        _, own, frames = self.recall(observation, memory)
         return self.random_action(observation), own | frames | {"queued": torch.zeros_like(own["queued"])}
 
     def act_chunk(self, observation: Any, deterministic: bool = True) -> Any:
@@ -166,7 +166,7 @@ class ChunkPolicy(Policy):
     def observe(self, observation: Any) -> None:
         """Add a raw observation to the history, and predict nothing."""
         with torch.inference_mode(), acting(self.modules()):
-            _, own, frames = self._recall(*self._read(observation))
+            _, own, frames = self.recall(*self._read(observation))
         self._own_memory = own | frames
 
     def _empty_queue(self) -> None:

@@ -26,7 +26,8 @@ from rl_lightning.envs.statistics import raw_reward
 from rl_lightning.envs.wrappers import ActionRepeat, FireStart, set_fire_start
 from rl_lightning.errors import ConfigError
 from rl_lightning.policies.base import Policy
-from rl_lightning.policies.baselines import Controller, PolicySpec, RandomPolicy, resolve_policy
+from rl_lightning.policies.baselines import PolicySpec, RandomPolicy, resolve_policy
+from rl_lightning.policies.controllers import Controller
 
 
 @dataclass

@@ -121,6 +121,7 @@ class RunCoordinator(Callback):
         data, last_fit = trainer.datamodule, list(model.updates.values())
         if trainer.lr_scheduler_configs:
             raise ConfigError("A scheduler from configure_optimizers would never be stepped. Use lr_schedule.")
+        data.seating.seat(model, data.feed)
         if model.is_blank:
             model.refuse_idle_arguments(data.buffer)
             model.load_pretrained()

@@ -1,5 +1,6 @@
 """The DataModule: it owns the envs, the collector and the buffer."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -23,6 +24,7 @@ from rl_lightning.data.layout import Experience
 from rl_lightning.data.training_collector import TrainingCollector
 from rl_lightning.envs.arguments import overlaid
 from rl_lightning.envs.base import Envs
+from rl_lightning.envs.games.settings import Game
 from rl_lightning.envs.images import check_size
 from rl_lightning.envs.journal import Journal
 from rl_lightning.envs.layers import declared
@@ -37,6 +39,7 @@ from rl_lightning.policies.base import Policy
 from rl_lightning.runtime.coordinator import RunCoordinator
 from rl_lightning.runtime.hooks import episode_hooks
 from rl_lightning.runtime.rounds import Rounds
+from rl_lightning.runtime.seating import Seating
 from rl_lightning.runtime.signals import heed_signals
 from rl_lightning.runtime.stage_envs import ENV_TIMEOUT, StageEnvs, check_evaluation_envs
 from rl_lightning.sb3_names import refuse_arguments
@@ -54,8 +57,8 @@ class EnvDataModule(LightningDataModule):
 
     Args:
         env: A built-in task, a Gymnasium id, a callable, or `module:name` for a callable or an id of that module.
-            A callable returns an env, a vector env, a robot simulator or a PettingZoo parallel env. `envpool/ID` is
-            EnvPool's. Demonstrations need none.
+            A callable returns an env, a vector env, a robot simulator or a PettingZoo env. `envpool/ID` is
+            EnvPool's, and `openspiel/NAME` OpenSpiel's. Demonstrations need none.
         total_steps: The run's length: decisions, summed over envs and ranks. The last round is finished. An update
             on demonstrations alone counts as one.
         num_envs: Training envs per rank. By default one for each worker, or as many as a vector env has. A callable
@@ -67,7 +70,9 @@ class EnvDataModule(LightningDataModule):
         wrappers: Applied in order. Each is an import path, `{class_path, init_args}` or a callable.
         native_vector: Make the id's own vectorised implementation, rather than `num_envs` single envs.
         multi_agent: Whether Tuple spaces have an entry per agent. By default they do if the env has `n_agents`.
-        team_reward: Whether a team earns the `sum` or the `mean` of its agents' rewards.
+        team_reward: Whether a team earns the `sum` or the `mean` of its agents' rewards, or each agent its `own`.
+            By default a game's agents earn their own, and others the sum, unless their rewards cancel.
+        game: Sides, frozen players, opponents and a pool, for agents that take turns or have their own rewards.
         use_global_state: Record a team env's `state()`. Without it, the agents' observations stand in.
         atari: Standard Atari preprocessing: no-op starts, FIRE as a life begins, 4 frames a step, grey, 84×84. It
             also makes `frame_stack` default to 4 and `clip_rewards` to true.
@@ -108,7 +113,8 @@ class EnvDataModule(LightningDataModule):
         eval_env_kwargs: Its arguments. Without `eval_env`, they are laid over `env_kwargs`, nested ones too.
         eval_wrappers: Its wrappers, if they are not `wrappers`.
         num_eval_envs: Evaluation envs per rank. By default no more than there are training envs.
-        eval_deterministic: Evaluate the best action, rather than explore as in training.
+        eval_deterministic: Evaluate the best action, rather than explore as in training. By default it does, except
+            in a game that hides information.
         eval_max_steps: Cut an evaluation episode here, and mark it. The default gives way to an env's own limit.
         val_every: Steps between validations. By default a tenth of the run; 0 builds no second env.
         val_episodes: Episodes per validation, always with the same seeds.
@@ -132,7 +138,8 @@ class EnvDataModule(LightningDataModule):
         wrappers: list[Any] | None = None,
         native_vector: bool = False,
         multi_agent: bool | None = None,
-        team_reward: Literal["sum", "mean"] = "sum",
+        team_reward: Literal["sum", "mean", "own"] | None = None,
+        game: Game | None = None,
         use_global_state: bool = True,
         atari: bool = False,
         action_repeat: int = 1,
@@ -162,7 +169,7 @@ class EnvDataModule(LightningDataModule):
         eval_env_kwargs: dict[str, Any] | None = None,
         eval_wrappers: list[Any] | None = None,
         num_eval_envs: int | None = None,
-        eval_deterministic: bool = True,
+        eval_deterministic: bool | None = None,
         eval_max_steps: int = _EVAL_MAX_STEPS,
         val_every: int | None = None,
         val_episodes: int = 10,
@@ -193,6 +200,8 @@ class EnvDataModule(LightningDataModule):
         self.drop_observations = drop_observations or []
         self.relative = Relative.of(relative)
         self.arguments["relative"] = self.relative.describe()
+        self.game, self.arguments["game"] = (game := Game.of(game)), game.describe()
+        self.seating = Seating(game)
         by_key = normalize_observations if isinstance(normalize_observations, dict) else None
         for key, wanted in (by_key or {}).items():
             checks.one_of(f"normalize_observations.{key}", wanted, (True, False))
@@ -238,7 +247,8 @@ class EnvDataModule(LightningDataModule):
             action_repeat=checks.count("action_repeat", action_repeat),
             native_vector=native_vector,
             multi_agent=multi_agent,
-            team_reward=checks.one_of("team_reward", team_reward, ("sum", "mean")),
+            team_reward=team_reward and checks.one_of("team_reward", team_reward, ("sum", "mean", "own")),
+            is_game=bool(game.describe()),
             use_global_state=use_global_state,
             drop=self.drop_observations,
             image_size=self.image_size,
@@ -252,7 +262,7 @@ class EnvDataModule(LightningDataModule):
         self.stage_envs = StageEnvs(self, recipe if self.has_training_env else eval_recipe, eval_recipe)
         self.demonstrations.env_limit = self.stage_envs.recipe.time_limit
         rewards = self.normalize_rewards, self.clip_rewards
-        self._feeds = FeedFactory(self.total_steps, self.demonstrations, buffer, *rewards)
+        self._feeds = FeedFactory(self.total_steps, self.demonstrations, buffer, *rewards, game)
         self._is_fitting = self._is_stale = False
         self._feed: Feed | None = None
         self._finished_state: dict[str, Any] = {}
@@ -368,6 +378,10 @@ class EnvDataModule(LightningDataModule):
             image_size=self.image_size,
         )
         spaces.check_normalization()
+        if spaces.team and spaces.sides:
+            spaces = replace(spaces, sides=self.game.sides_of(spaces.team))
+        elif self.game.describe() or self.stage_envs.recipe.team_reward == "own":
+            raise ConfigError("game and team_reward own are for several agents, and this env has one. Leave them out.")
         return spaces.relative_to(self.relative)
 
     def keep_scaling(self, saved: dict[str, Any]) -> None:
@@ -430,6 +444,13 @@ class EnvDataModule(LightningDataModule):
         """A round puts each of its batches on the device as it is sampled."""
         return batch
 
+    def played_metrics(self) -> list[str]:
+        """What a validation in the env will report."""
+        names = ["return", "return_std", "length", "success", *self.info_metrics] if self.has_env else []
+        if (envs := self.stage_envs.evaluating) and envs.spaces.sides:
+            names += self.evaluation("val", self.val_episodes, envs).metric_names()
+        return [f"val/{name}" for name in names]
+
     def val_dataloader(self) -> Joined:
         return self._evaluations("val", self.val_episodes)
 
@@ -457,20 +478,22 @@ class EnvDataModule(LightningDataModule):
 
     def evaluation(self, stage: str, episodes: int, envs: Envs) -> Any:
         own_limit = envs.ask(declared).time_limit + 1 if self.eval_max_steps == _EVAL_MAX_STEPS else 0
-        return Evaluation(
+        model = self.trainer.lightning_module
+        evaluation = Evaluation(
             envs=envs,
-            policy=self.trainer.lightning_module.policy,
+            policy=model.policy,
             stage=stage,
             episodes=episodes,
             seed=self._seed,
             rank=self.trainer.global_rank,
             max_steps=max(self.eval_max_steps, own_limit),
-            deterministic=self.eval_deterministic,
+            deterministic=model.policy.spaces.takes_best(self.eval_deterministic),
             info_metrics=self.info_metrics,
             heed_signals=partial(heed_signals, self.trainer),
             borrow=self._lend_envs if envs is self.stage_envs.training else nullcontext,
-            delay=self.trainer.lightning_module.eval_delay,
+            delay=model.eval_delay,
         )
+        return self.seating.evaluation(model, evaluation, self._is_fitting) if envs.spaces.sides else evaluation
 
     def _lend_envs(self) -> AbstractContextManager[None]:
         assert isinstance(self._feed, CollectingFeed)
@@ -480,7 +503,8 @@ class EnvDataModule(LightningDataModule):
         """This rank's share of the run. A buffer's columns are not copied."""
         if not self._is_fitting:
             return self._finished_state
-        return {"seed": self._seed, "steps": self.trainer.global_step, "feed": self.feed.state_dict()}
+        feed = self.feed.state_dict() | ({"frozen": self.seating.saved} if self.seating.saved else {})
+        return {"seed": self._seed, "steps": self.trainer.global_step, "feed": feed}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         if ("collector" in snapshot["feed"]) != isinstance(self.feed, CollectingFeed):
@@ -496,6 +520,8 @@ class EnvDataModule(LightningDataModule):
             self._finished_state, self._is_stale = {}, False
             self.connect(model.policy, model.experience(), lambda: model.gamma)
         RunCoordinator.of(self.trainer).clock.start_at(snapshot["steps"])
+        self.seating.saved = copy.deepcopy(snapshot["feed"].get("frozen", {}))
+        self.seating.seat(model, self.feed)
         self.feed.load_state_dict(snapshot["feed"])
 
     def keep_run(self) -> None:

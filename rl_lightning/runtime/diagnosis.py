@@ -66,7 +66,8 @@ class Diagnosis:
             self._actions += self._data.feed.pop_saturation()
             if self._actions[1] >= _FEWEST_STEPS * self._model.policy.spaces.action.num_continuous > 0:
                 self._stuck_share, self._actions = self._actions[0] / self._actions[1], np.zeros(2)
-            returns = episodes.recent
+            # Self-play's return says nothing of progress.
+            returns = [] if self._model.policy.spaces.is_contest else episodes.recent
             if self._start and not self._validates:
                 self._compare({"return": returns[-max(len(self._start["return"]), 3 * _FEWEST_EPISODES) :]})
             elif self._is_fresh and not self._start and len(returns) >= _FEWEST_EPISODES:

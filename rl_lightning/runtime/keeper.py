@@ -18,11 +18,13 @@ from rl_lightning.runtime.best import Best
 from rl_lightning.runtime.config import describe_data, describe_model, run_config
 from rl_lightning.runtime.folder import BEST, CONFIG, LAST, RunFolder, home_of
 
+_EXPLOITABILITY = "val/exploitability"
 
-def choose_monitor(monitor: str | None, mode: str | None, has_env: bool) -> tuple[str, str]:
+
+def choose_monitor(monitor: str | None, mode: str | None, has_env: bool, is_solved: bool = False) -> tuple[str, str]:
     """The metric that says how good a policy is, and whether its `max` or its `min` is best."""
-    monitor = monitor or ("val/return" if has_env else "val/loss")
-    return monitor, mode or ("min" if "loss" in monitor.split("/") else "max")
+    monitor = monitor or (_EXPLOITABILITY if is_solved else "val/return" if has_env else "val/loss")
+    return monitor, mode or ("min" if {"loss", "losses", "exploitability"} & {*monitor.split("/")} else "max")
 
 
 class RunKeeper(Checkpoint):
@@ -92,9 +94,12 @@ class RunKeeper(Checkpoint):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         # What can still fail comes before the folder is made.
-        self.best = Best(*choose_monitor(*self._asked_for, trainer.datamodule.has_env))
+        data, played = trainer.datamodule, trainer.datamodule.played_metrics()
+        self.best = Best(*choose_monitor(*self._asked_for, data.has_env, _EXPLOITABILITY in played))
+        if self.best.monitor == _EXPLOITABILITY and _EXPLOITABILITY not in played and data.seating.unsolved:
+            raise ConfigError(f"monitor is {_EXPLOITABILITY}. {data.seating.unsolved}")
         self._chooses = bool(self._asked_for[0]) or trainer.datamodule.has_env or pl_module.held_out_loss_ranks
-        self._check_monitor_early(trainer)
+        self._check_monitor_early(trainer, played)
         if trainer.global_step == 0 and not trainer.ckpt_path:
             self._run_id = uuid.uuid4().hex
         if trainer.is_global_zero:
@@ -185,15 +190,14 @@ class RunKeeper(Checkpoint):
             for tracker in trackers(trainer):
                 tracker.log_artifact(self._path(name))
 
-    def _check_monitor_early(self, trainer: Any) -> None:
+    def _check_monitor_early(self, trainer: Any, played: list[str]) -> None:
         """Only users' own code can log a name that is not known in advance."""
         parts = [trainer.lightning_module, *trainer.callbacks]
         if all(type(part).__module__.startswith(("rl_lightning.", "lightning.")) for part in parts):
             data = trainer.datamodule
-            played = ("return", "return_std", "length", "success", *data.info_metrics) if data.has_env else ()
             losses = ["val/loss", *(f"val/{name}/loss" for name in data.demonstrations.names)]
             held_out = losses if data.demonstrations.val_fraction or not data.has_env else []
-            known = [f"val/{name}" for name in played] + held_out
+            known = played + held_out
             watchers = [each for each in parts if isinstance(each, EarlyStopping | ModelCheckpoint)]
             for monitor in filter(None, [self.best.monitor, *(each.monitor for each in watchers)]):
                 if monitor not in (*known, "step", "epoch") and not monitor.startswith(("train/", "loss/", "speed/")):

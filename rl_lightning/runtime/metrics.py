@@ -1,6 +1,7 @@
 """What a run logs: its settings, the curves of training, and the means of evaluation episodes."""
 
 import time
+from collections import Counter
 from itertools import groupby
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from rl_lightning import ranks
 from rl_lightning.data.evaluation import summarize
+from rl_lightning.data.games.evaluation import summarize_by_seat
 from rl_lightning.runtime import identity
 
 
@@ -30,14 +32,13 @@ class Curves:
         model, (steps, moment) = self._model, self._since
         self.restart_stopwatch()
         model.origin["steps"] = model.steps
-        episodes = model.trainer.datamodule.training_episodes
-        played = episodes.pop_means() if episodes else {}
-        learned = {name: mean for update in model.updates.values() for name, mean in update.pop_means().items()}
+        data = model.trainer.datamodule
+        played, learned = data.feed.pop_means() if data.training_episodes else {}, _update_means(model)
         metrics = learned | self._rate() | {"speed/steps_per_second": (model.steps - steps) / (self._since[1] - moment)}
         self._taken.update(metrics)
         for name, mean in played.items():
             metrics[f"train/info_{name}" if f"train/{name}" in self._taken else f"train/{name}"] = mean
-        metrics |= {f"env/{name}": mean for name, mean in _pooled_terms(model.trainer.datamodule).items()}
+        metrics |= {f"env/{name}": mean for name, mean in _pooled_terms(data).items()}
         # `self.log` costs more per key than a small update does.
         model.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
         for logger in model.loggers:
@@ -46,6 +47,17 @@ class Curves:
 
     def _rate(self) -> dict[str, float]:
         return {"train/lr": float(self._model.trainer.optimizers[0].param_groups[0]["lr"])}
+
+
+def _update_means(model: Any) -> dict[str, float]:
+    """A name that several updates report, as a game's sides do, is followed by each one's own."""
+    means = {update.name: update.pop_means() for update in model.updates.values()}
+    counts = Counter(name for own in means.values() for name in own)
+    return {
+        f"{name}/{update}" if counts[name] > 1 else name: mean
+        for update, own in means.items()
+        for name, mean in own.items()
+    }
 
 
 def _pooled_terms(data: Any) -> dict[str, float]:
@@ -57,8 +69,8 @@ def _pooled_terms(data: Any) -> dict[str, float]:
     return {name: float(total / weight) for name, (total, weight) in totals.items() if weight}
 
 
-def _place(episode: dict[str, Any]) -> tuple[str, int]:
-    return episode.get("dataset", ""), episode["episode"]
+def _place(episode: dict[str, Any]) -> tuple[Any, ...]:
+    return *(episode.get(label, "") for label in ("dataset", "opponent", "seat")), episode["episode"]
 
 
 def report_episodes(model: Any, stage: str) -> None:
@@ -68,7 +80,8 @@ def report_episodes(model: Any, stage: str) -> None:
         for shares in zip(*ranks.gather((model.episodes, model.held_out)), strict=True)
     )
     model.episodes = played or held_out
-    metrics = {f"{stage}/{name}": mean for name, mean in (summarize(played) | summarize(held_out)).items()}
+    means = summarize(played) | summarize_by_seat(played) | summarize(held_out)
+    metrics = {f"{stage}/{name}": mean for name, mean in means.items()}
     for name, own in groupby(held_out, key=lambda episode: episode.get("dataset")):
         metrics |= {f"{stage}/{name}/loss": summarize(list(own))["loss"]} if name else {}
     if model.trainer.state.fn != "fit":

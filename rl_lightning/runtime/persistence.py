@@ -49,6 +49,8 @@ _FIXED_AT_THE_START = (
     "model.init_args.teacher",
     "model.init_args.pretrained_lr_scale",
     "data.seed",
+    "data.game.frozen",
+    "data.game.pool_size",
     "data.demo_prefill",
     "data.clip_rewards",
     "data.buffer.init_args.seed",
@@ -219,7 +221,7 @@ def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:
     seen = replace(env, action=policy.env_action, offsets=None) if is_raw else env
     if difference := policy.difference(seen, acting=not training):
         raise ConfigError(f"The policy and the env differ in their {difference}. Use the env that it was built for.")
-    for name in ("masked", "frame_stack", "normalize_observations", "relative") if training else ():
+    for name in ("masked", "frame_stack", "normalize_observations", "relative", "sides") if training else ():
         if getattr(env, name) not in ("auto", getattr(policy, name)):
             raise ConfigError(
                 f"The policy was built with {name}={getattr(policy, name)}, but the data has {getattr(env, name)}. "

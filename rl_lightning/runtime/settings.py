@@ -22,6 +22,7 @@ _LONGEST = 300
 _ENV = re.compile(r"data\.env(_kwargs|_wrappers|_code)?(\.|$)")
 _EVALUATED = re.compile(
     r"data\.(wrappers|eval_deterministic|eval_max_steps|atari|action_repeat|team_reward|native_vector|info_metrics)\b"
+    r"|data\.game\.(opponents|frozen|sides)"
     r"|trainer\.precision|model$"
     r"|model\.(?!lr|encoder|.*(_lr|_coef|_schedule|warmup.*|batch_size|epochs|_norm|rollout_steps|replay_ratio|round_steps)$)"
 )
@@ -29,6 +30,8 @@ _HELD_OUT = re.compile(r"data\.(demonstrations|demo_(episodes|columns|val_fracti
 # What 0.1.0 wrote for a setting that was not given.
 _RELEASED_DEFAULTS = {
     "data.eval_max_steps": "30000",
+    "data.eval_deterministic": "True",
+    "data.team_reward": "sum",
     "data.demo_test_fraction": "0.0",
     "data.buffer.capacity": "10000",
     "data.buffer.storage_unit": "timesteps",
@@ -38,7 +41,9 @@ _ON_POLICY = {"hidden_sizes": "[64, 64]", "orthogonal_init": "True", "entropy_co
 _ON_POLICY |= {"random_first_lengths": "False"}
 _RELEASED_MODELS = {
     "A2C": _ON_POLICY,
-    "PPO": _ON_POLICY | {"clip_gradients_apart": "False"},
+    "PPO": _ON_POLICY
+    | {"clip_gradients_apart": "False", "entropy_coef": "0.0", "lr_schedule": "constant"}
+    | {"reference_coef": "0.0", "reference_every": "50"},
     "DQN": {"hidden_sizes": "[64, 64]", "orthogonal_init": "False", "tau": "1.0", "target_update_every": "10000"},
     "DiffusionPolicy": {"objective": "diffusion", "eval_delay": "0"},
     "TDMPC": {"eval_delay": "0", "max_std": "2.0", "detach_actor": "True"},

@@ -55,8 +55,10 @@ def make_trainer(
         name: The run's name in MLflow, and the start of its default folder's.
         experiment: The MLflow experiment.
         tags: MLflow tags for the run.
-        monitor: The validation metric that chooses `best.ckpt`. By default `val/return`, or `val/loss` with no env.
-        monitor_mode: Whether its highest or its lowest value is the best. By default the lowest only for a loss.
+        monitor: The validation metric that chooses `best.ckpt`. By default `val/return`, `val/loss` with no env, or
+            `val/exploitability` in a game that is small enough to solve.
+        monitor_mode: Whether its highest or its lowest value is the best. By default the lowest for a loss, `losses`
+            or exploitability.
         checkpoint_every: Steps between writes of `last.ckpt`.
         checkpoint_minutes: The longest time between writes of `last.ckpt`. It is also written at the end.
         video: Write an MP4 of the first episode of each validation and test into `videos/`, and log it.

@@ -1,5 +1,6 @@
 """A checkpoint is data: what it names is imported only if it is ours, or the user says so."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -28,11 +29,14 @@ _TRUSTED = {
     | {"torch.nn.Identity", "torch.nn.modules.linear.Identity"},
     "data.buffer": {f"rl_lightning.{name}" for name in _BUFFERS},
     "data.relative": {"rl_lightning.Relative"},
+    "data.game": {"rl_lightning.Game"},
 }
 # Where plain text can be an import path.
 _CODE = ("data.wrappers", "data.eval_wrappers", "trainer.callbacks", "trainer.logger", "trainer.plugins")
 _CODE_IF_DOTTED = ("trainer.strategy", "trainer.profiler", "trainer.accelerator")
 _ENVS = ("data.env", "data.eval_env")
+_PLAYERS = re.compile(r"data\.game\.(init_args\.)?(frozen|opponents)")
+_BUILT_IN_PLAYER = re.compile(r"random|self|frozen|.*\.ckpt")
 
 
 def foreign_code(config: Mapping[str, Any]) -> dict[str, str]:
@@ -55,6 +59,8 @@ def _named_code(value: Any, key: str) -> Iterator[tuple[str, str]]:
                 yield f"{key}.{name}", str(item)
             elif str(name).rpartition(".")[2] == "trust_teacher" and item:
                 yield key, "whatever its teacher names"
+            elif f"{key}.{name}".replace(".init_args", "") == "data.game.trust" and item:
+                yield key, "whatever its opponents name"
             elif name == "pickle" and key.startswith("model"):
                 yield key, "a pickled object"
             else:
@@ -67,6 +73,7 @@ def _named_code(value: Any, key: str) -> Iterator[tuple[str, str]]:
         or key in _CODE
         or (key in _CODE_IF_DOTTED and "." in value)
         or (key in _ENVS and ":" in value)
+        or (_PLAYERS.match(key) and not _BUILT_IN_PLAYER.fullmatch(value))
         # The parser reads text that looks like a mapping as one.
         or "class_path" in value
     ):

@@ -1,0 +1,1 @@
+"""Experience from games: each seat's own trajectory, and evaluation against opponents."""

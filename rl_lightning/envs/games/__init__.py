@@ -1,0 +1,1 @@
+"""Envs whose agents take turns, or learn apart from one another."""

@@ -1,0 +1,67 @@
+"""A PettingZoo AEC env's answers by agent, as if it were a parallel env in which only one is ever present."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rl_lightning.envs.agents import Agents, Fates, Turn
+from rl_lightning.envs.answers import one_number
+from rl_lightning.envs.masks import given_mask
+from rl_lightning.errors import EnvError
+
+
+class Turns(Agents):
+    """A step is one decision, with the dead steps that follow it.
+
+    Rewards are read from `last()` alone. So an agent is paid as it is selected, for all that it earned since it acted.
+    """
+
+    @property
+    def playing(self) -> Sequence[Any]:
+        return [self._env.agent_selection] if self._env.agents else []
+
+    def reset(self, seed: int | None) -> Turn:
+        self._env.reset(seed=seed)
+        turn = self._next_decision([])
+        if not turn.present:
+            raise EnvError("the game was over before anybody moved. Select an agent that can act in reset()")
+        return turn
+
+    def step(self, actions: Any) -> Turn:
+        env, before = self._env, list(self._env.agents)
+        env.step(actions[env.agent_selection])
+        return self._next_decision(before)
+
+    def _next_decision(self, before: Sequence[Any]) -> Turn:
+        """`before` are the agents that were in the game before the move."""
+        env, present, masks, seen, infos = self._env, list[Any](), {}, {}, {}
+        paid: dict[Any, float] = {}
+        ended, cut = {}, {}
+        while env.agents and not present:
+            agent = env.agent_selection
+            if agent in ended or agent not in env.agents:
+                raise EnvError(
+                    f"the agent {agent!r} is selected though it has finished. Have step() begin by passing a finished "
+                    "agent's None to self._was_dead_step"
+                )
+            _, reward, terminated, truncated, infos[agent] = env.last(observe=False)
+            paid[agent] = float(one_number("reward", reward))
+            if not terminated:
+                seen[agent] = env.observe(agent)
+            if terminated or truncated:
+                ended[agent], cut[agent] = terminated, truncated
+                env.step(None)
+            else:
+                present = [agent]
+                if (mask := self._mask(agent, seen[agent], infos[agent])) is not None:
+                    masks[agent] = mask
+        staying = env.agents
+        for agent in (agent for agent in before if agent not in staying and agent not in paid):
+            # It was removed with no dead step, so `last()` will never pay it.
+            paid[agent] = float(one_number("reward", env.unwrapped._cumulative_rewards.get(agent, 0)))
+        is_cut = not present and any(flag and not ended[agent] for agent, flag in cut.items())
+        outcome = list(paid.values()), not present and not is_cut, is_cut, Fates(paid, ended, cut, staying)
+        return Turn(seen, infos, seen, present, masks, infos, *outcome)
+
+    def _mask(self, agent: Any, observation: Any, info: Any) -> Any:
+        mask, method = given_mask(observation, info), self._mask_method
+        return mask if mask is not None or not method else method(agent) if self._asks_each else method()
