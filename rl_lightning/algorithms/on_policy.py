@@ -12,6 +12,7 @@ from rl_lightning.algorithms.arguments import idle_if, idle_image_sizes
 from rl_lightning.algorithms.base import Algorithm
 from rl_lightning.algorithms.groups import ObservationGroups
 from rl_lightning.algorithms.schedules import Schedule, Shape, check_shape
+from rl_lightning.data.feeds import RolloutFeed
 from rl_lightning.data.layout import Experience, Rollouts, side_of
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
@@ -108,6 +109,7 @@ class OnPolicyAlgorithm(ObservationGroups):
         self.recurrent, self._share_encoder = recurrent, share_encoder
         self.central_critic, self._random_first_lengths = central_critic, random_first_lengths
         self._estimate: Traced | None = None
+        self._round_steps = self.rollout_steps
         self._network_arguments: dict[str, Any] = {
             "encoder": encoder,
             "hidden_sizes": hidden_sizes,
@@ -193,6 +195,10 @@ class OnPolicyAlgorithm(ObservationGroups):
 
     def prepare_to_train(self) -> None:
         super().prepare_to_train()
+        trainer: Any = self._trainer
+        if trainer and isinstance(feed := trainer.datamodule.feed, RolloutFeed):
+            # A small budget may have cut the rollouts. Their lengths cannot tell how far, and differ between ranks.
+            self._round_steps = min(self.rollout_steps, feed.steps_per_env)
         # A recording has a line for each step, and a rollout's length varies with the episodes that end in it.
         is_short = self.rollout_steps <= _MAX_REPLAYED_STEPS
         self._estimate = Traced(self._estimate_advantages, self) if is_short and self.policy.may_replay else None
@@ -223,7 +229,7 @@ class OnPolicyAlgorithm(ObservationGroups):
         if self.adapts_lr:
             columns["distribution"] = distribution.flat()
         # Dropping the final observations' rows, whose number varies, gives every batch the same shape.
-        steps = min(self.rollout_steps, (valid.shape[1] - 1) // self.sequence_length * self.sequence_length)
+        steps = min(self._round_steps, (valid.shape[1] - 1) // self.sequence_length * self.sequence_length)
         times = (~valid).argsort(dim=1, stable=True)[:, :steps]
         envs = torch.arange(len(times), device=times.device).unsqueeze(1)
         decisions = {name: column[envs, times] for name, column in columns.items() if name != "team_state"}

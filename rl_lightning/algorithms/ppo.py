@@ -17,6 +17,7 @@ from rl_lightning.data.layout import Experience, side_of
 from rl_lightning.data.rounds import Round
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
+from rl_lightning.networks.distributions import IMPOSSIBLE
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.networks.weighing import activation_bytes, input_bytes
 from rl_lightning.objectives.losses import (
@@ -67,6 +68,7 @@ class PPO(OnPolicyAlgorithm):
     live_arguments = OnPolicyAlgorithm.live_arguments | {"batch_size", "epochs", "target_kl", "reference_every"}
     plays_games = True
     run_parts = ("reference",)
+    reference: Reference | None
 
     def __init__(
         self,
@@ -125,12 +127,13 @@ class PPO(OnPolicyAlgorithm):
                 f"rollout_steps ({self.rollout_steps}) and batch_size ({self.batch_size}). Change sequence_length."
             )
 
-    def build(self, spaces: Spaces) -> None:
+    def build_for(self, spaces: Spaces) -> None:
+        """Around `build`, so that the reference copies whichever networks a subclass makes there."""
         # A Gaussian's entropy has no ceiling, so a bonus would widen it for ever.
         entropy_coef = 0.1 if spaces.is_contest and not spaces.action.num_continuous else 0.0
         lr_schedule = "linear" if spaces.is_contest and not self.adapts_lr else "constant"
         self.default_to(entropy_coef=entropy_coef, reference_coef=0.2 * spaces.is_contest, lr_schedule=lr_schedule)
-        super().build(spaces)
+        super().build_for(spaces)
         self.reference = Reference(self.networks) if self.reference_coef else None
 
     def losses(self) -> dict[str, Loss]:
@@ -138,8 +141,12 @@ class PPO(OnPolicyAlgorithm):
         return dict.fromkeys(sides, self.loss) if len(sides) > 1 else super().losses()
 
     def configure_optimizers(self) -> Any:
-        networks = self.networks
-        return [self.adam(each, eps=1e-5) for each in networks] if len(networks) > 1 else self.adam(self, eps=1e-5)
+        if len(self.policy.spaces.sides) < 2:
+            return self.adam(self, eps=1e-5)
+        # Any weights that a subclass adds learn from every side.
+        held = {weight for network in self.networks for weight in network.parameters()}
+        others = [weight for weight in self.parameters() if weight not in held]
+        return [self.adam(network, *others, eps=1e-5) for network in self.networks]
 
     def clipped_apart(self) -> list[torch.nn.Parameter]:
         return [weight for each in self.networks for weight in each.critic_weights() if self.clip_gradients_apart]
@@ -168,11 +175,11 @@ class PPO(OnPolicyAlgorithm):
         return min(rows, self.minibatch_rows(rows)) * (input_bytes(self.policy.spaces.agent) + activation_bytes(self))
 
     def learn(self, round: Round) -> None:
-        updates, count = list(self.updates.values()), round.start // (round.end - round.start)
+        sides, count = list(self.policy.spaces.sides), round.start // (round.end - round.start)
         if self.reference and count % self.reference_every == 0:
             self.reference.refresh(self.networks)
         for rollout in round:
-            update = updates[side_of(rollout)]
+            update = self.updates[sides[side_of(rollout)] if len(sides) > 1 else "total"]
             for batch in self.minibatches(self.with_advantages(rollout)):
                 metrics = update.compute_gradients(batch)
                 if self.target_kl is not None and metrics["train/approx_kl"] > 1.5 * self.target_kl:
@@ -185,6 +192,9 @@ class PPO(OnPolicyAlgorithm):
         decisions = super().with_advantages(rollout)
         if self.normalize_advantages == "rollout":
             decisions["advantage"] = standardize(decisions["advantage"], acted(decisions))
+        if self.policy.spaces.sides:
+            # Padding holds actions that nobody drew, whose ratio could overflow. This makes it 0.
+            decisions["log_probs"] = decisions["log_probs"].masked_fill(~decisions["valid"][..., None], -IMPOSSIBLE)
         if self.reference:
             decisions["reference"] = self.reference(side_of(decisions), decisions)
         return decisions

@@ -1,12 +1,13 @@
 """A game's rollouts: a batch for each side that learns."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from rl_lightning import ranks
+from rl_lightning import randomness, ranks
 from rl_lightning.data.columns import concatenate, select
 from rl_lightning.data.feeds import RolloutFeed
 from rl_lightning.data.games import seats
@@ -22,6 +23,10 @@ from rl_lightning.policies.base import FRAMES, Policy
 from rl_lightning.policies.games.lineup import Lineup
 from rl_lightning.policies.games.match import SEATING, Match
 from rl_lightning.policies.games.pool import Pool
+from rl_lightning.policies.games.scripted import ScriptedPlayers
+
+# The joint column [row, agents] of each agent's return so far.
+_OWN_TOTAL = "own_total"
 
 
 class GameFeed(RolloutFeed):
@@ -62,17 +67,32 @@ class GameFeed(RolloutFeed):
 
     def _own_columns(self, row: Columns, step: Step | None) -> Columns:
         nobody = np.zeros((len(row["env"]), len(self._team)), bool)
-        seating = self.collector.actor.memory[SEATING].cpu().numpy() if self._match else nobody
+        seating = self.collector.actor.memory[SEATING].cpu().numpy() if self._match and step else nobody * 0
         outcome = Outcome.of(step.infos) if step else Outcome(nobody * 0.0, nobody, nobody, nobody, nobody)
-        for env in np.flatnonzero(step.terminated | step.truncated) if step else ():
-            self._count_episode(outcome.total[env], seating[env])
         return {
             seats.OWN_REWARD: outcome.reward,
             seats.OWN_FIRST: outcome.first,
             seats.OWN_TERMINATED: outcome.terminated,
             seats.OWN_TRUNCATED: outcome.truncated,
-            seats.LEARNS: seating == 0,
+            _OWN_TOTAL: outcome.total,
+            SEATING: seating,
         }
+
+    def _play(self) -> Columns:
+        """The round's rows. Nothing is counted until all are there, since a round that fails is taken back."""
+        device = self.policy.like.device
+        # The collector takes back only torch's draws, and a scripted player may make others.
+        generators = self._match and randomness.global_state(device)
+        try:
+            rows = self._take_steps()
+        except BaseException:
+            if generators:
+                randomness.restore_global_state(generators, device)
+            raise
+        ends = rows["terminated"] | rows["truncated"]
+        for returns, seating in zip(rows[_OWN_TOTAL][ends], rows[SEATING][ends], strict=True):
+            self._count_episode(returns, seating)
+        return rows
 
     def _count_episode(self, returns: np.ndarray, seating: np.ndarray) -> None:
         totals = returns.tolist()
@@ -100,8 +120,8 @@ class GameFeed(RolloutFeed):
             if self._match.add_snapshot(seated):
                 self._next_snapshot = (steps // self._pool_every + 1) * self._pool_every
         self._text_keys = set()
-        table = concatenate([self._take_steps(), self.collector.current_rows()])
-        joint, columns, dropped = seats.by_seat(table)
+        table = concatenate([self._play(), self.collector.current_rows()])
+        joint, columns, dropped = seats.by_seat(table | {seats.LEARNS: table[SEATING] == 0})
         self._tally("dropped_share", int(dropped.sum()), int(dropped.sum() + columns["valid"].sum()))
         rewards = columns | {"env": columns["env"] * len(self._team) + columns["seat"]}
         self._watch_rewards(rewards)
@@ -155,6 +175,12 @@ class GameFeed(RolloutFeed):
             self._match.restore(state["pool"])
         self._next_snapshot, self._tallies = state["next_snapshot"], {n: list(t) for n, t in state["tallies"].items()}
         super().load_state_dict(state)
+        if self._match and any(isinstance(each, ScriptedPlayers) and each.remembers for each in self._match.players):
+            warnings.warn(
+                "No checkpoint holds what a scripted player remembers. It starts anew in the open episodes, so the "
+                "run continues, but not exactly as it would have.",
+                stacklevel=1,
+            )
 
 
 def _is_recorded(name: str, wanted: Sequence[str]) -> bool:

@@ -89,7 +89,8 @@ class Game:
             if len(own := [side for side, seats in sides.items() if seat in seats]) != 1:
                 place = f"both {own[0]} and {own[1]}" if own else "no side"
                 raise ConfigError(f"game.sides puts {agent} on {place}. Put each of {_listed(team)} on just one.")
-        return sides
+        # Weights are saved by their side's index, which the order of the names must not move.
+        return dict(sorted(sides.items(), key=lambda side: side[1]))
 
     def frozen_seats(self, team: Team, sides: Seats) -> Seats:
         """By the keys of `frozen`."""

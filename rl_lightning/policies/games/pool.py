@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rl_lightning.envs.games.settings import Game
+from rl_lightning.networks.backbones import backbones_in
 from rl_lightning.plain import pack, unpack
 from rl_lightning.policies.base import Policy
 from rl_lightning.policies.games.match import Match
@@ -38,7 +39,8 @@ class Pool(Match):
         self, players: Sequence[Policy], seating: Sequence[int], camps: Sequence[Sequence[int]], game: Game
     ) -> None:
         learner, self._game = players[0], game
-        copies = [copy.deepcopy(learner, {id(learner.texts): learner.texts}) for _ in range(game.pool_size + 1)]
+        shared = [learner.texts, *(backbone for backbone in backbones_in(learner) if backbone.is_frozen)]
+        copies = [copy.deepcopy(learner, {id(each): each for each in shared}) for _ in range(game.pool_size + 1)]
         super().__init__([*players, *(each.requires_grad_(False) for each in copies)], seating)
         self.first_snapshot = len(players)
         self.yielded = torch.nn.Buffer(self.seating.new_zeros(len(camps), len(seating), dtype=torch.bool))

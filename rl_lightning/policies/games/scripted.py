@@ -20,7 +20,7 @@ class ScriptedPlayers(Policy):
 
     def __init__(self, spaces: Spaces, controller: Controller) -> None:
         super().__init__(spaces)
-        self._controller = controller
+        self._controller, self.remembers = controller, controller.remembers
         # By env and agent, for as long as the episode lasts.
         self._seated: dict[int, dict[object, Controller]] = {}
         # It is to get each text itself, and no vector.
