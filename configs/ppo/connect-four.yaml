@@ -14,6 +14,6 @@ model:
 data:
   env: pettingzoo.classic.connect_four_v3:env
   num_envs: 64
-  total_steps: 600_000
+  total_steps: 900_000
   val_episodes: 128
   test_episodes: 1000
