@@ -21,6 +21,7 @@ from rl_lightning.optim.stepping import Stepper
 from rl_lightning.policies.actor import Actor
 from rl_lightning.tracing import Traced, guard, products, traceable, traced
 from rl_lightning.tracing.threads import on_one_thread
+from tests.games.probes import UNLIKE_SIDES, Secrets, unlike
 from tests.probes import Masked, Recall, Strict, small_hunt
 from tests.support import RECIPE, fit, quiet_trainer, same_weights, small, small_data
 
@@ -43,6 +44,8 @@ CASES = {
     "team": ("ppo", {}, {"env": small_hunt}, 3),
     "central": ("ppo", {"central_critic": True}, {"env": small_hunt}, 3),
     "central-a2c": ("a2c", {"central_critic": True}, {"env": small_hunt}, 3),
+    "game": ("ppo", {"recurrent": True, "reference_every": 2}, {"env": Secrets, "frame_stack": 2}, 2),
+    "sides": ("ppo", {}, {"env": partial(unlike, sees=False), "game": {"sides": UNLIKE_SIDES}, "total_steps": 32}, 3),
     "dqn": ("dqn", {"double": True, "dueling": True, "lr": 1e-2}, {"env": Masked}, 2),
     "sac": ("sac", {}, {}, 2),
     "wide-sac": ("sac", {"hidden_sizes": [128, 128]}, {}, 2),
@@ -87,7 +90,7 @@ def test_every_traceable_module_is_in_a_run_that_is_compared_with_torch():
     seen = set()
     for name, model_arguments, data_arguments, _ in CASES.values():
         model = small(name, **model_arguments)
-        quiet_trainer().fit(model, small_data(name, total_steps=0, **data_arguments))
+        quiet_trainer().fit(model, small_data(name, **data_arguments | {"total_steps": 0}))
         seen |= set(map(type, model.modules()))
     ours = {kind for kind in guard._REGISTRY if issubclass(kind, nn.Module) and "test" not in kind.__module__}
     assert ours - seen == set()

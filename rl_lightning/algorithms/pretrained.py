@@ -59,7 +59,7 @@ class PretrainedImages:
     @contextmanager
     def building(self, model: Any, spaces: Spaces) -> Iterator[None]:
         """The block makes the model's networks. A ResNet keeps as many stages as there are `channels`."""
-        if not any(entry.is_picture for entry in spaces.agent.observation.entries):
+        if not any(entry.is_picture for each in spaces.learned for entry in each.observation.entries):
             raise ConfigError("pretrained is for images, and the observation has none. Leave it out.")
         self.description = self.description or self._describe()
         channels = checks.widths("channels", model.arguments.get("channels") or ())
@@ -98,6 +98,9 @@ class PretrainedImages:
         # A target's copy would not shift its images.
         readers = {each.entry.name: each for each in inputs if each.training}
         if self._lr_scale or not readers or class_path(type(model)) not in ALGORITHMS.values():
+            return None
+        if (team := model.policy.spaces.team) and not team.is_alike:
+            # A game's sides have columns of one name and unlike content.
             return None
         return lambda batch: batch | {name: reader.precomputed(batch[name]) for name, reader in readers.items()}
 

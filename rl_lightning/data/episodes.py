@@ -150,7 +150,7 @@ class TrainingEpisodes(Episodes):
     def __init__(self, num_envs: int, info_metrics: Mapping[str, str] | None = None) -> None:
         super().__init__(num_envs, info_metrics)
         # The envs whose episode had a head start, and so counts in no figure. None if there are none.
-        self._shortened: np.ndarray | None = None
+        self.shortened: np.ndarray | None = None
         self._reported = ["return", "length"]
         self._recent: deque[float] = deque(maxlen=_RECENT_EPISODES)
         self._unlogged = {name: [0.0, 0] for name in (*self._reported, *self.figures.reductions)}
@@ -167,10 +167,10 @@ class TrainingEpisodes(Episodes):
         self.count(step, reward, valid)
         if self.log:
             self.log.add(step, valid)
-        if self._shortened is not None:
-            self.pop(np.flatnonzero(over & self._shortened))
-            over, left = over & ~self._shortened, self._shortened & ~over
-            self._shortened = left if left.any() else None
+        if self.shortened is not None:
+            self.pop(np.flatnonzero(over & self.shortened))
+            over, left = over & ~self.shortened, self.shortened & ~over
+            self.shortened = left if left.any() else None
         if np.count_nonzero(over):
             self._finish(over.nonzero()[0], step.terminated)
 
@@ -192,7 +192,7 @@ class TrainingEpisodes(Episodes):
     def abandon(self, are_shortened: bool = False) -> None:
         """Every env starts anew."""
         self.pop(np.arange(len(self._returns)))
-        self._shortened = np.ones(len(self._returns), bool) if are_shortened else None
+        self.shortened = np.ones(len(self._returns), bool) if are_shortened else None
 
     def pop_means(self) -> dict[str, float]:
         """Means over every rank's episodes that ended since the last call, of the figures that an env ever gave."""
@@ -210,14 +210,14 @@ class TrainingEpisodes(Episodes):
             "recent": self._recent.copy(),
             "unlogged": {name: list(tally) for name, tally in self._unlogged.items()},
             "figures": {key: tally.copy() for key, tally in self.figures.tallies.items()},
-            "shortened": self._shortened,
+            "shortened": self.shortened,
             "reported": self._reported,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._returns = np.resize(state["returns"], len(self._returns))
         self._lengths = np.resize(state["lengths"], len(self._lengths))
-        self._recent, self._shortened, count = state["recent"], state.get("shortened"), len(self._returns)
+        self._recent, self.shortened, count = state["recent"], state.get("shortened"), len(self._returns)
         saved = {key: tally for key, tally in state.get("figures", {}).items() if key in self.figures.reductions}
         self.figures.tallies = {key: np.resize(tally, (2, count)) for key, tally in saved.items()}
         self._unlogged = {name: state["unlogged"].get(name, [0.0, 0]) for name in self._unlogged}

@@ -103,6 +103,18 @@ class Agents:
     def playing(self) -> Sequence[Any]:
         return self.names if self.as_tuples else self._env.agents
 
+    def masked(self) -> set[Any]:
+        """The agents that may have an action mask, as far as their spaces and an episode's start can tell."""
+        known = {name: self.space("observation_space", name) for name in self.names}
+        found = {name for name, own in known.items() if isinstance(own, spaces.Dict) and "action_mask" in own.spaces}
+        return set(self.names) if self._mask_method or len(found) == len(known) else self._masked_beside(found)
+
+    def _masked_beside(self, declared: set[Any]) -> set[Any]:
+        turn = self.reset(0)
+        # Those who are yet to act may be given theirs only then.
+        waiting = set(self.names).difference(turn.present) if turn.masks.keys() - declared else set()
+        return declared | waiting | set(turn.masks)
+
     def reset(self, seed: int | None) -> Turn:
         answer = read_reset(self._env.reset(seed=seed))
         return Turn(*answer, *self._read(*answer, self.playing))

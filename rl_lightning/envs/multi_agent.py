@@ -37,8 +37,8 @@ class TeamEnv(gym.Env):
         self, env: Any, drop: Sequence[str] = (), team_reward: str | None = None, use_state: bool = True
     ) -> None:
         self.env, self._averages = env, team_reward == "mean"
-        self._rivalry = None if team_reward else Rivalry()
         agents = self._agents = self.read_agents(env)
+        self._rivalry = None if team_reward else Rivalry()
         self._masked_agents: set[Any] = set()
         observations = {name: without_entries(agents.space("observation_space", name), drop) for name in agents.names}
         actions = {name: agents.space("action_space", name) for name in agents.names}
@@ -94,12 +94,14 @@ class TeamEnv(gym.Env):
         return self.env.unwrapped
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if self._rivalry:
+            self._rivalry.start_episode()
         return self._joint(self._agents.reset(seed))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         turn = self._agents.step(self.team.split(action, self._agents.playing))
         reward = float(np.add.reduce(turn.rewards)) / (max(1, len(turn.rewards)) if self._averages else 1)
-        if self._rivalry and not self._rivalry.goes_on(turn.rewards, turn.terminated or turn.truncated):
+        if self._rivalry and not self._rivalry.goes_on(turn):
             self._rivalry = None
         observation, info = self._joint(turn)
         return observation, reward, turn.terminated, turn.truncated, info

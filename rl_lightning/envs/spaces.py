@@ -77,6 +77,12 @@ class Spaces:
         )
 
     @property
+    def learned(self) -> list["Spaces"]:
+        """What the networks are built for: each side's spaces in a game, and otherwise `agent`."""
+        team = self.team
+        return [self.of_side(team.part(seats)) for seats in self.sides.values() if team] or [self.agent]
+
+    @property
     def takes_turns(self) -> bool:
         return bool(self.team and self.team.rules and self.team.rules.takes_turns)
 
@@ -167,6 +173,9 @@ class Spaces:
 
     def check_normalization(self) -> None:
         entries = self.observation.entries
+        if self.sides:
+            # Each side has its own entries back, where the joint observation has flattened them.
+            entries = [entry for each in self.learned for entry in each.observation.entries]
         numeric = [entry for entry in entries if entry.kind in ("vector", "grid") and entry.dtype != bool]
         for key, wanted in self.normalize_observations.items() if isinstance(self.normalize_observations, dict) else ():
             keys = {each for entry in (numeric if wanted else entries) for each in self._keys_of(entry.name)}

@@ -19,11 +19,16 @@ from rl_lightning.errors import ConfigError, EnvError
 
 
 class Rules(NamedTuple):
-    """What makes several agents a game, in which each one's decisions are a trajectory of its own."""
+    """What makes several agents a game, in which each one's decisions are a trajectory of its own.
+
+    Attributes:
+        unmasked: Where only some of the agents have action masks, the slots of the others.
+    """
 
     takes_turns: bool
     shares_reward: bool
     hides_information: bool
+    unmasked: tuple[int, ...] = ()
 
 
 class Team:
@@ -137,6 +142,9 @@ class Team:
             if (mask := masks.get(agent)) is not None and self.actions[slot].sizes:
                 joint_mask = self.legal.copy() if joint_mask is None else joint_mask
                 joint_mask[slot][self.offered[slot]] = self.actions[slot].flatten_mask(mask)
+        unmasked = self.rules.unmasked if self.rules else ()
+        if joint_mask is None and unmasked and all(self.slots[agent] in unmasked for agent in observations):
+            joint_mask = self.legal.copy()
         joint = {self.key(entry): columns[entry.name] for entry in self.own.entries} | {"alive": alive}
         if self.state_size:
             joint["global_state"] = np.zeros(self.state_size) if state is None else np.ravel(state)

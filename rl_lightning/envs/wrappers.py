@@ -14,6 +14,8 @@ from rl_lightning.errors import ConfigError, EnvError
 
 # The infos of all the steps that one repeated action took, so that sums over `info` miss none.
 REPEATED_INFOS = "repeated_infos"
+# In a step's info: the action is not to be repeated any further.
+ENDS_REPEAT = "ends_repeat"
 
 
 class ActionRepeat(gym.Wrapper):
@@ -31,7 +33,7 @@ class ActionRepeat(gym.Wrapper):
             observation, reward, terminated, truncated, info = read_step(self.env.step(copy.deepcopy(action)))
             total += float(one_number("reward", reward))
             infos.append(dict(info))
-            if one_number("terminated", terminated) or one_number("truncated", truncated):
+            if one_number("terminated", terminated) or one_number("truncated", truncated) or ENDS_REPEAT in info:
                 break
         return observation, total, terminated, truncated, {**info, REPEATED_INFOS: infos}
 

@@ -377,11 +377,11 @@ class EnvDataModule(LightningDataModule):
             normalize_observations=self.normalize_observations,
             image_size=self.image_size,
         )
-        spaces.check_normalization()
         if spaces.team and spaces.sides:
             spaces = replace(spaces, sides=self.game.sides_of(spaces.team))
         elif self.game.describe() or self.stage_envs.recipe.team_reward == "own":
             raise ConfigError("game and team_reward own are for several agents, and this env has one. Leave them out.")
+        spaces.check_normalization()
         return spaces.relative_to(self.relative)
 
     def keep_scaling(self, saved: dict[str, Any]) -> None:

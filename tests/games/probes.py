@@ -29,6 +29,20 @@ def plan(order, pay=lambda time, agent: 0.0, ending="terminated"):
     return steps
 
 
+def random_steps(seed, takes_turns, episode):
+    """Three agents move in any order, are paid at any time, and may leave early, come late or never move."""
+    rng, steps = np.random.default_rng([seed, episode]), []
+    staying = ["a", "b", "c"]
+    late = [] if takes_turns else ["c"] * rng.integers(2)
+    while staying:
+        present = [agent for agent in staying if agent not in late] or staying
+        ends = {agent: rng.choice(["terminated", "truncated"]) for agent in present if rng.random() < 0.2}
+        pay = {agent: float(rng.integers(-9, 10)) for agent in present}
+        steps.append(Step(str(rng.choice(present)) if takes_turns else "".join(present), pay, ends))
+        staying, late = [agent for agent in staying if agent not in ends], late * (len(steps) < 2 and len(ends) < 2)
+    return steps
+
+
 class TurnBased(AECEnv):
     """PettingZoo's bookkeeping. A subclass writes `begin`, `move` and `observe`, and keeps `mover` up."""
 
@@ -61,9 +75,9 @@ class TurnBased(AECEnv):
 class Planned:
     """Plays `steps`, or what that makes of each episode's number. Observes that number, the time and the seat."""
 
-    def __init__(self, steps, agents="ab", sees_time=True):
+    def __init__(self, steps, agents="ab"):
         self.possible_agents, self.episode = list(agents), -1
-        self._steps, self._sees_time = steps, sees_time
+        self._steps = steps
 
     def observation_space(self, agent):
         return spaces.Box(0, np.inf, (3,))
@@ -76,8 +90,7 @@ class Planned:
         self.steps = self._steps(self.episode) if callable(self._steps) else self._steps
 
     def observe(self, agent):
-        seat = self.possible_agents.index(agent)
-        return np.float32([self.episode, self.time, seat] if self._sees_time else [0, 0, seat])
+        return np.float32([self.episode, self.time, self.possible_agents.index(agent)])
 
     @property
     def mover(self):
@@ -197,8 +210,10 @@ def unlike_agents():
 UNLIKE_SIDES = ["pilot", "scout", "eye", "smith"]
 
 
-def unlike(**arguments):
-    return Unlike(unlike_agents(), **arguments)
+def unlike(sees=True, **arguments):
+    """Unless it `sees`, the eye has no picture."""
+    blind = {} if sees else {"eye": (spaces.Discrete(4, start=1), spaces.Discrete(5, start=2))}
+    return Unlike(unlike_agents() | blind, **arguments)
 
 
 class Matrix(ParallelEnv):

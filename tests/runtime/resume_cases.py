@@ -6,15 +6,18 @@ from pathlib import Path
 import lightning as L
 
 from rl_lightning import HindsightReplayBuffer, PrioritizedReplayBuffer, ReservoirReplayBuffer, make_trainer
+from tests.games.probes import UNLIKE_SIDES, Secrets, coin, unlike
 from tests.goals import Costly
 from tests.probes import Drift, Masked, Recall
 from tests.support import RECIPE, RECORDED, SMALL, small, small_data
 
 NORMALISED = {"normalize_observations": True, "normalize_rewards": True}
+POOL = {"pool_size": 2, "pool_every": 32, "pool_share": 0.7, "pool_rule": "hardest"}
 # These take most of the time, and run apart from the others.
 SLOW = {"act", "sac-compiled", "cameras", "curriculum-workers"}
 SLOW |= {"ddpg", "tqc", "wqmix", "quantiles", "sde-ppo"}
 SLOW |= {"atari", "dmc", "foraging", "halfcheetah", "lunarlander", "pusht", "simxarm", "spread"}
+SLOW |= {"game-sides", "game-scripted", "game-leduc"}
 
 
 class Curriculum(L.Callback):
@@ -53,6 +56,14 @@ def cases():
         "memory": ("ppo", {"recurrent": True}, {"env": Recall, "frame_stack": 3}),
         "foraging": ("ppo", {"central_critic": True, "recurrent": True}, {"env": "Foraging-5x5-2p-1f-v3"}),
         "spread": ("qmix", {"max_episode_steps": None}, {"env": "mpe2.simple_spread_v4:parallel_env"}),
+        "game": (
+            "ppo",
+            {"recurrent": True, "reference_every": 5},
+            NORMALISED | {"env": Secrets, "frame_stack": 2, "game": POOL, "val_every": 0},
+        ),
+        "game-sides": ("ppo", {"reference_every": 5}, {"env": unlike, "game": POOL | {"sides": UNLIKE_SIDES}}),
+        "game-scripted": ("ppo", {}, {"env": Secrets, "game": {"frozen": {"player_0": coin}}, "num_env_workers": 2}),
+        "game-leduc": ("ppo", {"reference_every": 5}, {"env": "openspiel/leduc_poker"}),
         "recipe": ("ppo", RECIPE, {"normalize_observations": "unclipped"}),
         "native": ("a2c", {}, {"native_vector": True}),
         "prioritised": ("sac", {"n_step": 2}, {"buffer": PrioritizedReplayBuffer(60), "frame_stack": 2}),

@@ -25,8 +25,8 @@ from rl_lightning.policies.games.match import SEATING, Match
 from rl_lightning.policies.games.pool import Pool
 from rl_lightning.policies.games.scripted import ScriptedPlayers
 
-# The joint column [row, agents] of each agent's return so far.
-_OWN_TOTAL = "own_total"
+# More joint columns: each agent's return so far [row, agents], and whether an episode of full length ends [row].
+_OWN_TOTAL, _COUNTS = "own_total", "counts"
 
 
 class GameFeed(RolloutFeed):
@@ -69,7 +69,9 @@ class GameFeed(RolloutFeed):
         nobody = np.zeros((len(row["env"]), len(self._team)), bool)
         seating = self.collector.actor.memory[SEATING].cpu().numpy() if self._match and step else nobody * 0
         outcome = Outcome.of(step.infos) if step else Outcome(nobody * 0.0, nobody, nobody, nobody, nobody)
+        ends, shortened = step.terminated | step.truncated if step else nobody[:, 0], self.collector.episodes.shortened
         return {
+            _COUNTS: ends & ~shortened if step and shortened is not None else ends,
             seats.OWN_REWARD: outcome.reward,
             seats.OWN_FIRST: outcome.first,
             seats.OWN_TERMINATED: outcome.terminated,
@@ -89,8 +91,7 @@ class GameFeed(RolloutFeed):
             if generators:
                 randomness.restore_global_state(generators, device)
             raise
-        ends = rows["terminated"] | rows["truncated"]
-        for returns, seating in zip(rows[_OWN_TOTAL][ends], rows[SEATING][ends], strict=True):
+        for returns, seating in zip(rows[_OWN_TOTAL][rows[_COUNTS]], rows[SEATING][rows[_COUNTS]], strict=True):
             self._count_episode(returns, seating)
         return rows
 

@@ -10,7 +10,7 @@ from rl_lightning.envs.answers import as_numbers, one_number
 from rl_lightning.envs.games.turns import Turns
 from rl_lightning.envs.multi_agent import TeamEnv
 from rl_lightning.envs.team import Rules, by_agent
-from rl_lightning.envs.wrappers import REPEATED_INFOS
+from rl_lightning.envs.wrappers import ENDS_REPEAT, REPEATED_INFOS
 from rl_lightning.errors import EnvError
 
 # Where a step's info holds its `Outcome`, as one array.
@@ -56,7 +56,11 @@ class GameEnv(TeamEnv):
         self._takes_turns, self._shares = is_turn_based(env), team_reward != "own"
         metadata = getattr(env, "metadata", None) or {}
         is_open = metadata.get("perfect_information", str(metadata.get("name")).rpartition("_v")[0] in _OPEN_GAMES)
-        self.team.rules = Rules(self._takes_turns, self._shares, not (is_open or self._shares))
+        team = self.team
+        masked = self._agents.masked() if team.sizes else set()
+        seats = {team.slots[agent] for agent in masked if team.actions[team.slots[agent]].sizes}
+        unmasked = tuple(seat for seat in range(len(team)) if seats and seat not in seats)
+        team.rules = Rules(self._takes_turns, self._shares, not (is_open or self._shares), unmasked)
 
     @staticmethod
     def read_agents(env: Any) -> Agents:
@@ -81,7 +85,8 @@ class GameEnv(TeamEnv):
         # As in a policy's memory: in a parallel env, an agent that comes back starts anew.
         self._started = {*self._movers, *(self._started if self._takes_turns else ())}
         stopped = self._close(turn, turn.fates, outcome) if is_over or not self._shares else []
-        movers = self._movers = [] if is_over else turn.present
+        before, movers = self._movers, [] if is_over else turn.present
+        self._movers = movers
         self._open.update(movers)
         if stopped or is_over:
             masks = {agent: mask for agent, mask in turn.masks.items() if agent in movers}
@@ -89,7 +94,12 @@ class GameEnv(TeamEnv):
         observation, info = self._joint(turn)
         for agent in stopped:
             observation["alive"][self.team.slots[agent]] = False
+        if stopped and self._masked_agents and self.team.sizes:
+            observation.setdefault("action_mask", self.team.legal.ravel())
         info[OUTCOME] = outcome
+        if not self._takes_turns and movers != before:
+            # One that has come needs an action, and one that has left its last observation.
+            info[ENDS_REPEAT] = True
         return observation, sum(rewards.tolist()) / len(self.team), turn.terminated, turn.truncated, info
 
     def _close(self, turn: Turn, fates: Fates, outcome: np.ndarray) -> list[Any]:

@@ -19,6 +19,10 @@ class Turns(Agents):
     def playing(self) -> Sequence[Any]:
         return [self._env.agent_selection] if self._env.agents else []
 
+    def _masked_beside(self, declared: set[Any]) -> set[Any]:
+        found = super()._masked_beside(declared)
+        return found | {agent for agent, info in self._env.infos.items() if given_mask(None, info) is not None}
+
     def reset(self, seed: int | None) -> Turn:
         self._env.reset(seed=seed)
         turn = self._next_decision([])
@@ -58,6 +62,9 @@ class Turns(Agents):
         for agent in (agent for agent in before if agent not in staying and agent not in paid):
             # It was removed with no dead step, so `last()` will never pay it.
             paid[agent] = float(one_number("reward", env.unwrapped._cumulative_rewards.get(agent, 0)))
+            ended[agent], cut[agent] = env.terminations.get(agent), env.truncations.get(agent)
+            if cut[agent] and not ended[agent]:
+                seen[agent] = env.observe(agent)
         is_cut = not present and any(flag and not ended[agent] for agent, flag in cut.items())
         outcome = list(paid.values()), not present and not is_cut, is_cut, Fates(paid, ended, cut, staying)
         return Turn(seen, infos, seen, present, masks, infos, *outcome)
