@@ -21,7 +21,7 @@ from rl_lightning.optim.stepping import Stepper
 from rl_lightning.policies.actor import Actor
 from rl_lightning.tracing import Traced, guard, products, traceable, traced
 from rl_lightning.tracing.threads import on_one_thread
-from tests.games.probes import UNLIKE_SIDES, Secrets, unlike
+from tests.games.probes import Secrets, Unlike
 from tests.probes import Masked, Recall, Strict, small_hunt
 from tests.support import RECIPE, fit, quiet_trainer, same_weights, small, small_data
 
@@ -32,6 +32,9 @@ HYBRID = partial(
 )
 POINT = spaces.Box(-5, 5, (2,))
 RELATIVE = {"relative": {"origin": "at", "action_limit": 1, "frame_differences": True}}
+SCOUT = spaces.Dict(at=POINT, action_mask=spaces.MultiBinary(3))
+UNLIKE = {"a": (spaces.Box(-1, 1, (5,)), POINT), "b": (POINT, spaces.Discrete(5))}
+UNLIKE |= {"c0": (SCOUT, spaces.Discrete(3)), "c1": (SCOUT, spaces.Discrete(3))}
 # The algorithm, its arguments, the data's, and how many kinds of function must be replayed.
 CASES = {
     "ppo": ("ppo", {"entropy_coef": 0.1, "entropy_coef_schedule": "linear", "weight_decay": 0.1}, {}, 3),
@@ -45,7 +48,7 @@ CASES = {
     "central": ("ppo", {"central_critic": True}, {"env": small_hunt}, 3),
     "central-a2c": ("a2c", {"central_critic": True}, {"env": small_hunt}, 3),
     "game": ("ppo", {"recurrent": True, "reference_every": 2}, {"env": Secrets, "frame_stack": 2}, 2),
-    "sides": ("ppo", {}, {"env": partial(unlike, sees=False), "game": {"sides": UNLIKE_SIDES}, "total_steps": 32}, 3),
+    "sides": ("ppo", {}, {"env": partial(Unlike, UNLIKE), "game": {"sides": list("abc")}, "total_steps": 32}, 3),
     "dqn": ("dqn", {"double": True, "dueling": True, "lr": 1e-2}, {"env": Masked}, 2),
     "sac": ("sac", {}, {}, 2),
     "wide-sac": ("sac", {"hidden_sizes": [128, 128]}, {}, 2),
@@ -159,10 +162,11 @@ def test_a_base_that_was_patched_before_its_subclass_was_imported_is_not_replaye
     assert not is_replayed(traceable(type("Patched", (base,), {}))())
 
 
-def test_what_lightning_and_dynamo_leave_behind_is_no_patch(monkeypatch):
+def test_what_libraries_leave_behind_is_no_patch(monkeypatch):
     layer = nn.Linear(1, 1)
     function = Traced(lambda inputs: inputs, layer)
     monkeypatch.setattr(nn.Module, "__init__", counted(nn.Module.__init__, []))
+    monkeypatch.setattr(nn.Module, "smart_apply", lambda module: module, raising=False)
     layer.forward, layer.note = layer.forward, print
     for table in (np.zeros(2), np.ones(2)):
         monkeypatch.setattr(nn.Linear, "table", table, raising=False)

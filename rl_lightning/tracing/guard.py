@@ -42,8 +42,8 @@ def _home(method: Any) -> str:
 
 
 def _methods(kind: type) -> dict[str, Any]:
-    # Once anything is compiled, Dynamo has wrapped these two for good.
-    exempt = ("__init__", "__setstate__") if kind is nn.Module else ()
+    # Once anything is compiled, Dynamo has wrapped two of these for good. `transformers` adds the third.
+    exempt = ("__init__", "__setstate__", "smart_apply") if kind is nn.Module else ()
     methods = {name: each for name, each in vars(kind).items() if callable(each) or hasattr(each, "__get__")}
     return {name: each for name, each in methods.items() if name not in exempt}
 

@@ -43,6 +43,8 @@ class Side(nn.Module):
         places[list(self.seats)] = range(len(self.seats))
         starts = np.cumsum([0, *whole.sizes])
         choices = [start + choice for start, size in zip(starts, own.sizes, strict=False) for choice in range(size)]
+        # A slice can be replayed in NumPy.
+        self._choices_lead = choices == list(range(len(choices)))
         tables = {"places": places, "indices": self.seats, "choices": choices, "legal": own.legal}
         for key, table in tables.items():
             self.register_buffer(key, torch.tensor(np.array(table, bool if key == "legal" else int)), persistent=False)
@@ -68,7 +70,8 @@ class Side(nn.Module):
                 columns[f"observation.{own.key(entry)}"] = _unflattened(flat[..., start : start + size], entry)
                 start += size
         if (mask := columns.pop("action_mask", None)) is not None and own.sizes:
-            columns["action_mask"] = mask if own.sizes == whole.sizes else mask.index_select(-1, self.choices)
+            count = sum(own.sizes)
+            columns["action_mask"] = mask[..., :count] if self._choices_lead else mask.index_select(-1, self.choices)
         if self._is_padded:
             legal = self.legal[columns["observation.agent"]]
             columns["action_mask"] = columns["action_mask"] & legal if "action_mask" in columns else legal
