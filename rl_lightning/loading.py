@@ -15,6 +15,7 @@ from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
 from rl_lightning.naming import import_named, look_up, parameters
 from rl_lightning.policies.base import Policy
+from rl_lightning.policies.games.lineup import Lineup
 from rl_lightning.runtime.persistence import check_spaces
 from rl_lightning.sb3_names import refuse_arguments
 
@@ -59,7 +60,8 @@ def make_policy(
         model = algorithm.load_from_checkpoint(ckpt_path, trust=trust, **overrides)
         if recipe is not None:
             saved = model.policy.spaces
-            check_spaces(saved, _spaces_of(replace(recipe, image_size=saved.image_size)), training=False)
+            recipe = replace(recipe, image_size=saved.image_size, is_game=bool(saved.sides))
+            check_spaces(saved, _spaces_of(recipe), training=False)
     elif recipe is None:
         raise ConfigError("A policy takes its shapes from an env or a checkpoint. Give env or ckpt_path.")
     else:
@@ -67,6 +69,8 @@ def make_policy(
         model.build_for(model.adapt_spaces(replace(spaces, normalize_observations=True)))
         model.refuse_idle_arguments()
         model.policy.normalizer.start_from_bounds(spaces)
+        for side in model.policy.sides if isinstance(model.policy, Lineup) else ():
+            side.policy.normalizer.start_from_bounds(side.policy.spaces)
         model.load_pretrained()
         model.initialize([])
     return model.policy.to(device).eval().requires_grad_(False)

@@ -47,6 +47,10 @@ class Categoricals:
         """Each variable's masked logits: [..., size]."""
         return self._flat.split(list(self._sizes), -1)
 
+    def probabilities(self) -> Tensor:
+        """[..., sum(sizes)]."""
+        return _joined([logits.softmax(-1) for logits in self.logits])
+
     def mode(self) -> Tensor:
         return _joined([table.argmax(-1) for table in self._tables]).to(self._flat.dtype)
 
@@ -125,6 +129,10 @@ class Gaussian:
 
     def log_prob(self, values: Tensor) -> Tensor:
         return (-0.5 * ((values - self.mean) / self.std).square() - self.log_std - _LOG_SQRT_2PI).sum(-1)
+
+    def without(self, lacked: Tensor) -> "Gaussian":
+        """The `lacked` variables have a density of 1 at 0, where they add nothing to a `log_prob`."""
+        return Gaussian(self.mean.masked_fill(lacked, 0), self.log_std.masked_fill(lacked, -_LOG_SQRT_2PI))
 
     def entropy(self) -> Tensor:
         return (0.5 + _LOG_SQRT_2PI + self.log_std).sum(-1)

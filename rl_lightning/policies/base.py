@@ -13,12 +13,12 @@ from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
-from rl_lightning.networks.distributions import IMPOSSIBLE, Categoricals, full_precision, masked
+from rl_lightning.networks.distributions import IMPOSSIBLE, ActionDistribution, Categoricals, full_precision, masked
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.agents import AgentView
 from rl_lightning.policies.noise import NoiseSource, noise_column
 from rl_lightning.policies.normalizers import ObservationNormalizer
-from rl_lightning.policies.reading import is_batch, read_actions, read_batch, read_one, row_of
+from rl_lightning.policies.reading import NEEDS_MASK, is_batch, read_actions, read_batch, read_one, row_of
 from rl_lightning.policies.relative import Targets
 from rl_lightning.policies.reward_scaling import RewardUnit
 from rl_lightning.policies.texts import TextReader
@@ -34,6 +34,19 @@ class Appraisal(NamedTuple):
     distribution: Any = None
     value: Tensor | None = None
     action_values: Tensor | None = None
+
+
+class _Form(NamedTuple):
+    """Whether a question was of a batch, and in a game of which agents: [env, agents]."""
+
+    is_many: bool
+    asked: np.ndarray | None
+
+    def answer(self, values: Tensor) -> Any:
+        array = full_precision(values).detach().cpu().numpy()
+        if self.asked is not None:
+            array[~self.asked] = np.nan
+        return array if self.is_many else array[0]
 
 
 class Policy(nn.Module):
@@ -105,7 +118,8 @@ class Policy(nn.Module):
     def reset(self, seed: int | Sequence[int] | None = None) -> None:
         """Forget the past. Call it at the start of each episode.
 
-        `seed` chooses the noise of diffusion and planning. For `act_batch` it may be a list, with one for each env.
+        `seed` chooses the noise of diffusion and planning, and the draws of a game's moves. For `act_batch` it may be
+        a list, with one for each env.
         """
         self._own_memory = None
         self._own_noise = noise_column(np.ravel(seed).tolist()) if seed is not None and self.draws_noise else {}
@@ -116,7 +130,7 @@ class Policy(nn.Module):
         Args:
             observation: As the env returned it. An `action_mask` entry in it is used. For a team, a dict with
                 each playing agent's own, or a tuple; the actions and any masks are then by agent too.
-                Where agents take turns, the dict has just the one to move.
+                Where agents take turns, the dict has just the one to move, whose mask needs no name.
             action_mask: The legal choices, if the env gives them elsewhere.
             deterministic: Take the best action, rather than explore as in training. By default it does, except in a
                 game that hides information.
@@ -164,18 +178,18 @@ class Policy(nn.Module):
         """The chance of each discrete choice, laid out like a mask: [choices].
 
         This and the next three take one observation or a batch, and then have a leading [env] axis. A team's have
-        [agents] after that. They leave the memory as it is, so ask before `act` or `act_batch` moves it on.
+        [agents] after that, and a game's too, with NaN for those that were not given. They leave the memory as it is,
+        so ask before `act` or `act_batch` moves it on.
         """
-        distribution, is_many = self._ask("distribution", "probabilities", observation, action_mask, first)
+        distribution, form = self._ask("distribution", "probabilities", observation, action_mask, first)
         if distribution.discrete is None:
             raise ConfigError("Continuous actions have no probabilities. log_prob_of gives an action's density.")
-        chances = torch.cat([logits.softmax(-1) for logits in distribution.discrete.logits], -1)
-        return _answer(chances, is_many)
+        return form.answer(distribution.discrete.probabilities())
 
     def log_prob_of(self, observation: Any, action: Any, action_mask: Any = None, *, first: Any = None) -> Any:
         """The log-probability of an action as the env takes it. A continuous one's density is in the env's units."""
-        distribution, is_many = self._ask("distribution", "probabilities", observation, action_mask, first)
-        spaces, actions = self.spaces, action if is_many else [action]
+        distribution, form = self._ask("distribution", "probabilities", observation, action_mask, first)
+        spaces, actions = self.spaces, action if form.is_many else [action]
         if not isinstance(actions, list):
             count = len(trees.at(actions, next(trees.leaves(spaces.action.space))[0]))
             actions = [row_of(spaces.action.space, actions, row) for row in range(count)]
@@ -183,30 +197,35 @@ class Policy(nn.Module):
         if len(given) != (count := len(distribution.mode())):
             raise ConfigError(f"There are {len(given)} actions for {count} observations. Give one for each.")
         if spaces.offsets:
-            seen = (read_batch if is_many else read_one)(spaces.actor, observation, None)
+            seen = (read_batch if form.is_many else read_one)(spaces.actor, observation, None)
             given = spaces.offsets.encode(seen | {"action": given})
         vectors = self.as_tensors({"action": given})["action"]
         codecs = spaces.team.actions if spaces.team else [spaces.action]
         stretch = self.like.new_tensor([np.log(each.radius[each.radius > 0]).sum() for each in codecs]).squeeze()
+        if spaces.team and (gaussian := distribution.continuous):
+            # An agent's vector is padded to the widest, and the padding is no part of its action.
+            counts = self.like.new_tensor([[each.num_continuous] for each in codecs])
+            lacked = torch.arange(spaces.team.num_continuous, device=counts.device) >= counts
+            distribution = ActionDistribution(distribution.discrete, gaussian.without(lacked))
         log_prob = distribution.log_probs(vectors).sum(-1)
-        return _answer(log_prob.masked_fill(log_prob <= IMPOSSIBLE, -np.inf) - stretch, is_many)
+        return form.answer(log_prob.masked_fill(log_prob <= IMPOSSIBLE, -np.inf) - stretch)
 
     def value_of(
         self, observation: Any, action_mask: Any = None, *, first: Any = None, global_state: Any = None
     ) -> Any:
         """The expected discounted return from here, in the env's units. A central critic needs `global_state`."""
-        value, is_many = self._ask("value", "value of a state", observation, action_mask, first, global_state)
-        return _answer(value * self.reward_unit.of_values(), is_many)
+        value, form = self._ask("value", "value of a state", observation, action_mask, first, global_state)
+        return form.answer(value * self.reward_unit.of_values())
 
     def action_values_of(self, observation: Any, action_mask: Any = None, *, first: Any = None) -> np.ndarray:
         """The same after each discrete action, and −∞ for an illegal one: [choices]."""
-        values, is_many = self._ask("action_values", "value for each action", observation, action_mask, first)
-        return _answer(values * self.reward_unit.of_values(), is_many)
+        values, form = self._ask("action_values", "value for each action", observation, action_mask, first)
+        return form.answer(values * self.reward_unit.of_values())
 
     def _ask(
         self, part: str, what: str, observation: Any, mask: Any, first: Any, state: Any = None
-    ) -> tuple[Any, bool]:
-        """A part of the `Appraisal`, and whether it is of a batch."""
+    ) -> tuple[Any, _Form]:
+        """A part of the `Appraisal`, and the form of the question."""
         spaces, is_many = self.spaces, is_batch(self.spaces.actor, observation)
         read = read_batch if is_many else read_one
         columns = self._columns(read, observation, mask) if part == "distribution" else read(spaces, observation, mask)
@@ -227,7 +246,7 @@ class Policy(nn.Module):
             mend = f"It answers {', '.join(offered)}." if offered else "It only acts."
             mend += " A central critic needs global_state." * (part == "value" and bool(offered and spaces.team))
             raise ConfigError(f"{type(self).__name__} has no {what}. {mend}")
-        return answer, is_many
+        return answer, _Form(is_many, columns["observation.alive"] if spaces.sides else None)
 
     def _read(self, observation: Any, action_mask: Any = None) -> tuple[Tensors, Tensors]:
         """One raw observation as a batch of one, and the memory that goes with it."""
@@ -281,10 +300,7 @@ class Policy(nn.Module):
 
     def _require_mask(self, observation: Tensors) -> None:
         if self.spaces.masked and "action_mask" not in observation:
-            raise ConfigError(
-                "This policy was trained with action masks, and would choose illegal actions without one. "
-                "Pass action_mask to act(), or evaluate on an env that gives masks."
-            )
+            raise ConfigError(NEEDS_MASK)
 
     def recall(self, observation: Tensors, memory: Tensors) -> tuple[Tensors, Tensors, Tensors]:
         """The stacked observation, the memory that is `decide`'s own, and the frames to keep."""
@@ -300,7 +316,7 @@ class Policy(nn.Module):
                 observation[column] = torch.cat([choose(first, start, past), frame], 1)
                 frames[name] = observation[column][:, 1:]
             else:
-                own[name] = past.masked_fill(first, 0)
+                own[name] = cleared(past, first)
         return observation, own, frames
 
     def prepare(self, columns: Tensors, for_training: bool = False) -> Tensors:
@@ -348,9 +364,9 @@ def choose(flags: Tensor, flagged: Tensor, others: Tensor) -> Tensor:
     return torch.where(flags, flagged, others)
 
 
-def _answer(values: Tensor, is_many: bool) -> Any:
-    array = full_precision(values).detach().cpu().numpy()
-    return array if is_many else array[0]
+def cleared(values: Tensor, flags: Tensor) -> Tensor:
+    """Zero where flagged, for booleans too."""
+    return values & ~flags if values.dtype == torch.bool else values.masked_fill(flags, 0)
 
 
 @contextmanager

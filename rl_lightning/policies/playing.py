@@ -1,18 +1,22 @@
 """One episode with a policy, as a deployed one would play it."""
 
+import secrets
+import warnings
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
 import torch
 
 from rl_lightning import checks, randomness
-from rl_lightning.envs.agents import Agents, Turn, has_tuple_of_agents, is_pettingzoo
+from rl_lightning.envs.agents import Turn, has_tuple_of_agents, is_pettingzoo, is_turn_based
 from rl_lightning.envs.answers import one_number, read_reset, read_step
+from rl_lightning.envs.games.game_env import GameEnv, rewards_by_slot
+from rl_lightning.envs.games.rivalry import Rivalry
 from rl_lightning.envs.isolation import Isolation, outside_lightning
 from rl_lightning.envs.layers import layers
 from rl_lightning.envs.making import EnvRecipe, making_seed
@@ -23,10 +27,11 @@ from rl_lightning.envs.simulators import is_batched
 from rl_lightning.envs.smac import adapt_smac
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.envs.statistics import raw_reward
+from rl_lightning.envs.team import Rules
 from rl_lightning.envs.wrappers import ActionRepeat, FireStart, set_fire_start
 from rl_lightning.errors import ConfigError
 from rl_lightning.policies.base import Policy
-from rl_lightning.policies.baselines import PolicySpec, RandomPolicy, resolve_policy
+from rl_lightning.policies.baselines import PolicySpec, policy_for, resolve_policy
 from rl_lightning.policies.controllers import Controller
 
 
@@ -36,13 +41,14 @@ class Trajectory:
 
     Attributes:
         observations: What the policy acted on. `final_observation` follows the last action.
-        rewards: A team's is the sum of its agents'.
+        rewards: A team's is the sum of its agents'. A game's is a dict with every agent's own. Where they take turns,
+            each is paid as `last()` pays it: when its next turn comes, or the game ends.
         terminated, truncated: How the env ended the episode. Both are false if `max_steps` came first.
     """
 
     observations: list[Any] = field(default_factory=list)
     actions: list[Any] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
+    rewards: list[Any] = field(default_factory=list)
     infos: list[dict[Any, Any]] = field(default_factory=list)
     final_observation: Any = None
     terminated: bool = False
@@ -51,9 +57,22 @@ class Trajectory:
     def __len__(self) -> int:
         return len(self.actions)
 
+    @property
+    def total(self) -> Any:
+        """The return, or in a game a dict with each agent's."""
+        if self.rewards and isinstance(self.rewards[0], dict):
+            return {agent: sum(step[agent] for step in self.rewards) for agent in self.rewards[0]}
+        return sum(self.rewards)
+
 
 def rollout(
-    env: Any, policy: PolicySpec, max_steps: int | None = None, *, seed: int | None = None, deterministic: bool = True
+    env: Any,
+    policy: PolicySpec,
+    max_steps: int | None = None,
+    *,
+    seed: int | None = None,
+    deterministic: bool | None = None,
+    team_reward: Literal["sum", "mean", "own"] | None = None,
 ) -> Trajectory:
     """Reset the env and the policy, and play until the episode ends or `max_steps` actions have been taken.
 
@@ -61,15 +80,20 @@ def rollout(
     statistics of training.
 
     Args:
-        env: A Gymnasium env, a PettingZoo parallel env, or anything that `EnvDataModule` takes as `env`.
+        env: A Gymnasium or PettingZoo env, or anything that `EnvDataModule` takes as `env`.
         policy: From `load_policy`, `make_policy` or a model; `random`; or any callable from observation to action.
+            In a game it plays every seat, and a callable is asked for one agent at a time.
         max_steps: By default there is no limit but the env's own.
-        seed: For the env's reset and its use of global generators, the noise of diffusion and planning, and a
-            baseline's random draws.
-        deterministic: Take the best actions, rather than explore as in training.
+        seed: For the env's reset and its use of global generators, the noise of diffusion and planning, a
+            game's moves, and a baseline's random draws.
+        deterministic: As for `act`.
+        team_reward: `own` makes a game of a parallel env. By default it is one only for a game's policy, and a team
+            earns the `sum`, unless its rewards cancel.
     """
     limit = np.inf if max_steps is None else checks.count("max_steps", max_steps, 0)
     seed = None if seed is None else checks.count("seed", seed, 0)
+    if team_reward is not None:
+        checks.one_of("team_reward", team_reward, ("sum", "mean", "own"))
     is_ours = isinstance(env, str) or (callable(env) and (isinstance(env, type) or not hasattr(env, "step")))
     resolved = resolve_policy(policy)
     setup = resolved.env_setup if isinstance(resolved, Policy) else EnvSetup()
@@ -81,7 +105,10 @@ def rollout(
         try:
             if is_batched(made):
                 raise ConfigError("rollout plays one env, and this is a batch of them. Use test, or policy.act_batch.")
-            player = _Player(made.env if isinstance(made, TeamEnv) else made, resolved, setup)
+            if is_ours and seed is None and isinstance(made, GameEnv):
+                # Making it may have seeded it, and every episode would be the same.
+                isolation.reset(0, made, secrets.randbits(31))
+            player = _Player(made.env if isinstance(made, TeamEnv) else made, resolved, setup, team_reward)
             if is_seeded:
                 randomness.seed_globals(randomness.derive_seed("baseline", str(seed)))
             # With no seed, the env draws from wherever it would in a loop of the user's own.
@@ -92,18 +119,33 @@ def rollout(
 
 
 class _Player:
-    """Reads one agent's env, or a team's, as training does."""
+    """Reads one agent's env, a team's or a game, as training does."""
 
-    def __init__(self, env: Any, policy: Policy | Controller | None, setup: EnvSetup) -> None:
+    def __init__(self, env: Any, policy: Policy | Controller | None, setup: EnvSetup, team_reward: str | None) -> None:
         self._repeat = 1 if any(isinstance(layer, ActionRepeat) for layer in layers(env)) else setup.action_repeat
         is_team = is_pettingzoo(env) or (
             policy.spaces.team if isinstance(policy, Policy) else has_tuple_of_agents(env, None)
         )
-        self._agents = Agents(env) if is_team else None
-        if policy is None:
+        if team_reward and not is_team:
+            raise ConfigError("team_reward is for several agents, and this env has one. Leave it out.")
+        self._takes_turns = is_turn_based(env)
+        if isinstance(policy, Policy) and policy.spaces.takes_turns != self._takes_turns:
+            sole = "this env" if self._takes_turns else "the policy's env"
+            raise ConfigError(f"Agents take turns only in {sole}. Use the env that the policy was built for.")
+        self._agents = GameEnv.read_agents(env) if is_team else None
+        is_game = self._takes_turns or team_reward == "own" or (isinstance(policy, Policy) and policy.spaces.sides)
+        if policy is None or (is_game and isinstance(policy, Controller)):
             team = TeamEnv(env, use_state=False).team if is_team else None
-            policy = RandomPolicy(Spaces.of_team(team) if team else Spaces.of(env.observation_space, env.action_space))
-        self._policy = policy
+            if team and is_game:
+                # A `GameEnv` would find out more, but by a reset that seeds the env.
+                team.rules = Rules(self._takes_turns, shares_reward=False, hides_information=True)
+            policy = policy_for(
+                Spaces.of_team(team) if team else Spaces.of(env.observation_space, env.action_space), policy
+            )
+        self._policy, self._averages, self._masked_agents = policy, team_reward == "mean", set[Any]()
+        self._is_game, is_apart = is_game, is_game and team_reward in (None, "own")
+        self._game = policy.spaces.team if is_apart and isinstance(policy, Policy) else None
+        self._rivalry = Rivalry() if is_team and not (is_game or team_reward) else None
         if isinstance(env, gym.Env):
             keep_wrapped_masks(env)
             setup.freeze_wrappers(env)
@@ -111,34 +153,64 @@ class _Player:
                 env = FireStart(env)
         self._env, self._mask_method = env, mask_method(env)
 
-    def play(self, isolation: Isolation | None, seed: int | None, limit: float, deterministic: bool) -> Trajectory:
+    def play(
+        self, isolation: Isolation | None, seed: int | None, limit: float, deterministic: bool | None
+    ) -> Trajectory:
         turn = isolation.reset(0, self, seed) if isolation and seed is not None else self.reset(seed)
-        trajectory = Trajectory()
+        # A game may pay before anybody moves.
+        trajectory, earned = Trajectory(), self._earned(turn) if turn.fates else 0.0
         self._policy.reset(seed)
         while len(trajectory) < limit and not (turn.terminated or turn.truncated):
             # Some envs write every observation into one array.
-            trajectory.observations.append(_copied(turn.observation))
+            trajectory.observations.append(_copied(self._playing(turn) if self._takes_turns else turn.observation))
             trajectory.actions.append(action := self._act(turn, deterministic))
-            trajectory.rewards.append(0.0)
             for _ in range(self._repeat):
-                own = deepcopy(action)
+                own, movers = deepcopy(action), list(turn.present)
                 turn = isolation.run(0, self.step, own) if isolation and isolation.begin_step() else self.step(own)
-                earned = raw_reward(turn.info, turn.rewards) if isinstance(turn.info, dict) else turn.rewards
-                trajectory.rewards[-1] += float(np.sum(earned))
-                if turn.terminated or turn.truncated:
+                earned += self._earned(turn)
+                self._refuse_rivals(turn._replace(truncated=True) if len(trajectory) == limit else turn)
+                if turn.terminated or turn.truncated or (self._is_game and list(turn.present) != movers):
                     break
+            trajectory.rewards.append(self._reported(earned))
             trajectory.infos.append(turn.info)
+            earned = 0.0
         trajectory.final_observation = turn.observation
         trajectory.terminated, trajectory.truncated = turn.terminated, turn.truncated
         return trajectory
 
-    def _act(self, turn: Turn, deterministic: bool) -> Any:
+    def _earned(self, turn: Turn) -> Any:
+        """A number, or in a game [agents]."""
+        if self._game and turn.fates:
+            return rewards_by_slot(self._game, turn.fates.rewards)
+        earned = raw_reward(turn.info, turn.rewards) if isinstance(turn.info, dict) else turn.rewards
+        return float(np.sum(earned)) / (max(1, len(turn.rewards)) if self._averages else 1)
+
+    def _reported(self, earned: Any) -> Any:
+        if self._game and self._agents:
+            return {agent: float(earned[self._game.slots[agent]]) for agent in self._agents.names}
+        return earned
+
+    def _refuse_rivals(self, turn: Turn) -> None:
+        # Its warning is about learning.
+        with warnings.catch_warnings(action="ignore") if self._rivalry else nullcontext():
+            if self._rivalry and not self._rivalry.goes_on(turn):
+                self._rivalry = None
+
+    def _playing(self, turn: Turn) -> dict[Any, Any]:
+        assert self._agents is not None
+        return {agent: turn.observations[agent] for agent in self._agents.playing if agent in turn.observations}
+
+    def _act(self, turn: Turn, deterministic: bool | None) -> Any:
         if not self._agents:
             return self._policy.act(turn.observation, turn.masks.get(0), deterministic)
-        playing = {agent: turn.observations[agent] for agent in self._agents.playing if agent in turn.observations}
+        playing, masks = self._playing(turn), turn.masks
         if isinstance(self._policy, Controller):
-            return self._policy.act(turn.observation if self._agents.as_tuples else playing, turn.masks or None)
-        return self._policy.act(playing, turn.masks, deterministic)
+            return self._policy.act(turn.observation if self._agents.as_tuples else playing, masks or None)
+        self._masked_agents.update(masks)
+        if self._masked_agents and self._masked_agents.isdisjoint(playing) and (team := self._policy.spaces.team):
+            # As in training, agents that never have a mask may take any action.
+            masks = {agent: np.ones(team.actions[team.slots[agent]].mask_size, bool) for agent in playing}
+        return self._policy.act(playing, masks, deterministic)
 
     def reset(self, seed: int | None) -> Turn:
         return self._agents.reset(seed) if self._agents else self._turn(*read_reset(self._env.reset(seed=seed)))

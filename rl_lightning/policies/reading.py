@@ -1,6 +1,6 @@
 """What a caller hands a policy, checked and laid out as columns: observations, masks and actions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,13 @@ from rl_lightning.envs.images import with_resized
 from rl_lightning.envs.masks import given_mask
 from rl_lightning.envs.observations import Columns, Entry
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.team import Team
 from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
+
+NEEDS_MASK = (
+    "This policy was trained with action masks, and would choose illegal actions without one. "
+    "Pass action_mask to act(), or evaluate on an env that gives masks."
+)
 
 
 def is_batch(spaces: Spaces, observation: Any) -> bool:
@@ -38,6 +44,11 @@ def read_one(spaces: Spaces, observation: Any, mask: Any) -> Columns:
     columns = spaces.observation.allocate(1)
     try:
         _write(spaces, columns, 0, observation, mask)
+        if spaces.takes_turns and "action_mask" in columns and spaces.action.is_stuck(columns["action_mask"]).any():
+            raise EnvError(
+                f"{next(iter(observation))} has no legal move. Ask only for the agent whose turn it is, and step a "
+                "finished one with None"
+            )
         check_arrival(spaces, columns, None)
     except (EnvError, NonFiniteError) as error:
         is_answer = isinstance(observation, tuple) and len(observation) in (2, 5) and isinstance(observation[-1], dict)
@@ -80,10 +91,7 @@ def row_of(space: Any, batch: Any, row: int) -> Any:
 
 def _write(spaces: Spaces, columns: Columns, row: int, observation: Any, mask: Any) -> None:
     if team := spaces.team:
-        playing = team.by_agent(observation)
-        given = {} if mask is None else team.by_agent(mask)
-        masks = {agent: given.get(agent, given_mask(seen, {})) for agent, seen in playing.items()}
-        observation, mask = team.join(playing, masks), None
+        observation, mask = _joined(spaces, team, observation, mask), None
     if spaces.image_size:
         observation = with_resized(observation, spaces.observation.entries, spaces.image_size)
     mask = given_mask(observation, {}) if mask is None else mask
@@ -93,6 +101,35 @@ def _write(spaces: Spaces, columns: Columns, row: int, observation: Any, mask: A
             count = len(next(iter(columns.values())))
             columns["action_mask"] = np.ones((count, spaces.action.mask_size), bool)
         columns["action_mask"][row] = spaces.action.flatten_mask(mask)
+
+
+def _joined(spaces: Spaces, team: Team, observation: Any, mask: Any) -> dict[str, Any]:
+    if team.rules and not team.as_tuples:
+        _require_names(team, observation, team.rules.takes_turns)
+        if len(observation) == 1 and not isinstance(mask, Mapping):
+            mask = dict.fromkeys(observation, mask)
+    playing = team.by_agent(observation)
+    given = {agent: each for agent, each in ({} if mask is None else team.by_agent(mask)).items() if each is not None}
+    masks = {agent: given.get(agent, given_mask(seen, {})) for agent, seen in playing.items()}
+    joint = team.join(playing, masks)
+    # In a batch, the other rows' masks would hide that this one has none.
+    if team.rules and spaces.masked and playing and "action_mask" not in joint:
+        raise ConfigError(NEEDS_MASK)
+    return joint
+
+
+def _require_names(team: Team, observation: Any, takes_turns: bool) -> None:
+    try:
+        seats = [team.slots[agent] for agent in observation] if isinstance(observation, Mapping) else None
+    except EnvError:
+        seats = None
+    if seats is None:
+        raise ConfigError(
+            f"A game's policy must be told who observes, as in act({{{team.agents[0]!r}: observation}}). Its agents "
+            f"are {str(team.agents)[1:-1]:.200}."
+        )
+    if takes_turns and len(seats) > 1:
+        raise ConfigError(f"These agents take turns, and {len(seats)} were given. Give only the one that is to move.")
 
 
 def read_actions(spaces: Spaces, actions: Sequence[Any]) -> np.ndarray:

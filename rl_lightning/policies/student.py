@@ -28,7 +28,8 @@ class Teacher:
         self.policy = policy.eval().requires_grad_(False)
         own = _entries(policy.spaces, policy.spaces.actor_keys) or policy.spaces.observation.entries
         if policy.spaces.team:
-            raise ConfigError("The teacher is a team's policy, and the student is one agent. Name one agent's.")
+            kind = "game" if policy.spaces.sides else "team"
+            raise ConfigError(f"The teacher is a {kind}'s policy, and the student is one agent. Name one agent's.")
         named = {entry.name: entry for entry in spaces.observation.entries}
         shown, names = _entries(spaces, keys), {entry.name for entry in own}
         if not shown or {entry.name for entry in shown} == names:

@@ -1,6 +1,6 @@
 """Several agents as one env that keeps each one's rewards and ending apart."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from rl_lightning.envs.agents import ALL, Agents, Fates, Turn, is_turn_based
 from rl_lightning.envs.answers import as_numbers, one_number
 from rl_lightning.envs.games.turns import Turns
 from rl_lightning.envs.multi_agent import TeamEnv
-from rl_lightning.envs.team import Rules, by_agent
+from rl_lightning.envs.team import Rules, Team, by_agent
 from rl_lightning.envs.wrappers import ENDS_REPEAT, REPEATED_INFOS
 from rl_lightning.errors import EnvError
 
@@ -116,13 +116,18 @@ class GameEnv(TeamEnv):
         return stopped
 
     def _rewards(self, given: Any) -> np.ndarray:
-        team, rewards = self.team, np.zeros(len(self.team))
-        if type(given) is not dict and not isinstance(given, Mapping):
-            values = as_numbers("step()'s reward", given).ravel().tolist()
-            given = {ALL: values[0]} if len(values) == 1 else by_agent(team.agents, values)
-        if len(given) == 1 and ALL in given:
-            return rewards + one_number("reward", given[ALL])
-        for agent, reward in given.items():
-            if agent != ALL:
-                rewards[team.slots[agent]] = reward if type(reward) is float else one_number("reward", reward)
-        return np.full_like(rewards, rewards.mean() if self._averages else rewards.sum()) if self._shares else rewards
+        return rewards_by_slot(self.team, given, (np.mean if self._averages else np.sum) if self._shares else None)
+
+
+def rewards_by_slot(team: Team, given: Any, share: Callable[[np.ndarray], Any] | None = None) -> np.ndarray:
+    """[agents], from a step's rewards in any form. `share` makes one for all out of each agent's own."""
+    rewards = np.zeros(len(team))
+    if type(given) is not dict and not isinstance(given, Mapping):
+        values = as_numbers("step()'s reward", given).ravel().tolist()
+        given = {ALL: values[0]} if len(values) == 1 else by_agent(team.agents, values)
+    if len(given) == 1 and ALL in given:
+        return rewards + one_number("reward", given[ALL])
+    for agent, reward in given.items():
+        if agent != ALL:
+            rewards[team.slots[agent]] = reward if type(reward) is float else one_number("reward", reward)
+    return np.full_like(rewards, share(rewards)) if share else rewards

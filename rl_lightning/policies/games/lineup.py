@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.errors import ConfigError
 from rl_lightning.networks.distributions import ActionDistribution, Categoricals, Gaussian
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Appraisal, Policy, choose
+from rl_lightning.policies.games.draws import NOISE, NoiseStreams, drawn
 from rl_lightning.policies.games.side import Side
 from rl_lightning.policies.normalizers import ObservationNormalizer
 from rl_lightning.tracing import traceable
@@ -31,6 +33,9 @@ class Lineup(Policy):
     Args:
         spaces: The game's.
         make: Makes a policy for one agent with a side's spaces.
+
+    Attributes:
+        noise_shape: Of one env's `normal_noise`, which replaces the global generator where an observation has it.
     """
 
     sides: Any
@@ -51,6 +56,14 @@ class Lineup(Policy):
         self._is_in_order = bool((np.diff(order) == 1).all())
         self.order = nn.Buffer(torch.from_numpy(order), persistent=False)
         self._remembers = any(side.policy.initial_memory(1) for side in self.sides)
+        self.noise_shape = (*(() if self._takes_turns else spaces.agent_axes), spaces.agent.action.size)
+        self.reset()
+
+    def reset(self, seed: int | Sequence[int] | None = None) -> None:
+        super().reset(seed)
+        self._streams = None if seed is None else NoiseStreams(np.ravel(seed).tolist(), self.noise_shape)
+        # [env, agents]: who has been asked for a move in each env's episode.
+        self._asked: Tensor | None = None
 
     @property
     def unlearned_seats(self) -> list[int]:
@@ -73,9 +86,10 @@ class Lineup(Policy):
 
     def decide(self, observation: Tensors, memory: Tensors, deterministic: bool) -> tuple[Tensor, Tensors]:
         actions, kept, alive = [], {}, observation["observation.alive"]
+        noise = None if deterministic else observation.get(NOISE)
         for index, side in enumerate(self.sides):
             seen, own = self._share(index, observation, memory)
-            action, moved = side.policy.forward(seen, own, deterministic)
+            action, moved = side.policy.forward(seen, own, deterministic or noise is not None)
             actions.append(side.widened(action))
             for name, value in moved.items():
                 moves = side.pick(alive).view(-1, *[1] * (value.ndim - 1))
@@ -84,7 +98,13 @@ class Lineup(Policy):
             started = alive.to(self.like.dtype)
             # In a parallel env, an agent that comes back starts anew.
             kept[STARTED] = torch.maximum(started, memory[STARTED]) if self._takes_turns else started
-        return self._by_agent(actions), kept
+        if noise is None:
+            return self._by_agent(actions), kept
+        return self.draw(self.appraise(observation, memory).distribution, noise), kept
+
+    def draw(self, distribution: ActionDistribution, noise: Tensor) -> Tensor:
+        """Action vectors [env, agents, size], from what `appraise` gave and noise [env, *noise_shape]."""
+        return drawn(distribution, noise[:, None] if self._takes_turns else noise)
 
     def _share(self, index: int, joint: Tensors, memory: Tensors) -> tuple[Tensors, Tensors]:
         """A side's raw columns and its memory: [env × its seats, ...]."""
@@ -112,10 +132,10 @@ class Lineup(Policy):
             seen, own, _ = side.policy.recall(*self._share(index, observation, memory))
             distribution, value, _ = side.policy.appraise(side.policy.prepare(seen), own)
             assert value is not None
-            blank = value.new_zeros(len(value), 0)
+            blank = value.new_zeros(value.shape[0], 0)
             # A variable that the side lacks has one certain choice.
             variables = [*(distribution.discrete.logits if distribution.discrete else ())]
-            variables += [value.new_zeros(len(value), 1)] * (len(team.sizes) - len(variables))
+            variables += [value.new_zeros(value.shape[0], 1)] * (len(team.sizes) - len(variables))
             padded = [_padded(each, size, -torch.inf) for each, size in zip(variables, team.sizes, strict=True)]
             logits.append(torch.cat([blank, *padded], -1))
             flat = distribution.continuous.flat().chunk(2, -1) if distribution.continuous else (blank, blank)
@@ -129,6 +149,24 @@ class Lineup(Policy):
     def _with_memory(self, columns: Columns, first: Any = None) -> tuple[Tensors, Tensors]:
         self.require_learned(np.flatnonzero(columns["observation.alive"].any(0)).tolist())
         return super()._with_memory(columns, first)
+
+    def _act(self, observation: Tensors, memory: Tensors, deterministic: bool | None) -> np.ndarray:
+        if self._remembers and not self._takes_turns:
+            self._refuse_turns(observation, memory[STARTED] > 0)
+        if self._streams:
+            observation = observation | self.as_tensors({NOISE: self._streams.draw(len(observation["first"]))})
+        return super()._act(observation, memory, deterministic)
+
+    def _refuse_turns(self, observation: Tensors, latest: Tensor) -> None:
+        """Agents that are asked in turn would each seem to leave, and so lose their memory at every step."""
+        alive, goes_on = observation["observation.alive"], ~observation["first"][:, None]
+        asked = goes_on & (False if self._asked is None else self._asked)
+        if ((alive & asked).any(1) & latest.any(1) & ~(alive & latest).any(1)).any():
+            raise ConfigError(
+                "This policy remembers, and its agents learned to move at once. Give act all their observations "
+                "together, as the parallel env returns them."
+            )
+        self._asked = asked | alive
 
 
 def _padded(values: Tensor, size: int, filling: float) -> Tensor:
