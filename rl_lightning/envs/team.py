@@ -46,7 +46,7 @@ class Team:
 
     Attributes:
         observed, actions: Each agent's own codecs, by slot.
-        is_alike: All the agents observe the same space.
+        is_alike, acts_alike: All the agents observe the same space, or act in the same one.
         own: Reads one slot's observation.
         sizes: The choices of each of an agent's categorical variables.
         legal: [agents, sum(sizes)]: the choices that each agent has at all.
@@ -87,7 +87,7 @@ class Team:
         offered = choice < counts[:, variable]
         self.legal = offered | (choice == 0)
         self.offered = [slice(None) if row.all() else row for row in offered]
-        self._acts_alike = all(codec.space == self.actions[0].space for codec in self.actions)
+        self.acts_alike = all(codec.space == self.actions[0].space for codec in self.actions)
 
     def __len__(self) -> int:
         return len(self.agents)
@@ -153,7 +153,7 @@ class Team:
     def split(self, action: tuple[np.ndarray, ...], agents: Any) -> Any:
         """A joint action as the env takes it, for the given agents."""
         parts = [part.reshape(len(self), -1) for part in action]
-        if self._acts_alike:
+        if self.acts_alike:
             decoded = self.actions[0].decode(np.concatenate(parts, 1))
         else:
             decoded = []

@@ -27,7 +27,7 @@ from rl_lightning.runtime.tracking import MLflowLogger
 from rl_lightning.runtime.tracking.store import describe, run_with_key
 from rl_lightning.runtime.tracking.uploads import masked_checkpoint
 from rl_lightning.shipping.check import check_against_policy
-from rl_lightning.shipping.flat import FlatPolicy
+from rl_lightning.shipping.flat import MOVER, FlatPolicy
 
 _CHECKPOINT, _SETTINGS = "policy.ckpt", "settings.json"
 
@@ -45,18 +45,15 @@ class ServedPolicy:
         )
 
     def run(self, inputs: Columns) -> Columns:
-        given = self.flat.with_vectors(
-            {name: np.array(inputs[name], like.dtype) for name, like in self._inputs.items()}
-        )
-        # Anything may stand for an agent that is not playing.
-        playing = {
-            agent.observation_name(entry): given["alive"][:, slot]
-            for slot, agent in enumerate(self.flat.agents if "alive" in given else ())
-            for entry in agent.observation.entries
-        }
-        _refuse_non_finite({name: value[playing.get(name, ...)] for name, value in given.items()}, "Send numbers")
+        flat, given = self.flat, {name: np.array(inputs[name], like.dtype) for name, like in self._inputs.items()}
+        if team := flat.spaces.team:
+            if flat.spaces.takes_turns and not np.isin(given[MOVER], range(len(team))).all():
+                raise ConfigError(f"{MOVER} must be the mover's index among {team.agents!s:.200}.")
+            flat.policy.require_learned(np.flatnonzero(flat.alive(given).any(0)).tolist())
+        given = flat.with_vectors(given)
+        _refuse_non_finite({name: value[flat.rows_read(name, given)] for name, value in given.items()}, "Send numbers")
         with torch.inference_mode():
-            outputs = {name: value.numpy() for name, value in self.flat(given).items()}
+            outputs = {name: value.numpy() for name, value in flat(given).items()}
         _refuse_non_finite(outputs, "Check the scale of the inputs")
         return outputs
 
@@ -68,7 +65,7 @@ class ServedPolicy:
         """MLflow refuses any dtype but the signature's, so observations keep the env's own."""
         dtypes = {
             agent.observation_name(entry): leaf.dtype
-            for agent in self.flat.agents
+            for agent in self.flat.agents.values()
             for entry, (_, leaf) in zip(agent.observation.entries, trees.leaves(agent.observation.space), strict=True)
         }
         served = {name: value.astype(dtypes.get(name, value.dtype)) for name, value in inputs.items()}
@@ -144,7 +141,7 @@ def _save(checkpoint: dict[str, Any], scratch: Path, trust: bool, overrides: dic
             data_path=str(data),
             signature=infer_signature(example, served.predict(example)),
             pip_requirements=pinned,
-            metadata={"rl_lightning": __version__} | served.flat.policy.env_setup.metadata(),
+            metadata={"rl_lightning": __version__} | served.flat.metadata(),
         )
     return folder
 

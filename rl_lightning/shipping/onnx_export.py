@@ -29,7 +29,7 @@ _OTHERWISE = "It can still be shipped with --format mlflow."
 
 
 def export_onnx(policy: Policy, output: str | PathLike[str], texts: Sequence[str] = ()) -> dict[str, str]:
-    """Write a policy's best actions as an ONNX graph, once onnxruntime has been seen to take the same ones.
+    """Write what `act` does by default as an ONNX graph, once onnxruntime has been seen to take the same actions.
 
     Returns each input's and output's dtype and shape by name, such as `"float32[batch, 4]"`.
     A text goes in as its vector. The file's metadata lists those of `texts`, and of the texts that the policy knows.
@@ -45,7 +45,7 @@ def export_onnx(policy: Policy, output: str | PathLike[str], texts: Sequence[str
     flat = FlatPolicy(copy.deepcopy(policy).cpu().float()).eval().requires_grad_(False)
     # Two rows, since a size of one would be taken for a constant.
     inputs = flat.with_vectors(flat.blank_inputs(2))
-    metadata = flat.policy.env_setup.metadata() | _text_table(flat, texts)
+    metadata = flat.metadata() | _text_table(flat, texts)
     with torch.no_grad():
         outputs = {name: value.numpy() for name, value in flat(inputs).items()}
     options = runtime.SessionOptions()
