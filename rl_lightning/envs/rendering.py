@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_lightning.envs.making import EnvRecipe, locate, start_envs
+from rl_lightning.envs.making import OPENSPIEL, EnvRecipe, locate, start_envs
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, RLLightningError, first_line
 
@@ -37,6 +37,8 @@ class Camera:
     """
 
     def __init__(self, recipe: EnvRecipe, spaces: Spaces | None = None) -> None:
+        if isinstance(recipe.env, str) and recipe.env.startswith(OPENSPIEL):
+            raise ConfigError("OpenSpiel draws no pictures of its games. Leave video off, or use one of PettingZoo's.")
         kwargs = {**recipe.kwargs, "render_mode": "rgb_array"} if _takes_render_mode(recipe.env) else recipe.kwargs
         try:
             self.envs = start_envs(replace(recipe, kwargs=kwargs, native_vector=False), 1, recipe.drop)

@@ -20,7 +20,8 @@ def refuse_memory(policy: Policy, deterministic: bool) -> None:
     """Q(s, a) needs the next action to follow from the next observation. A stack of frames counts as one."""
     remembered = policy.memory_shapes().keys() - (policy.exploration_memory if deterministic else ())
     if remembered or (isinstance(policy, ControllerPolicy) and policy.remembers) or policy.spaces.team:
-        cause = "is a team's" if policy.spaces.team else "has a memory or a queue of actions"
+        several = "plays a game" if policy.spaces.sides else "is a team's"
+        cause = several if policy.spaces.team else "has a memory or a queue of actions"
         raise ConfigError(
             f"This policy {cause}, and an estimate is for one agent that acts on its observation alone. "
             "Test it in an env."

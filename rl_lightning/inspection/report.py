@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from rl_lightning.data.demonstrations.survey import survey
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, RLLightningError
 from rl_lightning.inspection.fitting import fitting_algorithms, starting_command
+from rl_lightning.inspection.games import audit_payments, describe_game
 from rl_lightning.inspection.tally import Tally
 from rl_lightning.inspection.trial import Trial, resumes_exactly, run_trial, try_evaluation
 from rl_lightning.masking import without_secrets
@@ -21,7 +23,7 @@ from rl_lightning.runtime.briefing import counted, describe_actions, titled
 from rl_lightning.runtime.datamodule import EnvDataModule
 from rl_lightning.runtime.progress import short
 
-_WIDEST_LABEL = 40
+_WIDEST_LABEL, _WIDEST_LIST = 40, 400
 
 
 @dataclass(repr=False)
@@ -98,7 +100,14 @@ def _check_env(data: EnvDataModule, report: CheckReport) -> tuple[Spaces, float]
         lengths, ended = [each.length for each in episodes], sum(each.is_terminated for each in episodes)
         facts["Episodes"] = _lengths(len(episodes), min(lengths), statistics.median(lengths), max(lengths))
         facts["Episodes"] += f"; {ended:,} terminated, {len(episodes) - ended:,} truncated"
-        facts["Random return"] = _returns([each.total for each in episodes])
+        totals = np.array([each.total for each in episodes])
+        if spaces.team and spaces.sides:
+            by_agent = (
+                f"{agent} {_returns(own)}" for agent, own in zip(spaces.team.agents, totals.T.tolist(), strict=True)
+            )
+            facts["Random return"] = shorten("; ".join(by_agent), _WIDEST_LIST)
+        else:
+            facts["Random return"] = _returns(totals.tolist())
     facts["Episodes"] += f"; its limit is {limit:,}" * bool(limit)
     success = trial.success
     facts["Success"] = "no flag found" if success is None else f"{success:.0%} of random episodes"
@@ -109,7 +118,11 @@ def _check_env(data: EnvDataModule, report: CheckReport) -> tuple[Spaces, float]
     facts["Seeds"] = _seeds(data, trial)
     if not episodes and not limit:
         report.notes.append("No episode ended, and the env names no time limit. Validation needs episodes that end.")
-    if not tally.policy.reward_unit.paid:
+    if spaces.team and spaces.sides:
+        data.game.frozen_seats(spaces.team, spaces.sides)
+    if spaces.takes_turns and (fault := audit_payments(data, counts["steps"])):
+        report.faults.append(fault)
+    elif not tally.policy.reward_unit.paid:
         report.notes.append("Random actions earned no reward. Learning may need a shaped one, or demonstrations.")
     if data.validation_interval:
         try_evaluation(data, trial)
@@ -130,6 +143,8 @@ def _seeds(data: EnvDataModule, trial: Trial) -> str:
 
 def _check_datasets(data: EnvDataModule, spaces: Spaces, report: CheckReport) -> bool:
     """Returns whether all have rewards to learn from."""
+    if spaces.sides:
+        raise ConfigError("A game is learned by play alone. Leave out the demonstrations.")
     source = data.demonstrations
     have_rewards = [_check_dataset(source, index, spaces, report) for index in range(len(source.datasets))]
     report.notes += filter(None, [source.untold_tasks(spaces, data.drop_observations)])
@@ -180,7 +195,9 @@ def _entries(tally: Tally) -> dict[str, str]:
     if team:
         state = {"Global state": facts.get("observation.global_state", "none, so the agents' observations stand in")}
         own = {entry.name: tally.describe(f"observation.{team.key(entry)}", entry) for entry in team.own.entries}
-        facts = {"Agents": ", ".join(map(str, team.agents))} | own | state
+        facts = {"Agents": ", ".join(map(str, team.agents))} | (
+            describe_game(spaces) | own if spaces.sides else own | state
+        )
     return facts | {"Actions": describe_actions(spaces)}
 
 

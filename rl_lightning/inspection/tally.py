@@ -14,7 +14,7 @@ _WAIT = 10**12
 
 
 class Tally:
-    """Moves the statistics of `policy`."""
+    """Moves the statistics of `policy`. A game's rewards are [rows, agents]."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
@@ -23,7 +23,10 @@ class Tally:
 
     def add(self, rows: Columns) -> None:
         for name, column in rows.items():
-            if (values := column[rows["valid"]]).size:
+            seen = rows["valid"]
+            if self.policy.spaces.team and name.startswith("observation.own"):
+                seen = seen[:, None] & rows["observation.alive"]
+            if (values := column[seen]).size:
                 low, high = self._ranges.get(name, (np.inf, -np.inf))
                 self._ranges[name] = min(low, float(values.min())), max(high, float(values.max()))
         self._update(rows, _WAIT)
@@ -36,7 +39,10 @@ class Tally:
 
     def _update(self, rows: Columns, look: int) -> None:
         self.policy.normalizer.update(rows, look)
-        if "reward" in rows:
+        if "reward" in rows and rows["reward"].ndim > 1:
+            decided = rows["valid"][:, None] & rows["observation.alive"]
+            self.policy.reward_unit.update({"reward": rows["reward"].ravel(), "valid": decided}, look)
+        elif "reward" in rows:
             self.policy.reward_unit.update(rows, look)
 
     def span(self, name: str) -> str:

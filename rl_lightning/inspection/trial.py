@@ -18,8 +18,10 @@ from rl_lightning import randomness
 from rl_lightning.data.collector import Collector
 from rl_lightning.data.training_collector import TrainingCollector
 from rl_lightning.envs.base import Envs, Step
+from rl_lightning.envs.games.game_env import Outcome
 from rl_lightning.envs.layers import Declared, declared
 from rl_lightning.envs.observations import Columns
+from rl_lightning.envs.spaces import Spaces
 from rl_lightning.inspection.tally import Tally
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.baselines import RandomPolicy
@@ -29,10 +31,13 @@ from rl_lightning.runtime.stage_envs import check_evaluation_envs
 # It ends once it has both so many steps and so many episodes, or else at either limit.
 _STEPS, _EPISODES, _MOST_STEPS, _SECONDS = 1_000, 20, 20_000, 4.0
 _LONGEST_ROUND = 64
+_OWN_REWARD = "own_reward"
 
 
 class Finished(NamedTuple):
-    total: float
+    """In a game, `total` is each agent's return."""
+
+    total: Any
     length: int
     is_terminated: bool
 
@@ -57,6 +62,11 @@ class _Noting(TrainingCollector):
         self.info_keys: set[str] = set()
         self.finished: list[list[Finished]] = [[] for _ in range(envs.num_envs)]
         self._totals, self._ages = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int)
+        self.more_columns = self._own_rewards if envs.spaces.sides else None
+
+    def _own_rewards(self, row: Columns, step: Step | None) -> Columns:
+        blank = np.zeros((len(row["env"]), *self.envs.spaces.agent_axes))
+        return {_OWN_REWARD: Outcome.of(step.infos).reward if step else blank}
 
     def step(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Step]:
         valid = ~self._restarting
@@ -65,7 +75,8 @@ class _Noting(TrainingCollector):
         self._totals += self.reported_reward(step) * valid
         self._ages += valid
         for env in np.flatnonzero(step.terminated | step.truncated):
-            self.finished[env].append(Finished(self._totals[env], int(self._ages[env]), bool(step.terminated[env])))
+            total = Outcome.of([step.infos[env]]).total[0] if self.envs.spaces.sides else self._totals[env]
+            self.finished[env].append(Finished(total, int(self._ages[env]), bool(step.terminated[env])))
             self._totals[env] = self._ages[env] = 0
         return actions, step
 
@@ -130,9 +141,9 @@ def run_trial(data: EnvDataModule, is_repeat: bool = False) -> Trial:
                 trial.first_rows.append(rows)
             counts["steps"] += int(rows["valid"].sum())
             if "action_mask" in rows:
-                masks = rows["action_mask"][rows["valid"]]
-                counts.update(legal=int(masks.sum()), choices=masks.size)
+                counts.update(_count_choices(envs.spaces, rows))
             trial.episodes = collector.fair_episodes()
+            rows = rows | {"reward": rows.get(_OWN_REWARD, rows["reward"])}
             trial.tally.add(rows | {"reward": np.sign(rows["reward"])} if data.clip_rewards else rows)
             if (is_repeat and not is_early) or (counts["steps"] >= _STEPS and len(trial.episodes) >= _EPISODES):
                 break
@@ -141,6 +152,18 @@ def run_trial(data: EnvDataModule, is_repeat: bool = False) -> Trial:
         trial.success, trial.info_keys = collector.episodes.pop_means().get("success"), collector.info_keys
         trial.saved = collector.state_dict()
         return trial
+
+
+def _count_choices(spaces: Spaces, rows: Columns) -> dict[str, int]:
+    """Of the agents that decide."""
+    masks = rows["action_mask"][rows["valid"]]
+    offered = np.ones_like(masks)
+    if team := spaces.team:
+        own = np.zeros_like(team.legal)
+        for row, places in zip(own, team.offered, strict=True):
+            row[places] = True
+        offered = (rows["observation.alive"][rows["valid"], :, None] & own).reshape(masks.shape)
+    return {"legal": int((masks & offered).sum()), "choices": int(offered.sum())}
 
 
 def resumes_exactly(data: EnvDataModule, trial: Trial) -> bool:

@@ -135,6 +135,11 @@ def collect(
     is_scripted = isinstance(policy, str) and policy == "scripted"
     resolved, label = None if is_scripted else resolve_policy(policy), name_of_policy(policy)
     with closing(data.open_envs()) as envs, randomness.forked(torch.device("cpu")):
+        if envs.spaces.sides:
+            raise ConfigError(
+                "collect cannot record a game, since a dataset has one reward for each step and its agents each have "
+                "their own. rollout gives a game's episodes in Python."
+            )
         envs.require_final_observations("A dataset")
         player = _Script(envs) if is_scripted else policy_for(envs.spaces, resolved)
         randomness.seed_globals(seed)
