@@ -68,6 +68,7 @@ _HOMES = {
     "Spaces": "envs.spaces",
     "StepProgressBar": "runtime.progress",
     "Tensors": "networks.encoders",
+    "Tournament": "studies.tournament",
     "TrainingCLI": "cli.training",
     "TrainingEpisode": "data.episode_log",
     "Trajectory": "policies.playing",
@@ -91,6 +92,7 @@ _HOMES = {
     "n_step_return": "objectives.returns",
     "rollout": "policies.playing",
     "target_copy": "networks.targets",
+    "tournament": "studies.tournament",
     "weighted_mean": "algorithms.off_policy",
 }
 

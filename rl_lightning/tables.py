@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _FORMULA = re.compile(r"(?![-+]?[\d.]+(e[-+]?\d+)?\Z)(\s*[-+=@]|[\t\r])")
 # An underscore inside a word, and brackets that make no link, mean nothing in Markdown.
@@ -16,6 +16,13 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
         [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row] for row in rows
     )
     return text.getvalue()
+
+
+def aligned(rows: Sequence[Sequence[str]], left: int) -> str:
+    """For a terminal. The first `left` columns are flush left, and the others flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    forms = [f"{'<' if place < left else '>'}{width}" for place, width in enumerate(widths)]
+    return "\n".join("  ".join(map(format, row, forms)) for row in rows)
 
 
 def one_line(text: str) -> str:

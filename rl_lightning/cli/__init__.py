@@ -20,7 +20,7 @@ COMMANDS = {
     "check": "See how an env or a dataset will be read, and which algorithms fit.",
     "fit": "Train an algorithm, resume a run, or fine-tune a checkpoint.",
     "validate": "Play the validation episodes with a checkpoint's policy.",
-    "test": "Play the test episodes with a checkpoint's policy, or a baseline.",
+    "test": "Play the test episodes with a checkpoint's policy, a baseline, or several --rivals.",
     "estimate": "Estimate a policy's return from logs that did not train it, with no env.",
     "sweep": "Train a config over seeds, a grid or an Optuna search.",
     "report": "Compare MLflow runs: learning curves, and interquartile means with intervals.",

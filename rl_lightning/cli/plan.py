@@ -52,6 +52,11 @@ class Plan:
                 "--policy stands in for a checkpoint, with test, estimate or collect. "
                 "To take a run's env and seed, add --config RUN/config.yaml."
             )
+        if start.rivals and command != "test":
+            raise ConfigError("--rivals is for test. To validate against them, use --data.game.opponents.")
+        named = {str(each.data) for each in entries(layers).get("ckpt_path", ()) if each.data and not each.origin}
+        if command == "test" and len(named) > 1:
+            raise ConfigError("--ckpt_path takes one checkpoint. To play others against it, add --rivals '[B, C]'.")
         self.saved = saved = SavedRun(start, command, layers, subclass_keys) if has_checkpoint else None
         self._merge(schema, layers)
         if saved and saved.cannot_learn_as_before(self.merger.classes["model"]):

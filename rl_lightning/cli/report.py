@@ -22,7 +22,7 @@ class Comparison:
         experiment: One or several MLflow experiments. By default, all.
         sweep: Only the runs of the sweeps with these names.
         filter: Only the runs that match this MLflow search, such as "tags.group = 'critic'".
-        metric: A figure of validation and test, such as return, success or loss.
+        metric: A figure of validation and test, such as return, success, loss or exploitability.
         stage: Score each run's tests, or its last validation. `auto` takes the test if all runs have one.
         ranges: By task, the scores that count as 0 and 1 across tasks. By default its lowest and highest seed.
         output: The folder for report.md, scores.csv, curves.csv and curves.png, which replace earlier ones.

@@ -31,12 +31,15 @@ class Start:
         trust_checkpoint: Let the checkpoint import and call the code that it names.
         policy: A baseline in place of a checkpoint (test, estimate and collect): random, or the import path of a
             callable from observation to action.
+        rivals: More players of a game (test): checkpoints, random or import paths. Every pair then plays from every
+            seat, and all are rated.
     """
 
     ckpt_path: str | None = None
     init_from: str | None = None
     trust_checkpoint: bool = False
     policy: str | None = None
+    rivals: list[str] | None = None
 
 
 class SavedRun:
@@ -60,6 +63,10 @@ class SavedRun:
             self.config["trainer"] = {key: trainer[key] for key in trainer.keys() & {"precision"}}
             if command == "estimate":
                 self.config["data"] = reading_settings(saved["data"])
+            if start.rivals and (game := self.config["data"].get("game")):
+                # The players of its own run take no part, and need no trust. They may be what made it a game.
+                self.config["data"]["game"] = {"sides": game.get("sides")}
+                self.config["data"]["team_reward"] = self.config["data"].get("team_reward") or "own"
 
     def cannot_learn_as_before(self, algorithm: type) -> bool:
         """Whether a new run starts from weights that learned from demonstrations, and cannot use those itself."""

@@ -5,7 +5,7 @@ import shlex
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -15,6 +15,7 @@ from rl_lightning.cli.arguments import Arguments
 from rl_lightning.cli.options import Command
 from rl_lightning.cli.plan import MAX_SEED
 from rl_lightning.cli.values import Value
+from rl_lightning.envs.making import OPENSPIEL
 from rl_lightning.errors import ConfigError, RLLightningError
 from rl_lightning.masking import masked, without_secrets
 from rl_lightning.naming import import_extra, import_named
@@ -94,7 +95,8 @@ def run(argv: Sequence[str]) -> None:
             f"The val/loss of {algorithm.rpartition('.')[2]} does not say which trial is best. Add --data.eval_env, "
             "or fit each one and compare them with `estimate`."
         )
-    monitor, mode = choose_monitor(config["monitor"], config["monitor_mode"], has_env)
+    figure = "loss" if config["monitor"] or not has_env else _figure(command, merge, space)
+    monitor, mode = choose_monitor(config["monitor"], config["monitor_mode"], figure)
     workers = max(sample["data"]["num_env_workers"] for sample in samples)
     slots = plan_slots(Resources(**given["resources"] or {}), config["trainer"], workers, options.jobs)
     asked = {"seeds": seeds, "space": masked(space.axes), "score": f"{options.score} {monitor} {mode}", SOURCE: None}
@@ -148,6 +150,29 @@ def run(argv: Sequence[str]) -> None:
         f"  Train it:    {shlex.join(['rl-lightning', 'fit', '--config', str(folder / BEST_CONFIG)])}\n"
         f"  Compare:     {shlex.join(['rl-lightning', 'report', '--sweep', name])}"
     )
+
+
+def _figure(command: Command, merge: Callable[[Settings], object], space: Space) -> str:
+    """What chooses each run's best.ckpt, and so ranks the trials too."""
+    figures = set[Any]()
+    for settings in space.samples():
+        merge(settings)
+        # Such a trial fails by itself.
+        with suppress(ConfigError):
+            data, model = command.build("data"), command.build("model")
+            recipe = data.stage_envs.eval_recipe
+            # No other env can have another figure, and some take long to start.
+            if not (data.game.opponents or str(recipe.env).startswith(OPENSPIEL)):
+                figures.add("return")
+                continue
+            with closing(data.stage_envs.like_evaluation()) as envs:
+                model.build_for(model.adapt_spaces(data.prepared(envs.spaces, masked=False)))
+            figures.add(data.seating.figure(model.policy, recipe))
+    if None in figures:
+        raise ConfigError("Self-play's return does not say which trial is best. Add another to --data.game.opponents.")
+    if len(figures) > 1:
+        raise ConfigError("Only some trials have an exploitability. Rank them all with --monitor val/return.")
+    return figures.pop() if figures else "return"
 
 
 def _check_any(configure: Callable[[Settings], object], space: Space) -> None:

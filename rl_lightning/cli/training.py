@@ -157,6 +157,9 @@ class TrainingCLI(LightningCLI):
     def instantiate_classes(self) -> None:
         self.config_init = parsing.instantiate(self.parser, self.config, self.plan.merger)
         self.model, self.datamodule = self._get(self.config_init, "model"), self._get(self.config_init, "data")
+        if self.plan.start.rivals:
+            # A tournament needs no Trainer.
+            return
         if self.plan.start.init_from:
             self.model.load_weights(self.plan.start.init_from)
         elif self.plan.start.ckpt_path and self.model.image_model:
@@ -165,6 +168,14 @@ class TrainingCLI(LightningCLI):
         self._add_configure_optimizers_method_to_model(self.subcommand)
         with parsing.one_line_errors(self.plan.merger):
             self.trainer = self.instantiate_trainer()
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        if self.plan.start.rivals:
+            from rl_lightning.cli import tournament
+
+            tournament.run(self)
+        else:
+            super()._run_subcommand(subcommand)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         """Through `make_trainer`, whose defaults Lightning's own would replace."""

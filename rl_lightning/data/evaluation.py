@@ -21,7 +21,7 @@ from rl_lightning.policies.base import Policy
 from rl_lightning.policies.chunks import with_delay
 
 Episode = dict[str, Any]
-_LABELS = ("opponent", "seat", "dataset", "episode", "seed")
+_LABELS = ("dataset", "episode", "seed")
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Evaluation:
     borrow: Callable[[], AbstractContextManager[None]] = nullcontext
     # The steps that a chunk takes to arrive.
     delay: int = 0
-    # More figures of an episode, or other ones, from its last info.
+    # In a game: more figures of an episode, or other ones, from its last info.
     judge: Callable[[Mapping[str, Any]], Episode] | None = None
 
     def __len__(self) -> int:
@@ -91,6 +91,10 @@ class Evaluation:
         last_infos: dict[int, Mapping[str, Any]] = {}
         with collector.actor:
             for _ in range(self.max_steps):
+                if self.judge:
+                    # A scripted player would be asked for the same move again and again in an env that waits.
+                    seen = collector.observation
+                    collector.observation = seen | {"observation.alive": seen["observation.alive"] & active[:, None]}
                 _, step = collector.step(self.deterministic, active=active)
                 look()
                 episodes.count(step, collector.reported_reward(step), active)
@@ -134,7 +138,9 @@ class Joined:
 def summarize(episodes: list[Episode]) -> dict[str, float]:
     """Each figure's mean over the episodes that have it, and the returns' spread. To report no success is to fail."""
     means = {}
-    for name in dict.fromkeys(name for episode in episodes for name in episode if name not in _LABELS):
+    # A game's labels are told by their kind, since elsewhere an env may report figures of those names.
+    names = (name for episode in episodes for name in episode if not isinstance(episode[name], str | bool))
+    for name in dict.fromkeys(name for name in names if name not in _LABELS):
         values = [episode.get(name, 0.0) for episode in episodes if name in episode or name in ("success", "cut")]
         metric = MeanMetric(nan_strategy="disable", sync_on_compute=False).set_dtype(torch.float64)
         means[name] = metric(torch.tensor(values, dtype=torch.float64)).item()

@@ -12,8 +12,10 @@ from rl_lightning.runtime.settings import Settings, as_released, essentials, eva
 from rl_lightning.runtime.tracking.records import leaves
 
 
-def _conditions(data: dict[str, Any]) -> Settings:
-    return evaluation_of(as_released(essentials(dict(leaves({"data": data})))))
+def _conditions(data: dict[str, Any], is_game: bool) -> Settings:
+    """A game's defaults are not those of 0.1.0, which had none."""
+    settings = essentials(dict(leaves({"data": data})))
+    return evaluation_of(settings if is_game else as_released(settings))
 
 
 @dataclass
@@ -42,7 +44,8 @@ class Best:
         if "chosen_by" in saved and not record["best"]:
             return
         is_same = record.get("monitor") == [self.monitor, self.mode] and (record["best"] or {}).get("step") == step
-        if is_same and _conditions(saved["config"]["data"]) == _conditions(data):
+        is_game = bool(saved["spaces"].get("sides"))
+        if is_same and _conditions(saved["config"]["data"], is_game) == _conditions(data, is_game):
             self.score, self.step = record["best"]["score"], step
         else:
             self._incomparable = step

@@ -11,8 +11,10 @@ import numpy as np
 import torch
 
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.team import Team
 from rl_lightning.masking import without_secrets
 from rl_lightning.policies.base import Policy
+from rl_lightning.policies.games.lineup import Lineup
 from rl_lightning.runtime.artifacts import trackers
 from rl_lightning.runtime.hooks import find_callback
 from rl_lightning.runtime.keeper import RunKeeper
@@ -67,6 +69,7 @@ def opening_lines(model: Any, updates: int) -> list[str]:
         "Observes": describe_observations(spaces.actor),
         **({"Critic": describe_observations(spaces.critic)} if spaces.actor.names != spaces.critic.names else {}),
         "Acts in": describe_actions(spaces),
+        **(_game_lines(model) if spaces.sides else {}),
         "Network": f"{weights:,} weights" + ", compiled" * is_compiled,
         "Device": machine + f", on each of {trainer.world_size} ranks" * (trainer.world_size > 1),
         "Budget": f"{budget}, and about {counted(updates, 'update')}" + f"; now at {model.steps:,}" * bool(model.steps),
@@ -74,6 +77,22 @@ def opening_lines(model: Any, updates: int) -> list[str]:
     }
     title = f"{type(model).__name__} on {titled(source, data.stage_envs.identities.values())}"
     return [title, *(f"  {name:9}{shorten(text, _WIDEST)}" for name, text in parts.items())]
+
+
+def _game_lines(model: Any) -> dict[str, str]:
+    data, spaces, keeper = model.trainer.datamodule, model.policy.spaces, find_callback(model.trainer, RunKeeper)
+    rewards = "own rewards" if not spaces.team.rules.shares_reward else "one reward"
+    sides = "; ".join(f"{name} ({counted(len(seats), 'agent')})" for name, seats in spaces.sides.items())
+    networks = f"a network for each of {sides}" if len(spaces.sides) > 1 else "one network"
+    frozen = "".join(f"; {name} is frozen" for name in data.game.frozen or ())
+    pool = f"; a pool of {data.game.pool_size}" * bool(data.game.pool_size)
+    lines = {"Game": f"{'turns' if spaces.takes_turns else 'moves at once'}, {rewards}, {networks}{frozen}{pool}"}
+    if data.stage_envs.evaluating:
+        moves = "its best moves" if spaces.takes_best(data.eval_deterministic) else "sampled moves"
+        best = f"best.ckpt goes by {keeper.best.monitor}" if keeper and keeper.chooses else "best.ckpt is the final one"
+        opponents = ", ".join(data.seating.opponents(spaces))
+        lines["Judged"] = f"with {moves}, against {opponents}" + f"; {best}" * bool(keeper)
+    return lines
 
 
 def titled(name: str, identities: Iterable[dict[str, Any]]) -> str:
@@ -86,10 +105,15 @@ def counted(number: int, noun: str) -> str:
 
 
 def describe_observations(spaces: Spaces) -> str:
+    def listed(team: Team | None, agents: str) -> str:
+        return agents + "; ".join(map(str, (team.own if team else spaces.observation).entries))
+
     team, stack = spaces.team, spaces.frame_stack
-    entries = "; ".join(map(str, (team.own if team else spaces.observation).entries))
-    agents = f"for each of {counted(len(team), 'agent')}, " if team else ""
-    return agents + entries + f", in stacks of {stack}" * (stack > 1)
+    if team and len(spaces.sides) > 1:
+        seen = "; ".join(listed(team.part(seats), f"for {name}, ") for name, seats in spaces.sides.items())
+    else:
+        seen = listed(team, f"for each of {counted(len(team), 'agent')}, " if team else "")
+    return seen + f", in stacks of {stack}" * (stack > 1)
 
 
 def describe_actions(spaces: Spaces) -> str:
@@ -100,12 +124,16 @@ def describe_actions(spaces: Spaces) -> str:
 
 def scaling_lines(policy: Policy, is_last: bool = False) -> dict[str, bool]:
     """The decisions that `auto` has reached, and whether each scales anything. At the last moment all are reached."""
-    normalizer, rewards, lines = policy.normalizer, policy.reward_unit, {}
-    if policy.spaces.normalize_observations not in (True, False, "unclipped") and (is_last or not normalizer.is_new):
+    sides = {f" for {side.name}": side.policy for side in policy.sides} if isinstance(policy, Lineup) else {"": policy}
+    rewards, lines = policy.reward_unit, {}
+    for name, own in sides.items() if policy.spaces.normalize_observations not in (True, False, "unclipped") else ():
+        normalizer, whose = own.normalizer, name * (len(sides) > 1)
+        if normalizer.is_new and not is_last:
+            continue
         if chosen := ", ".join(places(name, mask) for name, mask in normalizer.chosen.items()):
-            lines[f"Standardising what is far from unit scale: {shorten(chosen, _WIDEST)}."] = True
+            lines[f"Standardising what is far from unit scale{whose}: {shorten(chosen, _WIDEST)}."] = True
         elif normalizer.watched and not normalizer.is_new:
-            lines["Observations are near unit scale, and stay as they are."] = False
+            lines[f"Observations{whose} are near unit scale, and stay as they are."] = False
     if rewards.unit != 1 and rewards.is_fixed:
         lines[f"It learns from rewards divided by {short(rewards.unit)}, a unit that the logs gave."] = True
     elif rewards.unit != 1 and (is_last or rewards.is_settled):

@@ -1,7 +1,7 @@
 """A run's config as plain data, from the objects that it is made of."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from lightning import LightningModule
@@ -60,17 +60,9 @@ def describe_data(data: "EnvDataModule") -> dict[str, Any]:
         return {"class_path": class_path(type(value)), "init_args": as_config(value.arguments())}
 
     special = {"env": env, "eval_env": env, "wrappers": wrappers, "eval_wrappers": wrappers, "buffer": buffer}
-    arguments, is_whole = describe(data.arguments | {"buffer": data.buffer}, **special, game=_with_import_paths)
+    arguments, is_whole = describe(data.arguments | {"buffer": data.buffer}, **special)
     played = "env" if data.has_training_env or not data.has_env else "eval_env"
     return {name: value for name, value in arguments.items() if is_whole or name != played}
-
-
-def _with_import_paths(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {as_config(key): _with_import_paths(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_with_import_paths, value))
-    return name_of(value) if callable(value) else as_config(value)
 
 
 def describe(arguments: dict[str, Any], **special: Callable[[Any], Any]) -> tuple[dict[str, Any], bool]:

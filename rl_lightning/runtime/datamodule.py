@@ -200,8 +200,8 @@ class EnvDataModule(LightningDataModule):
         self.drop_observations = drop_observations or []
         self.relative = Relative.of(relative)
         self.arguments["relative"] = self.relative.describe()
-        self.game, self.arguments["game"] = (game := Game.of(game)), game.describe()
-        self.seating = Seating(game)
+        self.game, self.seating = (game := Game.of(game)), Seating(game)
+        self.arguments["game"] = self.seating.config
         by_key = normalize_observations if isinstance(normalize_observations, dict) else None
         for key, wanted in (by_key or {}).items():
             checks.one_of(f"normalize_observations.{key}", wanted, (True, False))
@@ -444,13 +444,6 @@ class EnvDataModule(LightningDataModule):
         """A round puts each of its batches on the device as it is sampled."""
         return batch
 
-    def played_metrics(self) -> list[str]:
-        """What a validation in the env will report."""
-        names = ["return", "return_std", "length", "success", *self.info_metrics] if self.has_env else []
-        if (envs := self.stage_envs.evaluating) and envs.spaces.sides:
-            names += self.evaluation("val", self.val_episodes, envs).metric_names()
-        return [f"val/{name}" for name in names]
-
     def val_dataloader(self) -> Joined:
         return self._evaluations("val", self.val_episodes)
 
@@ -476,9 +469,12 @@ class EnvDataModule(LightningDataModule):
             )
         return Joined(parts)
 
-    def evaluation(self, stage: str, episodes: int, envs: Envs) -> Any:
+    def episode_limit(self, envs: Envs) -> int:
         own_limit = envs.ask(declared).time_limit + 1 if self.eval_max_steps == _EVAL_MAX_STEPS else 0
-        model = self.trainer.lightning_module
+        return max(self.eval_max_steps, own_limit)
+
+    def evaluation(self, stage: str, episodes: int, envs: Envs) -> Any:
+        model, recipe = self.trainer.lightning_module, self.stage_envs.eval_recipe
         evaluation = Evaluation(
             envs=envs,
             policy=model.policy,
@@ -486,14 +482,14 @@ class EnvDataModule(LightningDataModule):
             episodes=episodes,
             seed=self._seed,
             rank=self.trainer.global_rank,
-            max_steps=max(self.eval_max_steps, own_limit),
+            max_steps=self.episode_limit(envs),
             deterministic=model.policy.spaces.takes_best(self.eval_deterministic),
             info_metrics=self.info_metrics,
             heed_signals=partial(heed_signals, self.trainer),
             borrow=self._lend_envs if envs is self.stage_envs.training else nullcontext,
             delay=model.eval_delay,
         )
-        return self.seating.evaluation(model, evaluation, self._is_fitting) if envs.spaces.sides else evaluation
+        return self.seating.evaluation(model, evaluation, recipe, self._is_fitting) if envs.spaces.sides else evaluation
 
     def _lend_envs(self) -> AbstractContextManager[None]:
         assert isinstance(self._feed, CollectingFeed)

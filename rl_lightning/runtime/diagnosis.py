@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rl_lightning.data.evaluation import Episode
+from rl_lightning.data.games.evaluation import EXPLOITABILITY, against_others, by_pairing
 from rl_lightning.policies.moments import CLIP
 from rl_lightning.runtime.hooks import find_callback
 from rl_lightning.runtime.keeper import RunKeeper
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 # Figures of an episode, and whether more or less of each is better.
 _SCORES = {"return": 1, "success": 1, "loss": -1}
 _FEWEST_STEPS, _FEWEST_EPISODES, _LONG_EPISODE = 500, 10, 5_000
-_STUCK_SHARE = 0.9
+_STUCK_SHARE, _DROPPED_SHARE = 0.9, 0.25
 # In nats: a choice that is made 997 times in 1,000, and a deviation of 1% of a range from -1 to 1.
 _NO_CHOICE, _NO_DEVIATION = 0.02, -2.5
 
@@ -53,10 +54,18 @@ class Diagnosis:
     def see_validation(self, episodes: list[Episode]) -> None:
         best = getattr(find_callback(self._model.trainer, RunKeeper), "best", None)
         signs = _SCORES | ({best.monitor.removeprefix("val/"): 1 if best.mode == "max" else -1} if best else {})
-        scores = {name: [sign * float(each[name]) for each in episodes if name in each] for name, sign in signs.items()}
+        others = against_others(episodes)
+        # Seats differ in what they can earn, and together that would pass for noise.
+        parts = {"": others} | {f"{name}/": own for name, own in by_pairing(others).items()}
+        scores = {
+            part + name: [sign * float(each[name]) for each in own if name in each]
+            for part, own in parts.items()
+            for name, sign in signs.items()
+        }
+        scores[EXPLOITABILITY] = [-each[EXPLOITABILITY] for each in episodes if EXPLOITABILITY in each]
         if not self._model.steps:
             self._start, self._validates = {name: values for name, values in scores.items() if values}, True
-        elif self._validates:
+        elif self._validates and self._start:
             self._compare(scores)
 
     def see_training(self, metrics: dict[str, float]) -> None:
@@ -110,7 +119,15 @@ class Diagnosis:
                 "range",
                 f"Returns are beyond the critics' range, {clipped:.0%} of them. Leave normalize_rewards on auto.",
             )
-        if is_stalled and self._metrics.get("train/entropy", math.inf) < self._entropy_floor():
+        if (dropped := self._metrics.get("train/dropped_share", 0)) > _DROPPED_SHARE:
+            yield (
+                "dropped",
+                (
+                    f"{dropped:.0%} of the decisions teach nothing, since their rollout ends before the player's next "
+                    "turn. Raise rollout_steps."
+                ),
+            )
+        if is_stalled and min(self._of_sides("train/entropy"), default=math.inf) < self._entropy_floor():
             yield (
                 "entropy",
                 (
@@ -148,8 +165,13 @@ class Diagnosis:
 
     def _largest_value(self) -> float:
         """A critic that logs no values shows them in its squared error."""
-        values = [abs(self._metrics.get(name, 0)) for name in ("train/q", "train/value")]
-        return max(*values, math.sqrt(max(0, self._metrics.get("loss/critic", 0))))
+        values = [abs(value) for name in ("train/q", "train/value") for value in self._of_sides(name)]
+        return max([*values, math.sqrt(max([0, *self._of_sides("loss/critic")]))])
+
+    def _of_sides(self, name: str) -> list[float]:
+        """A metric's value, or each side's."""
+        names = (name, *(f"{name}/{side}" for side in self._model.policy.spaces.sides))
+        return [self._metrics[each] for each in names if each in self._metrics]
 
     def _value_bound(self) -> float:
         """The largest reward and entropy bonus at every step. A new network's values are near 1 for any reward."""

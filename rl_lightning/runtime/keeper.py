@@ -11,6 +11,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
 
 from rl_lightning import ranks
+from rl_lightning.data.games.evaluation import EXPLOITABILITY
 from rl_lightning.errors import ConfigError, did_you_mean
 from rl_lightning.runtime import cluster
 from rl_lightning.runtime.artifacts import trackers
@@ -18,13 +19,11 @@ from rl_lightning.runtime.best import Best
 from rl_lightning.runtime.config import describe_data, describe_model, run_config
 from rl_lightning.runtime.folder import BEST, CONFIG, LAST, RunFolder, home_of
 
-_EXPLOITABILITY = "val/exploitability"
 
-
-def choose_monitor(monitor: str | None, mode: str | None, has_env: bool, is_solved: bool = False) -> tuple[str, str]:
-    """The metric that says how good a policy is, and whether its `max` or its `min` is best."""
-    monitor = monitor or (_EXPLOITABILITY if is_solved else "val/return" if has_env else "val/loss")
-    return monitor, mode or ("min" if {"loss", "losses", "exploitability"} & {*monitor.split("/")} else "max")
+def choose_monitor(monitor: str | None, mode: str | None, figure: str = "return") -> tuple[str, str]:
+    """The metric that says how good a policy is, by default that `figure`, and whether its `max` or `min` is best."""
+    parts = (monitor := monitor or f"val/{figure}").split("/")
+    return monitor, mode or ("min" if "loss" in parts or parts[-1] in ("losses", EXPLOITABILITY) else "max")
 
 
 class RunKeeper(Checkpoint):
@@ -35,6 +34,7 @@ class RunKeeper(Checkpoint):
     Attributes:
         run_dir: The run's folder, once the fit has started.
         best: What `best.ckpt` holds.
+        chooses: A validation can say which policy is best. Otherwise it is taken to be the final one.
         saved_step: The step that `last.ckpt` holds.
     """
 
@@ -50,7 +50,7 @@ class RunKeeper(Checkpoint):
     ) -> None:
         self.run_dir, self.config_sections = run_dir, config_sections
         self._name, self._asked_for = name, (monitor, monitor_mode)
-        self.best = Best(*choose_monitor(monitor, monitor_mode, has_env=True))
+        self.best = Best(*choose_monitor(monitor, monitor_mode))
         self._every_steps, self._every_seconds = every_steps, 60 * every_minutes
         self.needs_every_round = bool(every_steps)
         self._run_id = uuid.uuid4().hex
@@ -94,12 +94,17 @@ class RunKeeper(Checkpoint):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         # What can still fail comes before the folder is made.
-        data, played = trainer.datamodule, trainer.datamodule.played_metrics()
-        self.best = Best(*choose_monitor(*self._asked_for, data.has_env, _EXPLOITABILITY in played))
-        if self.best.monitor == _EXPLOITABILITY and _EXPLOITABILITY not in played and data.seating.unsolved:
-            raise ConfigError(f"monitor is {_EXPLOITABILITY}. {data.seating.unsolved}")
-        self._chooses = bool(self._asked_for[0]) or trainer.datamodule.has_env or pl_module.held_out_loss_ranks
-        self._check_monitor_early(trainer, played)
+        data, game = trainer.datamodule, None
+        figure = data.seating.figure(pl_module.policy, data.stage_envs.eval_recipe) if data.has_env else "loss"
+        self.best = Best(*choose_monitor(*self._asked_for, figure or "return"))
+        self.chooses = bool(self._asked_for[0] or (figure if data.has_env else pl_module.held_out_loss_ranks))
+        if self.best.monitor == f"val/{EXPLOITABILITY}" and figure != EXPLOITABILITY and data.seating.unsolved:
+            raise ConfigError(f"monitor is {self.best.monitor}. {data.seating.unsolved}")
+        if data.spaces.sides and (envs := data.stage_envs.evaluating):
+            with ranks.together():
+                (game := data.evaluation("val", data.val_episodes, envs)).rehearse()
+        if game or not data.spaces.sides:
+            self._check_monitor_early(trainer, game.metric_names() if game else [])
         if trainer.global_step == 0 and not trainer.ckpt_path:
             self._run_id = uuid.uuid4().hex
         if trainer.is_global_zero:
@@ -142,7 +147,7 @@ class RunKeeper(Checkpoint):
             self._path(self._job_mark).touch()
 
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking or not self._chooses:
+        if trainer.state.fn != "fit" or trainer.sanity_checking or not self.chooses:
             return
         if (monitor := self.best.monitor) not in trainer.callback_metrics:
             with ranks.together():
@@ -190,14 +195,15 @@ class RunKeeper(Checkpoint):
             for tracker in trackers(trainer):
                 tracker.log_artifact(self._path(name))
 
-    def _check_monitor_early(self, trainer: Any, played: list[str]) -> None:
+    def _check_monitor_early(self, trainer: Any, of_game: list[str]) -> None:
         """Only users' own code can log a name that is not known in advance."""
         parts = [trainer.lightning_module, *trainer.callbacks]
         if all(type(part).__module__.startswith(("rl_lightning.", "lightning.")) for part in parts):
             data = trainer.datamodule
             losses = ["val/loss", *(f"val/{name}/loss" for name in data.demonstrations.names)]
             held_out = losses if data.demonstrations.val_fraction or not data.has_env else []
-            known = played + held_out
+            played = ("return", "return_std", "length", "success", *data.info_metrics, *of_game) if data.has_env else ()
+            known = [f"val/{name}" for name in played] + held_out
             watchers = [each for each in parts if isinstance(each, EarlyStopping | ModelCheckpoint)]
             for monitor in filter(None, [self.best.monitor, *(each.monitor for each in watchers)]):
                 if monitor not in (*known, "step", "epoch") and not monitor.startswith(("train/", "loss/", "speed/")):

@@ -10,7 +10,7 @@ import torch
 
 from rl_lightning import ranks
 from rl_lightning.data.evaluation import summarize
-from rl_lightning.data.games.evaluation import summarize_by_seat
+from rl_lightning.data.games.evaluation import summarize_played
 from rl_lightning.runtime import identity
 
 
@@ -70,7 +70,8 @@ def _pooled_terms(data: Any) -> dict[str, float]:
 
 
 def _place(episode: dict[str, Any]) -> tuple[Any, ...]:
-    return *(episode.get(label, "") for label in ("dataset", "opponent", "seat")), episode["episode"]
+    labels = (episode.get(name) for name in ("dataset", "opponent", "seat"))
+    return *(label if isinstance(label, str) else "" for label in labels), episode["episode"]
 
 
 def report_episodes(model: Any, stage: str) -> None:
@@ -80,7 +81,7 @@ def report_episodes(model: Any, stage: str) -> None:
         for shares in zip(*ranks.gather((model.episodes, model.held_out)), strict=True)
     )
     model.episodes = played or held_out
-    means = summarize(played) | summarize_by_seat(played) | summarize(held_out)
+    means = summarize_played(played) | summarize(held_out)
     metrics = {f"{stage}/{name}": mean for name, mean in means.items()}
     for name, own in groupby(held_out, key=lambda episode: episode.get("dataset")):
         metrics |= {f"{stage}/{name}/loss": summarize(list(own))["loss"]} if name else {}

@@ -16,6 +16,7 @@ from rl_lightning import checks
 BAR_SECONDS = 0.2
 LINE_SECONDS = 10.0
 SPEED_SECONDS = 30.0
+_VALIDATED = ("val/return", "val/loss", "val/exploitability")
 
 
 def encodable(text: str) -> str:
@@ -117,9 +118,12 @@ class StepProgressBar(ProgressBar):
         step = trainer.global_step
         fraction = min(step / self._total, 1.0) if self._total else float(self._total == 0)
         steps = f"{step:,}" if self._total is None else f"{step:,}/{self._total:,}"
+        data = getattr(trainer, "datamodule", None)
+        # What rivals earn between them says nothing of their progress.
+        is_contest = getattr(getattr(data, "spaces", None), "is_contest", False)
         values = {
-            "return": getattr(getattr(trainer, "datamodule", None), "recent_return", None),
-            **{name: trainer.callback_metrics.get(name) for name in ("val/return", "val/loss")},
+            "return": None if is_contest else getattr(data, "recent_return", None),
+            **{name: trainer.callback_metrics.get(name) for name in _VALIDATED},
             **trainer.progress_bar_metrics,
         }
         shown = [f"{name} {short(float(value))}" for name, value in values.items() if value is not None]

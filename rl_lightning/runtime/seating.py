@@ -2,20 +2,21 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_lightning.data.evaluation import Evaluation
-from rl_lightning.data.games.evaluation import GameEvaluation, Pairing
+from rl_lightning.data.games.evaluation import EXPLOITABILITY, GameEvaluation, Pairing
 from rl_lightning.data.games.feed import GameFeed
 from rl_lightning.envs.games.settings import Game, Player, camps
 from rl_lightning.envs.making import EnvRecipe
 from rl_lightning.envs.spaces import Spaces
-from rl_lightning.errors import ConfigError
+from rl_lightning.errors import CheckpointError, ConfigError
+from rl_lightning.naming import as_config, name_of
 from rl_lightning.policies.base import Policy
-from rl_lightning.policies.baselines import RANDOM, policy_for, resolve_policy
+from rl_lightning.policies.baselines import RANDOM, name_of_policy, policy_for, resolve_policy
 from rl_lightning.policies.games.exploitability import GameTree, game_of
 from rl_lightning.runtime.checkpoint import policy_part, read_checkpoint
 from rl_lightning.runtime.tracking.records import clean_name
@@ -28,35 +29,27 @@ SELF, FROZEN = "self", "frozen"
 Table = tuple[list[Policy], list[int]]
 
 
-def is_checkpoint(player: Any) -> bool:
-    return isinstance(player, os.PathLike) or (isinstance(player, str) and player.endswith(".ckpt"))
-
-
 class Seating:
     """Turns a `Game`'s names into policies.
 
     Attributes:
-        saved: By its key in `frozen`, each checkpoint's policy. A run keeps them, whatever becomes of the files.
-        unsolved: Why there is no exploitability, if the latest evaluation has none.
+        config: The settings as plain data. What has no import path is a name in angle brackets, which nothing opens.
+        saved: By its path, the policy of each frozen checkpoint. A run keeps them, whatever becomes of the files.
+        unsolved: Why there is no exploitability, once that has been asked for.
     """
 
     def __init__(self, game: Game) -> None:
-        self.game, self.unsolved = game, ""
+        self.game, self.config, self.unsolved = game, _described(game.describe()), ""
         self.saved: dict[str, dict[str, Any]] = {}
         self._trees: dict[bool, GameTree | None] = {}
 
-    def _open(self, model: "Algorithm", player: Player, setting: str, key: str | None = None) -> Policy:
-        if is_checkpoint(player):
-            checkpoint = self.saved.get(key or "") or policy_part(read_checkpoint(os.path.expanduser(player)))  # type: ignore[arg-type]
-            self.saved |= {key: checkpoint} if key else {}
-            resolved: Any = model.policy_in(checkpoint, self.game.trust, "set game.trust to true")
-        elif isinstance(resolved := resolve_policy(player), Policy):
-            # It may be the very policy that is learning.
-            resolved = copy.deepcopy(resolved)
-        try:
-            return policy_for(model.policy.spaces.raw, resolved).requires_grad_(False)
-        except ConfigError as error:
-            raise ConfigError(f"game.{setting} has {_name_of(player)}. {error}") from None
+    def _open(self, model: "Algorithm", player: Player, setting: str, seats: Sequence[int]) -> Policy:
+        def read(path: str) -> Policy:
+            checkpoint = self.saved.get(path) or policy_part(read_checkpoint(os.path.expanduser(path)))
+            self.saved |= {path: checkpoint} if setting == FROZEN else {}
+            return model.policy_in(checkpoint, self.game.trust, "set game.trust to true")
+
+        return open_player(player, model.policy.spaces, seats, read, f"game.{setting}")
 
     def _as_in_training(self, model: "Algorithm", others: Policy | None = None) -> Table:
         """The frozen players in their seats, and in the rest the model's policy or `others`."""
@@ -65,7 +58,7 @@ class Seating:
         players = [model.policy, *([others] if others else [])]
         seating = [len(players) - 1] * len(spaces.team)
         for key, seats in self.game.frozen_seats(spaces.team, spaces.sides).items():
-            players.append(self._open(model, frozen[key], FROZEN, key))
+            players.append(self._open(model, frozen[key], FROZEN, seats))
             seating = [len(players) - 1 if seat in seats else own for seat, own in enumerate(seating)]
         return players, seating
 
@@ -73,43 +66,61 @@ class Seating:
         if isinstance(feed, GameFeed) and not feed.is_seated:
             feed.seat(*self._as_in_training(model))
 
-    def _opponents(self, spaces: Spaces) -> dict[str, Any]:
-        given: Any = self.game.opponents
-        if not given:
-            is_together = (
-                spaces.team and spaces.team.rules and (spaces.team.rules.shares_reward or len(spaces.team) < 2)
-            )
-            given = [SELF if is_together else FROZEN if self.game.frozen else RANDOM]
-        names = list(given) if isinstance(given, Mapping) else names_of(given)
-        players = given.values() if isinstance(given, Mapping) else given
-        return dict(zip((clean_name(str(name)) for name in names), players, strict=True))
+    def opponents(self, spaces: Spaces) -> dict[str, Player]:
+        """By the names that their metrics have."""
+        usual = SELF if not spaces.is_contest else FROZEN if self.game.frozen else RANDOM
+        return by_name(self.game.opponents or [usual])
 
-    def evaluation(self, model: "Algorithm", evaluation: Evaluation, is_fitting: bool) -> GameEvaluation:
+    def _absent(self, policy: Policy, is_fitting: bool = True) -> list[int]:
+        """The seats that it is not to take."""
+        assert policy.spaces.team is not None
+        frozen = self.game.frozen_seats(policy.spaces.team, policy.spaces.sides)
+        return [seat for own in frozen.values() for seat in own] + ([] if is_fitting else policy.unlearned_seats)
+
+    def is_own_rival(self, policy: Policy, opponent: Player) -> bool:
+        if not (opponent == SELF and policy.spaces.team and policy.spaces.is_contest):
+            return False
+        return len(camps(policy.spaces.team, policy.spaces.sides, self._absent(policy))) > 1
+
+    def figure(self, policy: Policy, recipe: EnvRecipe) -> str | None:
+        """The figure of a validation that says how good the policy is. None where it would meet only itself."""
+        if policy.spaces.sides and self._tree(policy, recipe, self._absent(policy)):
+            return EXPLOITABILITY
+        is_alone = all(self.is_own_rival(policy, each) for each in self.opponents(policy.spaces).values())
+        return None if is_alone else "return"
+
+    def evaluation(
+        self, model: "Algorithm", evaluation: Evaluation, recipe: EnvRecipe, is_fitting: bool
+    ) -> GameEvaluation:
         policy, spaces, pairings = model.policy, model.policy.spaces, []
         assert spaces.team is not None
-        assert spaces.team.rules is not None
-        absent = [seat for own in self.game.frozen_seats(spaces.team, spaces.sides).values() for seat in own]
-        absent += [] if is_fitting else policy.unlearned_seats
-        own_camps, everyone = camps(spaces.team, spaces.sides, absent), range(len(spaces.team))
-        for name, player in self._opponents(spaces).items():
-            if player in (SELF, FROZEN):
-                players, seating = self._as_in_training(
-                    model, None if player == SELF else self._open(model, RANDOM, "")
-                )
+        absent, everyone = self._absent(policy, is_fitting), range(len(spaces.team))
+        if not (own_camps := camps(spaces.team, spaces.sides, absent)):
+            raise ConfigError("game.frozen covers every agent that the policy has learned to play. Leave those out.")
+        for name, player in self.opponents(spaces).items():
+            places = own_camps
+            if player == SELF:
+                players, seating = self._as_in_training(model)
                 policy.require_learned([] if is_fitting else [seat for seat in everyone if not seating[seat]])
+                # Those who share a reward have one score between them.
+                places = places if spaces.is_contest else {"all": tuple(sorted(set(everyone) - set(absent)))}
+            elif player == FROZEN:
+                if not self.game.frozen:
+                    raise ConfigError("game.opponents has frozen, and game.frozen names nobody. Use another opponent.")
+                players, seating = self._as_in_training(model, policy_for(spaces.raw, None))
             else:
-                players, seating = [policy, self._open(model, player, "opponents")], [1] * len(everyone)
-            # Those who share a reward have one score between them.
-            together = {"all": tuple(seat for seat in everyone if seat not in absent)}
-            for camp, seats in (together if player == SELF and spaces.team.rules.shares_reward else own_camps).items():
+                faced = [seat for seat in everyone if any(seat not in seats for seats in places.values())]
+                players, seating = [policy, self._open(model, player, "opponents", faced)], [1] * len(everyone)
+            for camp, seats in places.items():
                 own = [0 if seat in seats else index for seat, index in enumerate(seating)]
-                pairings.append(Pairing(name, clean_name(camp), seats, players, own))
-        rivals = {} if spaces.team.rules.shares_reward else camps(spaces.team, spaces.sides)
-        return GameEvaluation(evaluation, pairings, rivals, None if absent else self._tree(policy, model))
+                pairings.append(Pairing(name, clean_name(camp), seats, players, own, self.is_own_rival(policy, player)))
+        rivals = camps(spaces.team, spaces.sides) if spaces.is_contest else {}
+        return GameEvaluation(evaluation, pairings, rivals, self._tree(policy, recipe, absent))
 
-    def _tree(self, policy: Policy, model: Any) -> GameTree | None:
-        recipe: EnvRecipe = model.trainer.datamodule.stage_envs.eval_recipe
-        if not policy.tells_chances:
+    def _tree(self, policy: Policy, recipe: EnvRecipe, absent: list[int]) -> GameTree | None:
+        if absent or not (policy.tells_chances and policy.spaces.is_contest):
+            # Partners who both play badly are at an equilibrium too.
+            self.unsolved = "It is for one trained policy in every seat of a game between rivals, with none frozen."
             return None
         if (remembers := bool(policy.initial_memory(1))) not in self._trees:
             try:
@@ -119,23 +130,65 @@ class Seating:
         return self._trees[remembers]
 
 
+def open_player(
+    player: Player, spaces: Spaces, seats: Sequence[int], read: Callable[[str], Policy], source: str
+) -> Policy:
+    """A policy that can take these seats. `read` opens a checkpoint, and `source` is what named the player."""
+    if isinstance(player, str) and player.startswith("<"):
+        raise ConfigError(f"{source} had {player}, which no config can hold. Set {source} again.")
+    try:
+        resolved = read(os.fspath(player)) if _is_checkpoint(player) else resolve_policy(player)  # type: ignore[arg-type]
+        # It may be the very policy that is learning.
+        is_lent = isinstance(resolved, Policy) and not _is_checkpoint(player)
+        policy = policy_for(spaces.raw, copy.deepcopy(resolved) if is_lent else resolved)
+        policy.require_learned(seats)
+    except (CheckpointError, ConfigError) as error:
+        given = player if isinstance(player, str | os.PathLike) else _name_of(player)
+        raise type(error)(f"{source} has {given}. {error}") from None
+    return policy.requires_grad_(False)
+
+
+def _is_checkpoint(player: Any) -> bool:
+    if isinstance(player, str):
+        return player.endswith(".ckpt") or "/" in player or os.sep in player
+    return isinstance(player, os.PathLike)
+
+
 def _name_of(player: Any) -> str:
-    if is_checkpoint(player):
+    if _is_checkpoint(player):
         return Path(player).stem
-    return player.replace(":", ".").rpartition(".")[2] if isinstance(player, str) else _own_name(player)
-
-
-def _own_name(player: Any) -> str:
+    if isinstance(player, str):
+        return player.replace(":", ".").rpartition(".")[2]
     with suppress(AttributeError):
         return player.__name__.strip("<>")
     return type(player).__name__
 
 
-def names_of(players: list[Any]) -> list[str]:
-    """Short names that tell them apart: a checkpoint's folder is added where needed, and then a number."""
-    names = list(map(_name_of, players))
-    names = [
-        f"{Path(player).absolute().parent.name}-{name}" if is_checkpoint(player) and names.count(name) > 1 else name
-        for player, name in zip(players, names, strict=True)
-    ]
-    return [f"{name}-{names[:at].count(name) + 1}" if names.count(name) > 1 else name for at, name in enumerate(names)]
+def by_name(players: Sequence[Player] | Mapping[str, Player]) -> dict[str, Player]:
+    """Under short names that tell them apart: a checkpoint's folder is added where needed, and then a number."""
+    if isinstance(players, Mapping):
+        names, players = list(map(str, players)), list(players.values())
+    else:
+        stems = list(map(_name_of, players))
+        names = [
+            f"{Path(str(each)).absolute().parent.name}-{stem}"
+            if _is_checkpoint(each) and stems.count(stem) > 1
+            else stem
+            for each, stem in zip(players, stems, strict=True)
+        ]
+    named: dict[str, Player] = {}
+    for name, player in zip(map(clean_name, names), players, strict=True):
+        numbered = (f"{name}-{number}" if number > 1 else name for number in range(1, len(names) + 1))
+        named[next(each for each in numbered if each not in named)] = player
+    return named
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _described(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_described, value))
+    try:
+        return name_of(value) if callable(value) else as_config(value)
+    except TypeError:
+        return f"<{name_of_policy(value)}>"

@@ -20,6 +20,7 @@ _INCIDENTAL = {
 }
 _LONGEST = 300
 _ENV = re.compile(r"data\.env(_kwargs|_wrappers|_code)?(\.|$)")
+_PLAYERS = ("data.game.opponents", "data.game.frozen")
 _EVALUATED = re.compile(
     r"data\.(wrappers|eval_deterministic|eval_max_steps|atari|action_repeat|team_reward|native_vector|info_metrics)\b"
     r"|data\.game\.(opponents|frozen|sides)"
@@ -85,7 +86,8 @@ def as_released(settings: Settings) -> Settings:
 
 
 def names_the_task(key: str) -> bool:
-    return bool(_ENV.match(key.replace("data.eval_", "data.", 1)))
+    """Returns against other opponents compare no better than those in another env."""
+    return bool(_ENV.match(key.replace("data.eval_", "data.", 1))) or key.startswith(_PLAYERS)
 
 
 def evaluation_of(settings: Settings) -> Settings:

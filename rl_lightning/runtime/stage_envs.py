@@ -57,9 +57,9 @@ class StageEnvs:
         """For use outside a Trainer. The caller closes them."""
         return self._start(self.recipe, self._data.num_envs or self._data.num_env_workers or None)
 
-    def like_evaluation(self) -> Envs:
-        """Likewise, with one env."""
-        return self._start(self.eval_recipe, self._data.num_envs and 1)
+    def like_evaluation(self, count: int | None = None) -> Envs:
+        """Likewise, by default with one env."""
+        return self._start(self.eval_recipe, count or (self._data.num_envs and 1))
 
     def _start(self, recipe: EnvRecipe, count: int | None) -> Envs:
         """With no `count` there is one env, or as many as a batch of them has by itself."""

@@ -56,7 +56,7 @@ def make_trainer(
         experiment: The MLflow experiment.
         tags: MLflow tags for the run.
         monitor: The validation metric that chooses `best.ckpt`. By default `val/return`, `val/loss` with no env, or
-            `val/exploitability` in a game that is small enough to solve.
+            `val/exploitability` in a game that is small enough to solve. Against `self` alone, rivals keep the last.
         monitor_mode: Whether its highest or its lowest value is the best. By default the lowest for a loss, `losses`
             or exploitability.
         checkpoint_every: Steps between writes of `last.ckpt`.

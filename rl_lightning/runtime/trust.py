@@ -36,7 +36,8 @@ _CODE = ("data.wrappers", "data.eval_wrappers", "trainer.callbacks", "trainer.lo
 _CODE_IF_DOTTED = ("trainer.strategy", "trainer.profiler", "trainer.accelerator")
 _ENVS = ("data.env", "data.eval_env")
 _PLAYERS = re.compile(r"data\.game\.(init_args\.)?(frozen|opponents)")
-_BUILT_IN_PLAYER = re.compile(r"random|self|frozen|.*\.ckpt")
+# These, a checkpoint's path, and the name of what could not be saved are never imported.
+_BUILT_IN_PLAYER = re.compile(r"random|self|frozen|.*\.ckpt|.*/.*|<.*")
 
 
 def foreign_code(config: Mapping[str, Any]) -> dict[str, str]:

@@ -14,3 +14,8 @@ def points_of(returns: np.ndarray, own: Sequence[int], camps: Iterable[Sequence[
     others = [float(returns[list(seats)].mean()) for seats in camps if set(seats).isdisjoint(own)]
     ours, best = float(returns[list(own)].mean()), max(others, default=0.0)
     return 0.5 if math.isclose(ours, best, abs_tol=1e-9) else float(ours > best)
+
+
+def standard_error(returns: Sequence[float]) -> float:
+    """That of their mean. One alone has none to show."""
+    return float(np.std(returns)) / math.sqrt(max(1, len(returns) - 1))
