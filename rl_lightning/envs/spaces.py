@@ -188,6 +188,9 @@ class Spaces:
         if self.team and other.team and (difference := self.team.difference(other.team)):
             return difference
         ours, theirs = (sorted(s.observation.entries, key=lambda entry: entry.name) for s in (self, other))
+        if acting and (self.sides or other.sides):
+            # A team's policy may play in a game, which has no global state.
+            ours, theirs = ([each for each in own if each.name != "observation.global_state"] for own in (ours, theirs))
         if acting and self.actor_keys:
             ours = [entry for entry in ours if entry.name in (*self.actor.names, *other.names)]
             theirs = [entry for entry in theirs if entry.name in self.names] or theirs

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 # Figures of an episode, and whether more or less of each is better.
 _SCORES = {"return": 1, "success": 1, "loss": -1}
 _FEWEST_STEPS, _FEWEST_EPISODES, _LONG_EPISODE = 500, 10, 5_000
-_STUCK_SHARE, _DROPPED_SHARE = 0.9, 0.25
+_STUCK_SHARE, _DROPPED_SHARE = 0.9, 0.2
 # In nats: a choice that is made 997 times in 1,000, and a deviation of 1% of a range from -1 to 1.
 _NO_CHOICE, _NO_DEVIATION = 0.02, -2.5
 
@@ -44,7 +44,7 @@ class Diagnosis:
         self._has_improved: bool | None = saved.get("has_improved")
         self._validates, self._is_fresh = saved.get("validates", False), not model.steps
         self._metrics: dict[str, float] = {}
-        self._stuck_share, self._actions = 0.0, np.zeros(2)
+        self._stuck_share, self._dropped_share, self._actions = 0.0, 0.0, np.zeros(2)
         self._warned: set[str] = set()
         self.findings: list[str] = []
 
@@ -71,6 +71,7 @@ class Diagnosis:
     def see_training(self, metrics: dict[str, float]) -> None:
         """At each point of the curves."""
         self._metrics |= metrics
+        self._dropped_share = float(self._model.trainer.callback_metrics.get("train/dropped_share", 0))
         if episodes := self._data.training_episodes:
             self._actions += self._data.feed.pop_saturation()
             if self._actions[1] >= _FEWEST_STEPS * self._model.policy.spaces.action.num_continuous > 0:
@@ -119,12 +120,12 @@ class Diagnosis:
                 "range",
                 f"Returns are beyond the critics' range, {clipped:.0%} of them. Leave normalize_rewards on auto.",
             )
-        if (dropped := self._metrics.get("train/dropped_share", 0)) > _DROPPED_SHARE:
+        if self._dropped_share > _DROPPED_SHARE:
             yield (
                 "dropped",
                 (
-                    f"{dropped:.0%} of the decisions teach nothing, since their rollout ends before the player's next "
-                    "turn. Raise rollout_steps."
+                    f"{self._dropped_share:.0%} of the decisions teach nothing, since their rollout ends before the "
+                    "player's next turn. Raise rollout_steps."
                 ),
             )
         if is_stalled and min(self._of_sides("train/entropy"), default=math.inf) < self._entropy_floor():

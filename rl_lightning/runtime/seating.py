@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,82 +44,83 @@ class Seating:
         self.saved: dict[str, dict[str, Any]] = {}
         self._trees: dict[bool, GameTree | None] = {}
 
-    def _open(self, model: "Algorithm", player: Player, setting: str, seats: Sequence[int]) -> Policy:
+    def _open(self, model: "Algorithm", spaces: Spaces, player: Player, setting: str, seats: Sequence[int]) -> Policy:
         def read(path: str) -> Policy:
             checkpoint = self.saved.get(path) or policy_part(read_checkpoint(os.path.expanduser(path)))
             self.saved |= {path: checkpoint} if setting == FROZEN else {}
             return model.policy_in(checkpoint, self.game.trust, "set game.trust to true")
 
-        return open_player(player, model.policy.spaces, seats, read, f"game.{setting}")
+        return open_player(player, spaces, seats, read, f"game.{setting}")
 
-    def _as_in_training(self, model: "Algorithm", others: Policy | None = None) -> Table:
+    def _as_in_training(self, model: "Algorithm", spaces: Spaces, others: Policy | None = None) -> Table:
         """The frozen players in their seats, and in the rest the model's policy or `others`."""
-        spaces, frozen = model.policy.spaces, self.game.frozen or {}
+        frozen = self.game.frozen or {}
         assert spaces.team is not None
         players = [model.policy, *([others] if others else [])]
         seating = [len(players) - 1] * len(spaces.team)
         for key, seats in self.game.frozen_seats(spaces.team, spaces.sides).items():
-            players.append(self._open(model, frozen[key], FROZEN, seats))
+            players.append(self._open(model, spaces, frozen[key], FROZEN, seats))
             seating = [len(players) - 1 if seat in seats else own for seat, own in enumerate(seating)]
         return players, seating
 
     def seat(self, model: "Algorithm", feed: Any) -> None:
         if isinstance(feed, GameFeed) and not feed.is_seated:
-            feed.seat(*self._as_in_training(model))
+            feed.seat(*self._as_in_training(model, model.policy.spaces))
 
     def opponents(self, spaces: Spaces) -> dict[str, Player]:
         """By the names that their metrics have."""
         usual = SELF if not spaces.is_contest else FROZEN if self.game.frozen else RANDOM
         return by_name(self.game.opponents or [usual])
 
-    def _absent(self, policy: Policy, is_fitting: bool = True) -> list[int]:
-        """The seats that it is not to take."""
-        assert policy.spaces.team is not None
-        frozen = self.game.frozen_seats(policy.spaces.team, policy.spaces.sides)
-        return [seat for own in frozen.values() for seat in own] + ([] if is_fitting else policy.unlearned_seats)
+    def _frozen(self, spaces: Spaces) -> list[int]:
+        assert spaces.team is not None
+        return [seat for own in self.game.frozen_seats(spaces.team, spaces.sides).values() for seat in own]
 
-    def is_own_rival(self, policy: Policy, opponent: Player) -> bool:
-        if not (opponent == SELF and policy.spaces.team and policy.spaces.is_contest):
+    def _is_own_rival(self, spaces: Spaces, opponent: Player) -> bool:
+        if not (opponent == SELF and spaces.team and spaces.is_contest):
             return False
-        return len(camps(policy.spaces.team, policy.spaces.sides, self._absent(policy))) > 1
+        return len(camps(spaces.team, spaces.sides, self._frozen(spaces))) > 1
 
     def figure(self, policy: Policy, recipe: EnvRecipe) -> str | None:
         """The figure of a validation that says how good the policy is. None where it would meet only itself."""
-        if policy.spaces.sides and self._tree(policy, recipe, self._absent(policy)):
+        if (spaces := policy.spaces).sides and self._tree(policy, spaces, recipe, self._frozen(spaces)):
             return EXPLOITABILITY
-        is_alone = all(self.is_own_rival(policy, each) for each in self.opponents(policy.spaces).values())
-        return None if is_alone else "return"
+        return None if all(self._is_own_rival(spaces, each) for each in self.opponents(spaces).values()) else "return"
 
     def evaluation(
         self, model: "Algorithm", evaluation: Evaluation, recipe: EnvRecipe, is_fitting: bool
     ) -> GameEvaluation:
-        policy, spaces, pairings = model.policy, model.policy.spaces, []
-        assert spaces.team is not None
-        absent, everyone = self._absent(policy, is_fitting), range(len(spaces.team))
-        if not (own_camps := camps(spaces.team, spaces.sides, absent)):
+        policy, team, pairings = model.policy, evaluation.envs.spaces.team, []
+        assert team is not None
+        # The rules are the env's. The policy may have learned under others, or as a team.
+        sides = self.game.sides_of(team) if self.game.sides else policy.spaces.sides
+        spaces, everyone = replace(evaluation.envs.spaces, sides=sides or self.game.sides_of(team)), range(len(team))
+        absent = self._frozen(spaces) + ([] if is_fitting else policy.unlearned_seats)
+        if not (own_camps := camps(team, spaces.sides, absent)):
             raise ConfigError("game.frozen covers every agent that the policy has learned to play. Leave those out.")
         for name, player in self.opponents(spaces).items():
             places = own_camps
             if player == SELF:
-                players, seating = self._as_in_training(model)
+                players, seating = self._as_in_training(model, spaces)
                 policy.require_learned([] if is_fitting else [seat for seat in everyone if not seating[seat]])
                 # Those who share a reward have one score between them.
                 places = places if spaces.is_contest else {"all": tuple(sorted(set(everyone) - set(absent)))}
             elif player == FROZEN:
                 if not self.game.frozen:
                     raise ConfigError("game.opponents has frozen, and game.frozen names nobody. Use another opponent.")
-                players, seating = self._as_in_training(model, policy_for(spaces.raw, None))
+                players, seating = self._as_in_training(model, spaces, policy_for(spaces, None))
             else:
                 faced = [seat for seat in everyone if any(seat not in seats for seats in places.values())]
-                players, seating = [policy, self._open(model, player, "opponents", faced)], [1] * len(everyone)
+                players, seating = [policy, self._open(model, spaces, player, "opponents", faced)], [1] * len(team)
+            is_self_play = self._is_own_rival(spaces, player)
             for camp, seats in places.items():
                 own = [0 if seat in seats else index for seat, index in enumerate(seating)]
-                pairings.append(Pairing(name, clean_name(camp), seats, players, own, self.is_own_rival(policy, player)))
-        rivals = camps(spaces.team, spaces.sides) if spaces.is_contest else {}
-        return GameEvaluation(evaluation, pairings, rivals, self._tree(policy, recipe, absent))
+                pairings.append(Pairing(name, clean_name(camp), seats, players, own, is_self_play))
+        rivals = camps(team, spaces.sides) if spaces.is_contest else {}
+        return GameEvaluation(evaluation, pairings, rivals, self._tree(policy, spaces, recipe, absent))
 
-    def _tree(self, policy: Policy, recipe: EnvRecipe, absent: list[int]) -> GameTree | None:
-        if absent or not (policy.tells_chances and policy.spaces.is_contest):
+    def _tree(self, policy: Policy, spaces: Spaces, recipe: EnvRecipe, absent: list[int]) -> GameTree | None:
+        if absent or not (policy.tells_chances and spaces.is_contest):
             # Partners who both play badly are at an equilibrium too.
             self.unsolved = "It is for one trained policy in every seat of a game between rivals, with none frozen."
             return None

@@ -112,7 +112,9 @@ def test_an_opponent_that_cannot_play_is_refused_before_a_folder_is_made(game, c
     assert not Path("run").exists()
 
 
-class Validations(Callback):
+class Spoiling(Callback):
+    """Keeps each validation's metrics, and after the second has the policy always pass."""
+
     def __init__(self):
         self.by_step = {}
 
@@ -120,12 +122,17 @@ class Validations(Callback):
         if not trainer.sanity_checking:
             self.by_step[model.steps] = {name: float(value) for name, value in trainer.callback_metrics.items()}
 
+    def on_train_batch_start(self, trainer, model, *_):
+        for name, weight in model.policy.named_parameters() if len(self.by_step) == 2 else ():
+            if name.endswith("bias") and len(weight) == 2:
+                weight.data[0] = 9
+
 
 def test_exploitability_chooses_the_best_checkpoint_which_can_then_be_an_opponent(capsys):
-    seen = Validations()
-    run(KUHN, model={"lr": 0.1}, trainer={"callbacks": seen}, total_steps=192, game=Game(opponents="self"))
+    seen = Spoiling()
+    run(KUHN, trainer={"callbacks": seen}, total_steps=96, game=Game(opponents="self"))
     exact = [each["val/exploitability"] for each in seen.by_step.values()]
-    assert min(exact) < exact[-1]
+    assert max(exact[:2]) < 0.5 < exact[2]
     assert exploitability(load_policy("run/best.ckpt"), KUHN) == pytest.approx(min(exact))
     out = capsys.readouterr().out
     assert "Game turns, own rewards, one network" in " ".join(out.split())
@@ -178,7 +185,9 @@ def test_a_checkpoint_takes_only_the_seats_that_it_learned():
 
 def test_a_teams_checkpoint_can_be_an_opponent(capsys):
     short = {"env_kwargs": {"max_cycles": 4}}
-    run(TAG, total_steps=32, val_every=0, team_reward="sum", **short)
+    team = run(TAG, total_steps=32, val_every=0, team_reward="sum", frame_stack=2, **short).lightning_module
+    data = EnvDataModule(TAG, test_episodes=1, game=Game(sides=["adversary", "agent"]), **short)
+    assert "test/random/agent/wins" in quiet_trainer().test(team, data, verbose=False)[0]
     trainer = run(TAG, "game", game=Game(sides=["adversary", "agent"], opponents="run/best.ckpt"), **short)
     assert {"val/best/adversary/return", "val/best/agent/return"} < trainer.callback_metrics.keys()
     out = capsys.readouterr().out

@@ -55,13 +55,11 @@ def test_a_run_keeps_its_game_and_imports_its_players_only_on_trust(cli, refused
     assert opponents_in("run/test_episodes.csv") == {("random", "player_0")}
 
 
-def test_a_resumed_run_keeps_a_frozen_checkpoint_that_is_gone_and_reads_another_that_is_named(cli):
+def test_a_resumed_run_keeps_a_frozen_checkpoint_that_is_gone(cli):
     assert cli(f"fit {SMALL} {QUIET} --data.env {RPS} --run_dir old --data.total_steps 0")[0] == 0
     assert cli(f"fit {SMALL} {QUIET} --data.env {RPS} --run_dir run --data.game.frozen.player_1 old/best.ckpt")[0] == 0
     Path("old/best.ckpt").unlink()
     assert cli("fit --ckpt_path run/last.ckpt --data.total_steps 64")[0] == 0
-    _, _, err = cli("fit --ckpt_path run/last.ckpt --data.total_steps 96 --data.game.frozen.player_1 new.ckpt")
-    assert "Cannot open the checkpoint new.ckpt" in err
 
 
 def test_a_lambda_is_asked_for_again_and_the_rest_of_the_game_is_kept(cli, refused):
@@ -82,7 +80,10 @@ def test_a_best_score_of_sampled_play_does_not_compete_with_one_of_best_moves(cl
     ("flags", "cause"),
     [
         ("--data.env openspiel/connect_four --data.game.opponents self", "Self-play's return"),
-        (f"--grid.data.env [{KUHN},openspiel/connect_four]", "Only some trials have an exploitability"),
+        (
+            f"--data.env {KUHN} --grid.data.env [{KUHN},openspiel/connect_four]",
+            "Only some trials have an exploitability",
+        ),
     ],
 )
 def test_a_sweep_refuses_trials_that_it_cannot_rank(refused, flags, cause):

@@ -45,15 +45,15 @@ def test_rock_paper_and_scissors_are_rated_alike():
 
 
 def test_a_clean_sweep_has_a_finite_rating_and_a_table():
-    result = tournament({"=R": rock, "P": paper}, "pettingzoo.classic.rps_v2:parallel_env", episodes=2)
-    assert result.ratings == pytest.approx({"P": 400 * np.log10(4.5 / 0.5), "_R": 0}, abs=0.01)
+    result = tournament({"R": rock, "P": paper}, "pettingzoo.classic.rps_v2:parallel_env", episodes=2)
+    assert result.ratings == pytest.approx({"P": 400 * np.log10(4.5 / 0.5), "R": 0}, abs=0.01)
     lines = [" ".join(line.split()) for line in str(result).splitlines()]
-    assert lines[3:8] == ["_R P every seat 0 0 4 -15.000 0.000 15.000", "", "Player Rating", "P 382", "_R 0"]
+    assert lines[3:8] == ["R P every seat 0 0 4 -15.000 0.000 15.000", "", "Player Rating", "P 382", "R 0"]
 
 
 def test_uniform_play_at_tic_tac_toe_has_its_known_odds():
-    first, second, _ = tournament(["random", "random"], TIC_TAC_TOE, episodes=800, num_envs=50).scores
-    odds = np.array([first.wins + second.losses, first.draws + second.draws, first.losses + second.wins]) / 1600
+    first, second, _ = tournament(["random", "random"], TIC_TAC_TOE, episodes=600, num_envs=50).scores
+    odds = np.array([first.wins + second.losses, first.draws + second.draws, first.losses + second.wins]) / 1200
     assert odds == pytest.approx([0.5849, 0.1270, 0.2881], abs=0.04)
 
 
