@@ -64,9 +64,8 @@ class SavedRun:
             if command == "estimate":
                 self.config["data"] = reading_settings(saved["data"])
             if start.rivals and (game := self.config["data"].get("game")):
-                # The players of its own run take no part, and need no trust. They may be what made it a game.
-                self.config["data"]["game"] = {"sides": game.get("sides")}
-                self.config["data"]["team_reward"] = self.config["data"].get("team_reward") or "own"
+                # The players of its own run take no part, and need no trust. Any opponent keeps it a game.
+                self.config["data"]["game"] = {"sides": game.get("sides"), "opponents": ["random"]}
 
     def cannot_learn_as_before(self, algorithm: type) -> bool:
         """Whether a new run starts from weights that learned from demonstrations, and cannot use those itself."""

@@ -127,7 +127,9 @@ class EnvRecipe:
         if is_turn_based(env) and self.action_repeat > 1:
             raise ConfigError("action_repeat would make one player's move for the next. Leave it out.")
         if self.is_game or self.team_reward == "own" or is_turn_based(env):
-            return GameEnv(env, self.drop, self.team_reward or "own")
+            # Partners who were taken for rivals would be judged by how little either could gain alone.
+            usual = "mean" if (getattr(env, "metadata", None) or {}).get("identical_rewards") else "own"
+            return GameEnv(env, self.drop, self.team_reward or usual)
         return TeamEnv(env, self.drop, self.team_reward, self.use_global_state)
 
     def _make_bare(self, num_envs: int | None) -> Any:

@@ -78,7 +78,8 @@ def _settings(parameters: dict[str, Any], trainer: Any) -> Settings:
     flat, data = dict(leaves(parameters)), trainer.datamodule
     # A run that spells out one of these defaults is the same as one that leaves it to the env.
     flat["data.eval_deterministic"] = str(data.spaces.takes_best(data.eval_deterministic))
-    flat["data.team_reward"] = data.arguments["team_reward"] or ("own" if data.spaces.sides else "sum")
+    usual = "own" if data.spaces.is_contest else "mean" if data.spaces.sides else "sum"
+    flat["data.team_reward"] = data.arguments["team_reward"] or usual
     for key in PATHS:
         if flat.get(key, "None") != "None" and os.path.exists(path := os.path.expanduser(flat[key])):
             flat |= {key: last_part(os.path.abspath(path)), f"{key}_content": content_of(Path(path))}

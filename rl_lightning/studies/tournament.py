@@ -98,7 +98,9 @@ def tournament(
     if isinstance(players, str) or not isinstance(players, Sequence | Mapping):
         raise ConfigError(f"players must be a list such as ['a.ckpt', 'random'], not {players!r:.60}.")
     given = {"test_episodes": checks.count("episodes", episodes), "eval_deterministic": deterministic, "seed": seed}
-    return play(by_name(players), EnvDataModule(env, **{"team_reward": "own"} | given | data), seed, trust)
+    module = EnvDataModule(env, **given | data)
+    module.stage_envs.eval_recipe = replace(module.stage_envs.eval_recipe, is_game=True)
+    return play(by_name(players), module, seed, trust)
 
 
 def play(players: Mapping[str, Player], data: EnvDataModule, seed: int, trust: bool) -> Tournament:

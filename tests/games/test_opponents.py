@@ -61,7 +61,13 @@ def test_the_seats_share_their_seeds_and_each_has_its_standard_error():
 def test_uniform_play_is_a_baseline_with_an_exploitability():
     metrics, _ = scored("random", KUHN, 2)
     assert metrics["exploitability"] == pytest.approx(0.458333)
-    assert "exploitability" not in scored("random", KUHN, 2, team_reward="sum")[0]
+
+
+def test_partners_are_judged_by_what_they_earn_together():
+    metrics, episodes = scored(passes, "openspiel/tiny_hanabi", 8)
+    assert not {"exploitability", "wins"} & metrics.keys()
+    assert {(each["opponent"], each["seat"]) for each in episodes} == {("self", "all")}
+    assert {each["return"] for each in episodes} == {0, 10}
 
 
 def test_self_play_stays_out_of_the_figures_against_others():
@@ -188,7 +194,8 @@ def test_a_teams_checkpoint_can_be_an_opponent(capsys):
     team = run(TAG, total_steps=32, val_every=0, team_reward="sum", frame_stack=2, **short).lightning_module
     data = EnvDataModule(TAG, test_episodes=1, game=Game(sides=["adversary", "agent"]), **short)
     assert "test/random/agent/wins" in quiet_trainer().test(team, data, verbose=False)[0]
-    trainer = run(TAG, "game", game=Game(sides=["adversary", "agent"], opponents="run/best.ckpt"), **short)
+    game = Game(sides=["adversary", "agent"], opponents="run/best.ckpt")
+    trainer = run(TAG, "game", {"rollout_steps": 256}, game=game, total_steps=1024, val_every=1024, **short)
     assert {"val/best/adversary/return", "val/best/agent/return"} < trainer.callback_metrics.keys()
     out = capsys.readouterr().out
     assert "moves at once, own rewards, a network for each of adversary (3 agents); agent (1 agent)" in out

@@ -56,10 +56,14 @@ class SpielEnv(AECEnv):
         kind = game.get_type()
         is_open = kind.information == Kind.Information.PERFECT_INFORMATION
         self.metadata = {"name": name, "render_modes": [], "perfect_information": is_open}
+        self.metadata["identical_rewards"] = kind.utility == Kind.Utility.IDENTICAL
         self.possible_agents = [f"player_{seat}" for seat in range(game.num_players())]
         # An observation may forget what a player has seen, such as Leduc's betting.
         self._recalls = kind.provides_information_state_tensor and not (is_open and kind.provides_observation_tensor)
-        self._size = game.information_state_tensor_size() if self._recalls else game.observation_tensor_size()
+        try:
+            self._size = game.information_state_tensor_size() if self._recalls else game.observation_tensor_size()
+        except pyspiel.SpielError:
+            raise ConfigError(f"{name} does not say the size of its observations. Choose another.") from None
         self._choices = game.num_distinct_actions()
         self._generator = np.random.default_rng()
 
