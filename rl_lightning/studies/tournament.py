@@ -19,7 +19,7 @@ from rl_lightning.envs.games.settings import Player, Seats, camps
 from rl_lightning.errors import ConfigError
 from rl_lightning.policies.base import Policy
 from rl_lightning.runtime.checkpoint import read_checkpoint
-from rl_lightning.runtime.datamodule import EnvDataModule
+from rl_lightning.runtime.datamodule import MAX_EPISODES, EnvDataModule
 from rl_lightning.runtime.seating import by_name, open_player
 from rl_lightning.studies.ratings import fit_ratings
 from rl_lightning.tables import aligned, csv_text
@@ -97,8 +97,8 @@ def tournament(
     """
     if isinstance(players, str) or not isinstance(players, Sequence | Mapping):
         raise ConfigError(f"players must be a list such as ['a.ckpt', 'random'], not {players!r:.60}.")
-    given = {"test_episodes": checks.count("episodes", episodes), "eval_deterministic": deterministic, "seed": seed}
-    module = EnvDataModule(env, **given | data)
+    episodes = checks.count("episodes", episodes, maximum=MAX_EPISODES)
+    module = EnvDataModule(env, test_episodes=episodes, eval_deterministic=deterministic, seed=seed, **data)
     module.stage_envs.eval_recipe = replace(module.stage_envs.eval_recipe, is_game=True)
     return play(by_name(players), module, seed, trust)
 
