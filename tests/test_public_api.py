@@ -14,6 +14,7 @@ from tests.support import SMALL
 COMMANDS = ("fit", "validate", "test", "sweep", "report", "export", "collect", "sync")
 # Defaults that now depend on the run. CHANGELOG.md has their upgrade steps.
 NOW_NONE = r"(Buffer\(\d: (?:capacity|storage_unit)|demo_test_fraction|DQN\(target_update_every"
+NOW_NONE += r"|eval_deterministic|team_reward|\bPPO\((?:entropy_coef|lr_schedule)"
 NOW_NONE += r"|rollout\(deterministic|\b(?:A2C|PPO|DQN|ActorCritic)\(hidden_sizes)=.*\)"
 NOW_AUTO = r"(normalize_(?:observations|rewards))=False"
 

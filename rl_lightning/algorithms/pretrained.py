@@ -89,7 +89,7 @@ class PretrainedImages:
         for other in others:
             other.load_state_dict(first.state_dict())
 
-    def precompute(self, model: nn.Module) -> Callable[[Tensors], Tensors] | None:
+    def precompute(self, model: Any) -> Callable[[Tensors], Tensors] | None:
         """What runs a frozen model once on a batch's pictures, for all the networks and epochs that will read them.
 
         A subclass's loss may read or change the pictures themselves, so it keeps them.
