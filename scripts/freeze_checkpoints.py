@@ -52,6 +52,9 @@ RUNS = {
     "mappo": f"--model ppo --model.rollout_steps 16 --model.central_critic true {HUNT}",
     "qmix": f"--model qmix {TEAM}",
     "wqmix": f"--model wqmix --model.star_size 4 {TEAM}",
+    "ppo-game": "--model ppo --model.rollout_steps 8 --model.recurrent true --model.recurrent_size 2 "
+    "--model.reference_every 3 --data.env openspiel/kuhn_poker --data.frame_stack 2 "
+    "--data.game '{sides: [player_0, player_1], pool_size: 1, pool_every: 32, pool_share: 0.5}'",
     "act": f"--model act {SHOWN} --model.horizon 4 --model.temporal_ensembling true --model.token_size 4 "
     "--model.num_heads 2 --model.encoder_layers 1 --model.posterior_layers 1 --model.latent_size 2 --model.lr 1e-3",
     "diffusion": f"--model diffusion {SHOWN} --model.batch_size 8 --model.horizon 4 --model.n_action_steps 3 "
@@ -77,13 +80,21 @@ def freeze(name: str, arguments: str) -> None:
     rng = np.random.default_rng(0)
 
     def observe() -> Any:
-        if team := policy.spaces.team:
+        if (team := policy.spaces.team) and policy.spaces.takes_turns:
+            return {str(rng.choice(team.agents)): {"observation": rng.integers(2, size=11), "action_mask": [1, 1]}}
+        if team:
             return {agent: {"observation": rng.integers(2, size=3), "action_mask": [1] * 6} for agent in team.agents}
         if (space := policy.spaces.observation.space).shape is None:
             return {key: rng.integers(256, size=entry.shape) for key, entry in space.items()}
         return rng.normal(size=space.shape).round(2)
 
-    steps = [{"observation": (observation := observe()), "action": policy.act(observation)} for _ in range(8)]
+    def step() -> dict[str, Any]:
+        seen = {"observation": (observation := observe())}
+        if policy.spaces.sides:
+            seen["probabilities"] = np.nansum(policy.probabilities_of(observation), 0)
+        return seen | {"action": policy.act(observation, deterministic=True)}
+
+    steps = [step() for _ in range(8)]
     (FOLDER / f"{name}.json").write_text(json.dumps(steps, default=lambda array: array.tolist()) + "\n")
 
 

@@ -44,7 +44,11 @@ def test_todays_defaults_count_as_the_settings_that_the_release_recorded(name):
 def test_it_acts_as_it_did(path):
     policy = load_policy(path)
     for step in json.loads(path.with_suffix(".json").read_text()):
-        assert policy.act(step["observation"]) == pytest.approx(step["action"], abs=1e-4, rel=5e-5)
+        if "probabilities" in step:
+            chances = np.nansum(policy.probabilities_of(step["observation"]), 0)
+            assert chances == pytest.approx(step["probabilities"], abs=1e-5)
+        action = policy.act(step["observation"], deterministic=True if policy.spaces.sides else None)
+        assert action == pytest.approx(step["action"], abs=1e-4, rel=5e-5)
 
 
 @CHECKPOINTS
