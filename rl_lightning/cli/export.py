@@ -7,6 +7,7 @@ from typing import Literal
 
 from rl_lightning.cli.options import Command
 from rl_lightning.errors import ConfigError
+from rl_lightning.policies.games.draws import NOISE
 from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from rl_lightning.runtime.trainer import local_path
 from rl_lightning.runtime.trust import foreign_code
@@ -53,3 +54,8 @@ def run(argv: Sequence[str]) -> None:
     tensors = export_onnx(model.policy, path, options.texts or ())
     print(f"{path} acts in onnxruntime as {checkpoint} does. Its inputs and outputs:")
     print("\n".join(f"  {name:{max(map(len, tensors))}}  {kind}" for name, kind in tensors.items()))
+    if NOISE in tensors:
+        print(
+            f"It draws its moves: give {NOISE} fresh standard normal values. For zeros it draws its own, and each "
+            "new session in a process repeats those."
+        )

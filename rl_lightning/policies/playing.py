@@ -192,7 +192,7 @@ class _Player:
 
     def _refuse_rivals(self, turn: Turn) -> None:
         # Its warning is about learning.
-        with warnings.catch_warnings(action="ignore") if self._rivalry else nullcontext():
+        with warnings.catch_warnings(action="ignore") if self._rivalry and any(turn.rewards) else nullcontext():
             if self._rivalry and not self._rivalry.goes_on(turn):
                 self._rivalry = None
 

@@ -71,7 +71,7 @@ def test_a_graph_draws_where_information_is_hidden_even_with_blank_noise():
     check_draws(run := session())
     metadata = onnxruntime.InferenceSession("policy.onnx").get_modelmeta().custom_metadata_map
     assert json.loads(metadata["agents"]) == ["player_0", "player_1"]
-    with pytest.raises(Exception, match="out of data bounds"):
+    with pytest.raises(Exception, match="INVALID_ARGUMENT"):
         run(queens(1) | {"agent": np.array([2])})
 
 
