@@ -96,6 +96,26 @@ SLOW = [
     r"test_two_cameras_with_no_env_on_two_ranks",
     r"test_two_folders_share_a_search_through_its_storage",
     r"test_workers_send_their_texts",
+    # Learning a game.
+    r"test_a_compiled_game_agrees",
+    r"test_a_game_gives_the_same_weights_with_workers",
+    r"test_a_new_run_takes_the_weights_with_another_reference",
+    r"test_a_pool_(goes_on_in_another_number|in_double_precision)",
+    r"test_a_replayed_run_ends_where_one_in_torch_does\[game",
+    r"test_a_round_that_fails_leaves_no_trace_in_the_pool",
+    r"test_a_run_keeps_its_frozen_checkpoint",
+    r"test_a_second_fit_goes_on_with_the_pool",
+    r"test_each_player_learns_to_remember_its_own_secret",
+    r"test_learning_sees_each_decision_as_its_player_did\[sides",
+    r"test_one_sides_entry_may_be_normalised",
+    r"test_opposed_rewards_are_warned_of\[mpe",
+    r"test_players_read_text",
+    r"test_ranks_make_as_many_updates",
+    r"test_self_play_settles_at_an_uneven_equilibrium",
+    r"test_separate_networks_learn_from_their_own_rewards",
+    r"test_the_order_in_which_sides_are_listed",
+    r"test_the_sides_that_see_pictures",
+    r"test_unlike_agents_train_and_each_then_plays_legally_by_itself\[sides",
 ]
 
 

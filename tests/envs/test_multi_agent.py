@@ -190,7 +190,7 @@ def test_tuple_spaces_are_agents_only_if_the_env_or_the_user_says_so():
 @pytest.mark.parametrize(
     ("model", "data", "error", "message"),
     [
-        (PPO, {"env": simple_spread_v4.env}, ConfigError, "turn-based"),
+        (QMIX, {"env": simple_spread_v4.env}, ConfigError, "cannot learn a game"),
         (QMIX, {"env": "CartPole-v1"}, ConfigError, "needs several agents"),
         (QMIX, {"env": partial(Shifts, actions=HYBRID)}, ConfigError, "one Discrete action per agent"),
         (DQN, {"env": Shifts}, ConfigError, "Use QMIX or PPO"),

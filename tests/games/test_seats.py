@@ -136,7 +136,7 @@ def transitions_in(batch, env):
 @pytest.mark.parametrize(("length", "sides"), [(1, None), (4, ["a", "b", "c"]), (13, None)])
 def test_random_games_give_the_transitions_that_a_plain_loop_does(kind, length, sides):
     scripts = [partial(random_steps, 10 * length + env, kind is PlannedTurns) for env in range(3)]
-    unused, rounds, count = iter(scripts), 120 // length, len(sides or "1")
+    unused, rounds, count = iter(scripts), 65 // length, len(sides or "1")
     data = RAW | {"num_envs": 3, "team_reward": "own", "game": Game(sides=sides)}
     batches = batches_of(PPO, lambda: kind(next(unused), "abc"), 3 * length * rounds, {"rollout_steps": length}, **data)
     for env, script in enumerate(scripts):

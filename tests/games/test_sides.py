@@ -86,7 +86,7 @@ def test_unlike_agents_train_and_each_then_plays_legally_by_itself(sides, model,
 
 def test_an_agent_with_fewer_moves_keeps_to_them_in_a_batch_with_a_masked_one():
     masked = spaces.Dict(at=UNIT, action_mask=spaces.MultiBinary(9))
-    env = partial(Unlike, {"few": (UNIT, spaces.Discrete(2)), "many": (masked, spaces.Discrete(9))}, told=["few"])
+    env = partial(Unlike, {"few": (UNIT, spaces.Discrete(2)), "many": (masked, spaces.Discrete(9))})
     fit(model := PPO(**TINY), env, 0)
     chances = model.policy.probabilities_of([{"few": [0.0]}, {"many": {"at": [0.0], "action_mask": [1] * 9}}])
     assert chances[0, 0, :2].sum() == pytest.approx(1)

@@ -140,9 +140,10 @@ def test_rewards_that_cancel_are_summed_when_asked():
     assert trainer.callback_metrics["train/return"] == 0
 
 
-def test_opposed_rewards_are_warned_of():
+@pytest.mark.parametrize("env", [partial(Matrix, [[3]], [[-1]]), "mpe2.simple_tag_v4:parallel_env"])
+def test_opposed_rewards_are_warned_of(env):
     with pytest.warns(UserWarning, match="Some agents lose whenever others gain"):
-        as_a_team("mpe2.simple_tag_v4:parallel_env", 30)
+        as_a_team(env, 30)
 
 
 @pytest.mark.parametrize(

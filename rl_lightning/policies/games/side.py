@@ -72,9 +72,8 @@ class Side(nn.Module):
         if (mask := columns.pop("action_mask", None)) is not None and own.sizes:
             count = sum(own.sizes)
             columns["action_mask"] = mask[..., :count] if self._choices_lead else mask.index_select(-1, self.choices)
-        if self._is_padded:
-            legal = self.legal[columns["observation.agent"]]
-            columns["action_mask"] = columns["action_mask"] & legal if "action_mask" in columns else legal
+        elif self._is_padded:
+            columns["action_mask"] = self.legal[columns["observation.agent"]]
         if (action := columns.get("action")) is not None:
             values = action[..., len(whole.sizes) :][..., : own.num_continuous]
             columns["action"] = torch.cat([action[..., : len(own.sizes)], values], -1)
