@@ -74,7 +74,7 @@ class _Noting(TrainingCollector):
         self.info_keys.update(_numeric_keys(step.infos[0]))
         self._totals += self.reported_reward(step) * valid
         self._ages += valid
-        for env in np.flatnonzero(step.terminated | step.truncated):
+        for env in np.flatnonzero(step.terminated | step.truncated).tolist():
             total = Outcome.of([step.infos[env]]).total[0] if self.envs.spaces.sides else self._totals[env]
             self.finished[env].append(Finished(total, int(self._ages[env]), bool(step.terminated[env])))
             self._totals[env] = self._ages[env] = 0

@@ -62,12 +62,12 @@ def _wanted(flat: FlatPolicy, row: Columns) -> Iterator[tuple[str, np.ndarray, A
         yield from _leaves(agents[0], policy.act(seen[0], masks[0]))
         return
     playing = np.flatnonzero(flat.alive(row)).tolist()
-    question = [{team.agents[slot]: each[slot] for slot in playing} for each in (seen, masks)]
+    observed, allowed = ({team.agents[slot]: each[slot] for slot in playing} for each in (seen, masks))
     if flat.is_game and team.sizes:
-        chances = policy.probabilities_of(*question)
+        chances = policy.probabilities_of(observed, allowed)
         for slot in (slot for slot in playing if agents[slot].action.sizes):
             yield agents[slot].probabilities_name(), chances[slot][team.offered[slot]], _TOLERANCE
-    actions = team.by_agent(policy.act(*question, deterministic=not flat.draws))  # type: ignore[misc]
+    actions = team.by_agent(policy.act(observed, allowed, deterministic=not flat.draws))
     for slot in playing:
         yield from _leaves(agents[slot], actions[team.agents[slot]])
 

@@ -82,7 +82,7 @@ class FlatPolicy(nn.Module):
         """[batch, agents], from arrays or from tensors."""
         if not self.spaces.takes_turns:
             return inputs["alive"]
-        mover, table = inputs[MOVER], np.eye(*self.spaces.agent_axes, dtype=bool)
+        mover, table = inputs[MOVER], np.eye(self.spaces.agent_axes[0], dtype=np.bool_)
         return (torch.tensor(table.tolist(), device=mover.device) if isinstance(mover, Tensor) else table)[mover]
 
     def rows_read(self, name: str, inputs: Columns) -> np.ndarray:
@@ -188,7 +188,8 @@ class FlatPolicy(nn.Module):
 
     def _actions(self, vectors: Tensor, inputs: Tensors) -> Tensors:
         """From [batch, agents, one slot's size]."""
-        outputs, start = {}, len(self.spaces.agent.action.sizes)
+        outputs: Tensors = {}
+        start = len(self.spaces.agent.action.sizes)
         for agent, vector in self._shares(vectors, inputs):
             if vector.shape[1] != (own := agent.action).size:
                 vector = torch.cat([vector[:, : len(own.sizes)], vector[:, start : start + own.num_continuous]], 1)
