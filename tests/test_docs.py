@@ -190,6 +190,17 @@ def test_demonstrations_page():
     assert open_recording("expert-v0").lengths == dict.fromkeys(range(50), 200)
 
 
+def test_games_page():
+    save("ppo", env="pettingzoo.classic.tictactoe_v3:env")
+    playing, training, rating = blocks(ROOT / "docs/games.md", "python")
+    exec(playing, names := {})
+    assert (names["env"].agents, np.count_nonzero(names["env"].board.squares) >= 5) == ([], True)
+    exec(training.replace("20_000", "512, val_every=0, test_episodes=8") + rating, names)
+    results = [names["scores"][f"test/first_free/player_1/{name}"] for name in ("wins", "draws", "losses")]
+    assert sum(results) == 1
+    assert len(names["result"].ratings) == 3
+
+
 def test_language_and_vision_page():
     tasks = np.repeat(["pick up the cup", "open the door", "pick up the cup"], LENGTHS)
     env = partial(Strict, spaces.Dict(state=UNIT, task=spaces.Text(20)))

@@ -3,16 +3,23 @@ model:
   class_path: PPO
   init_args:
     lr: 2e-3
-    gamma: 0.95
-    entropy_coef: 0.02
+    gamma: 0.9
+    gae_lambda: 0.8
+    entropy_coef: 0.01
+    reference_every: 10
     rollout_steps: 50
     num_minibatches: 4
-    epochs: 4
+    epochs: 8
 data:
   env: mpe2.simple_tag_v4:parallel_env
   game:
     sides: [adversary, agent]
+    pool_size: 4
+    pool_share: 0.5
+  normalize_observations: true
+  normalize_rewards: true
   num_envs: 16
-  total_steps: 200_000
-  val_episodes: 32
-  test_episodes: 500
+  total_steps: 120_000
+  val_every: 30_000
+  val_episodes: 64
+  test_episodes: 400

@@ -14,7 +14,7 @@ from rl_lightning.data.demonstrations.survey import survey
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError, RLLightningError
 from rl_lightning.inspection.fitting import fitting_algorithms, starting_command
-from rl_lightning.inspection.games import audit_payments, describe_game
+from rl_lightning.inspection.games import describe_game
 from rl_lightning.inspection.tally import Tally
 from rl_lightning.inspection.trial import Trial, resumes_exactly, run_trial, try_evaluation
 from rl_lightning.masking import without_secrets
@@ -120,9 +120,7 @@ def _check_env(data: EnvDataModule, report: CheckReport) -> tuple[Spaces, float]
         report.notes.append("No episode ended, and the env names no time limit. Validation needs episodes that end.")
     if spaces.team and spaces.sides:
         data.game.frozen_seats(spaces.team, spaces.sides)
-    if spaces.takes_turns and (fault := audit_payments(data, counts["steps"])):
-        report.faults.append(fault)
-    elif not tally.policy.reward_unit.paid:
+    if not tally.policy.reward_unit.paid:
         report.notes.append("Random actions earned no reward. Learning may need a shaped one, or demonstrations.")
     if data.validation_interval:
         try_evaluation(data, trial)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from gymnasium import spaces
 
-from rl_lightning import ConfigError, Game, check, estimate, rollout
+from rl_lightning import ConfigError, EnvError, Game, check, estimate, rollout
 from rl_lightning.inspection import trial
 from tests.cli.test_check import facts
 from tests.games.probes import TICTACTOE, Matrix, PlannedTurns, Unlike, plan
@@ -81,6 +81,12 @@ class NeverRetires(PlannedTurns):
 def test_check_names_what_is_wrong_with_a_game(env, arguments, mend):
     (fault,) = check(partial(env, ZERO_SUM), **arguments).faults
     assert mend in fault
+
+
+@pytest.mark.parametrize("env", [NeverPays, PaysAgain])
+def test_a_fit_refuses_an_env_whose_last_pays_wrongly(env):
+    with pytest.raises(EnvError, match=r"last\(\) (never )?pays"):
+        fit(small("ppo"), partial(env, ZERO_SUM), 64)
 
 
 def test_a_video_shows_each_move_of_a_board_game(cli):

@@ -5,6 +5,7 @@ from typing import Any
 
 from rl_lightning.envs.agents import Agents, Fates, Turn
 from rl_lightning.envs.answers import one_number
+from rl_lightning.envs.games.payments import Audit
 from rl_lightning.envs.masks import given_mask
 from rl_lightning.errors import EnvError
 
@@ -14,6 +15,10 @@ class Turns(Agents):
 
     Rewards are read from `last()` alone. So an agent is paid as it is selected, for all that it earned since it acted.
     """
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._audit: Audit | None = Audit()
 
     @property
     def playing(self) -> Sequence[Any]:
@@ -25,6 +30,8 @@ class Turns(Agents):
 
     def reset(self, seed: int | None) -> Turn:
         self._env.reset(seed=seed)
+        if self._audit:
+            self._audit.begin()
         turn = self._next_decision([])
         if not turn.present:
             raise EnvError("the game was over before anybody moved. Select an agent that can act in reset()")
@@ -32,8 +39,17 @@ class Turns(Agents):
 
     def step(self, actions: Any) -> Turn:
         env, before = self._env, list(self._env.agents)
-        env.step(actions[env.agent_selection])
-        return self._next_decision(before)
+        self._move(actions[env.agent_selection])
+        turn = self._next_decision(before)
+        if self._audit and not self._audit.goes_on(not turn.present):
+            self._audit = None
+        return turn
+
+    def _move(self, action: Any) -> None:
+        mover = self._audit and self._env.agent_selection
+        self._env.step(action)
+        if self._audit:
+            self._audit.note_step(mover, getattr(self._env, "rewards", {}))
 
     def _next_decision(self, before: Sequence[Any]) -> Turn:
         """`before` are the agents that were in the game before the move."""
@@ -49,11 +65,13 @@ class Turns(Agents):
                 )
             _, reward, terminated, truncated, infos[agent] = env.last(observe=False)
             paid[agent] = float(one_number("reward", reward))
+            if self._audit:
+                self._audit.note_payment(agent, paid[agent])
             if not terminated:
                 seen[agent] = env.observe(agent)
             if terminated or truncated:
                 ended[agent], cut[agent] = terminated, truncated
-                env.step(None)
+                self._move(None)
             else:
                 present = [agent]
                 if (mask := self._mask(agent, seen[agent], infos[agent])) is not None:
