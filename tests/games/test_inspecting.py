@@ -62,6 +62,31 @@ class PaysAgain(PlannedTurns):
             self._cumulative_rewards[agent] += before
 
 
+class WipesLate(PlannedTurns):
+    def step(self, action):
+        agent = self.agent_selection
+        super().step(action)
+        if action is not None:
+            self._cumulative_rewards[agent] = 0.0
+
+
+class PlaysOnWhenDead(PlannedTurns):
+    def step(self, action):
+        super().step(action + 0)
+
+
+class SharesItsList(PlannedTurns):
+    def reset(self, seed=None, options=None):
+        super().reset(seed)
+        self.agents = self.possible_agents
+
+
+class KeepsNoInfos(PlannedTurns):
+    def begin(self):
+        super().begin()
+        del self.infos
+
+
 class NeverRetires(PlannedTurns):
     def _was_dead_step(self, action):
         pass
@@ -87,6 +112,21 @@ def test_check_names_what_is_wrong_with_a_game(env, arguments, mend):
 def test_a_fit_refuses_an_env_whose_last_pays_wrongly(env):
     with pytest.raises(EnvError, match=r"last\(\) (never )?pays"):
         fit(small("ppo"), partial(env, ZERO_SUM), 64)
+
+
+@pytest.mark.parametrize(
+    ("env", "mend"),
+    [
+        (WipesLate, r"to 0 before self._accumulate_rewards"),
+        (PlaysOnWhenDead, r"step\(None\) failed for '.'.*_was_dead_step"),
+        (SharesItsList, "set self.agents to a copy"),
+        (KeepsNoInfos, "has no infos"),
+    ],
+)
+def test_a_slip_in_an_envs_bookkeeping_is_named(env, mend):
+    last_move_wins = plan("aba", lambda time, agent: (time == 2) * (1.0 if agent == "a" else -1.0))
+    with pytest.raises(EnvError, match=mend):
+        fit(small("ppo"), partial(env, last_move_wins), 64)
 
 
 def test_a_video_shows_each_move_of_a_board_game(cli):

@@ -9,6 +9,9 @@ from rl_lightning.envs.games.payments import Audit
 from rl_lightning.envs.masks import given_mask
 from rl_lightning.errors import EnvError
 
+_BOOKS = ("agents", "agent_selection", "_cumulative_rewards", "terminations", "truncations", "infos")
+_DEAD_STEP = "Have step() begin by passing a finished agent's None to self._was_dead_step"
+
 
 class Turns(Agents):
     """A step is one decision, with the dead steps that follow it.
@@ -29,10 +32,19 @@ class Turns(Agents):
         return found | {agent for agent, info in self._env.infos.items() if given_mask(None, info) is not None}
 
     def reset(self, seed: int | None) -> Turn:
-        self._env.reset(seed=seed)
+        try:
+            self._env.reset(seed=seed)
+        finally:
+            if (listed := getattr(self._env, "possible_agents", None)) == [] and listed is self._env.agents:
+                raise EnvError("dead steps have emptied possible_agents. Have reset() set self.agents to a copy of it")
         if self._audit:
             self._audit.begin()
-        turn = self._next_decision([])
+        try:
+            turn = self._next_decision([])
+        except AttributeError as error:
+            if error.name not in _BOOKS:
+                raise
+            raise EnvError(f"the env has no {error.name}. Have reset() set all of {', '.join(_BOOKS)}") from None
         if not turn.present:
             raise EnvError("the game was over before anybody moved. Select an agent that can act in reset()")
         return turn
@@ -51,6 +63,12 @@ class Turns(Agents):
         if self._audit:
             self._audit.note_step(mover, getattr(self._env, "rewards", {}))
 
+    def _retire(self, agent: Any) -> None:
+        try:
+            self._move(None)
+        except (AssertionError, LookupError, TypeError, ValueError) as error:
+            raise EnvError(f"step(None) failed for {agent!r}, which has finished. {_DEAD_STEP}") from error
+
     def _next_decision(self, before: Sequence[Any]) -> Turn:
         """`before` are the agents that were in the game before the move."""
         env, present, masks, seen, infos = self._env, list[Any](), {}, {}, {}
@@ -60,8 +78,8 @@ class Turns(Agents):
             agent = env.agent_selection
             if agent in ended or agent not in env.agents:
                 raise EnvError(
-                    f"the agent {agent!r} is selected though it has finished. Have step() begin by passing a finished "
-                    "agent's None to self._was_dead_step"
+                    f"the agent {agent!r} is selected though it has finished. {_DEAD_STEP}, and select only among "
+                    "self.agents"
                 )
             _, reward, terminated, truncated, infos[agent] = env.last(observe=False)
             paid[agent] = float(one_number("reward", reward))
@@ -71,7 +89,7 @@ class Turns(Agents):
                 seen[agent] = env.observe(agent)
             if terminated or truncated:
                 ended[agent], cut[agent] = terminated, truncated
-                self._move(None)
+                self._retire(agent)
             else:
                 present = [agent]
                 if (mask := self._mask(agent, seen[agent], infos[agent])) is not None:
