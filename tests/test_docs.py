@@ -198,7 +198,7 @@ def test_games_page():
     exec(training.replace("20_000", "512, val_every=0, test_episodes=8") + rating, names)
     results = [names["scores"][f"test/first_free/player_1/{name}"] for name in ("wins", "draws", "losses")]
     assert sum(results) == 1
-    assert len(names["result"].ratings) == 3
+    assert names["result"].ratings.keys() == {"policy", "random", "first_free"}
 
 
 def test_language_and_vision_page():

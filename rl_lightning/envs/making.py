@@ -3,6 +3,7 @@
 import inspect
 import io
 import re
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stderr, suppress
@@ -105,6 +106,8 @@ class EnvRecipe:
             elif self.atari:
                 env = FireStart(gym.wrappers.AtariPreprocessing(env))
             for wrapper in wrappers:
+                if is_pettingzoo(env) and _is_gymnasiums(wrapper):
+                    raise ConfigError("Gymnasium's wrappers take one agent's env. Use PettingZoo's or SuperSuit's.")
                 env = call_checked(wrapper, "A wrapper", env)
             is_single = isinstance(env, gym.Env) and not is_batch
             if is_pettingzoo(env) or (is_single and has_tuple_of_agents(env, self.multi_agent)):
@@ -116,7 +119,7 @@ class EnvRecipe:
                 raise ConfigError("image_size is for single envs with one agent. Resize with a wrapper instead.")
         except RLLightningError:
             raise
-        except (gym.error.Error, AssertionError, ImportError, LookupError, TypeError, ValueError) as error:
+        except _making_errors() as error:
             if not isinstance(self.env, str):
                 raise
             raise ConfigError(f"Cannot make the env {self.env}: {_cause(error)}") from error
@@ -160,9 +163,21 @@ def _size_for(maker: Any, num_envs: int | None) -> dict[str, int]:
     return {}
 
 
+def _is_gymnasiums(wrapper: Any) -> bool:
+    return str(getattr(getattr(wrapper, "func", wrapper), "__module__", "")).startswith("gymnasium.")
+
+
+def _making_errors() -> tuple[type[Exception], ...]:
+    """Those that a wrong name or argument causes. PettingZoo's can be raised only once it is imported."""
+    usual = gym.error.Error, AssertionError, ImportError, LookupError, TypeError, ValueError
+    registry = sys.modules.get("pettingzoo.env_registry.exceptions")
+    return (*usual, registry.PettingZooRegistryError) if registry else usual
+
+
 def _cause(error: Exception) -> str:
-    """Gymnasium appends every keyword argument to a constructor's error."""
+    """Gymnasium appends every keyword argument to a constructor's error, and PettingZoo every env that it has."""
     cause = str(error).split(" was raised from the environment creator")[0]
+    cause = re.sub(r"Available environments: .*", "pettingzoo.pprint_registry() lists them.", cause)
     return f"{type(error).__name__}: {cause}. Check its arguments." if isinstance(error, LookupError) else cause
 
 
@@ -187,6 +202,9 @@ def locate(name: str) -> str | Callable[..., Any]:
         advice = hint or " For an env of your own, write my_module:make_env or my_module:MyEnv-v0."
         if not module_name and re.search(r"-v\d+$", name):
             advice = f"{hint} If a package or a file registers it, put that module first: my_module:{name}."
+        if re.search(r"^classic/|^pettingzoo\b", module_name or name) or (not hint and re.search(r"_v\d+$", name)):
+            kwargs = "{env_type: aec, id: classic/tictactoe-v3}"
+            advice = f"{hint} For PettingZoo's own, write pettingzoo:make, with env_kwargs such as {kwargs}."
         raise ConfigError(f"There is no env {name!r}{f' in {module_name}' if module_name else ''}.{advice}")
     return name
 

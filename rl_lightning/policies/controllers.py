@@ -10,6 +10,7 @@ import numpy as np
 from rl_lightning.envs.agents import is_pettingzoo
 from rl_lightning.envs.observations import Columns, ObservationCodec
 from rl_lightning.envs.team import Team
+from rl_lightning.errors import ConfigError
 from rl_lightning.policies.reading import row_of
 
 
@@ -28,6 +29,17 @@ class Controller:
 
     def __str__(self) -> str:
         return getattr(self._function, "__name__", type(self._function).__name__)
+
+    def require_call(self, *offered: str) -> None:
+        """Refuse a function that needs more than an observation and these."""
+        try:
+            inspect.signature(self._function).bind(None, **dict.fromkeys(self._takes.intersection(offered)))
+        except TypeError as error:
+            raise ConfigError(
+                f"{self} cannot be called: {error}. Have it take an observation, and any of {', '.join(offered)}."
+            ) from None
+        except ValueError:
+            pass
 
     def reset(self, seed: int | None = None) -> None:
         if self.remembers:

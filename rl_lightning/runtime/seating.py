@@ -138,6 +138,11 @@ def open_player(
     """A policy that can take these seats. `read` opens a checkpoint, and `source` is what named the player."""
     if isinstance(player, str) and player.startswith("<"):
         raise ConfigError(f"{source} had {player}, which no config can hold. Set {source} again.")
+    if isinstance(player, str) and player.isidentifier() and player != RANDOM:
+        raise ConfigError(
+            f"{source} has {player}. A player is {RANDOM}, a checkpoint's path, a policy, or a callable or its import "
+            "path, such as my_module:player."
+        )
     try:
         resolved = read(os.fspath(player)) if _is_checkpoint(player) else resolve_policy(player)  # type: ignore[arg-type]
         # It may be the very policy that is learning.
@@ -163,7 +168,7 @@ def _name_of(player: Any) -> str:
         return player.replace(":", ".").rpartition(".")[2]
     with suppress(AttributeError):
         return player.__name__.strip("<>")
-    return type(player).__name__
+    return "policy" if isinstance(player, Policy) else type(player).__name__
 
 
 def by_name(players: Sequence[Player] | Mapping[str, Player]) -> dict[str, Player]:

@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from rl_lightning.runtime.keeper import choose_monitor
 from rl_lightning.studies.statistics import Estimate
 from rl_lightning.tables import one_line
 
@@ -50,7 +51,7 @@ def draw_curves(tasks: Mapping[str, Curves], metric: str, path: Path) -> None:
 
 
 def _best(curves: Curves, metric: str) -> list[str]:
-    sign = 1 if "loss" in metric.split("/") else -1
+    sign = 1 if choose_monitor(metric, None)[1] == "min" else -1
     ranked = sorted(curves, key=lambda method: np.nan_to_num(sign * curves[method][1].iqm[-1], nan=np.inf))
     return sorted(ranked[:MAX_METHODS])
 

@@ -20,6 +20,7 @@ from rl_lightning import (
 )
 from rl_lightning.runtime.coordinator import RunCoordinator
 from tests.games.players import KUHN, RPS, TIC_TAC_TOE, bets, by_rule, paper, passes, rock, scissors
+from tests.games.probes import Matrix
 from tests.support import quiet_trainer
 
 TAG = "mpe2.simple_tag_v4:parallel_env"
@@ -91,6 +92,14 @@ def test_a_class_remembers_for_each_seat_and_is_not_asked_in_an_env_that_waits()
     assert (metrics["Opening/player_0/wins"], metrics["Opening/player_1/losses"], metrics["length"]) == (1, 1, 5)
 
 
+def test_a_player_that_takes_a_mask_may_make_any_move_in_a_game_that_has_none():
+    def last_free(observation, action_mask):
+        return np.flatnonzero(action_mask)[-1]
+
+    metrics, _ = scored(last_free, Matrix, game=Game(opponents=paper))
+    assert metrics["wins"] == 1
+
+
 def test_frozen_players_are_the_default_opponents():
     metrics, episodes = scored(paper, RPS, game=Game(frozen={"player_0": scissors}))
     assert {(each["opponent"], each["seat"]) for each in episodes} == {("frozen", "player_1")}
@@ -104,7 +113,8 @@ def test_frozen_players_are_the_default_opponents():
         (Game(frozen={"player_1": rock}), "which is illegal"),
         (Game(opponents=lambda observation: "left"), "'left' is no action of Discrete"),
         (Game(opponents=lambda observation: None), "None is no action"),
-        (Game(opponents="randm"), "game.opponents has randm"),
+        (Game(opponents="randm"), "game.opponents has randm.*a checkpoint's path"),
+        (Game(opponents=lambda observation, mask: 0), "missing a required argument: 'mask'.*action_mask"),
         (Game(opponents=3), "game.opponents has int"),
         (Game(opponents="frozen"), "names nobody"),
         (Game(opponents="runs/gone"), "Cannot open the checkpoint runs/gone"),

@@ -2,11 +2,13 @@
 
 import csv
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
-from rl_lightning import PPO, EnvDataModule, Game, make_trainer
+from rl_lightning import PPO, EnvDataModule, Game, load_policy, make_trainer
+from rl_lightning.studies import chart
 from tests.games.players import KUHN, RPS
 
 SMALL = "--model PPO --model.hidden_sizes [8] --model.rollout_steps 16 --model.epochs 1 --model.compile false"
@@ -17,6 +19,17 @@ ROCK = "tests.games.players.rock"
 
 def opponents_in(path):
     return {(row["opponent"], row["seat"]) for row in csv.DictReader(Path(path).read_text().splitlines())}
+
+
+def test_null_gives_a_seat_that_a_config_froze_back_to_the_learner(cli):
+    Path("turn.yaml").write_text(yaml.safe_dump({"data": {"env": RPS, "game": {"frozen": {"player_1": "random"}}}}))
+    command = f"fit --config turn.yaml {SMALL} {QUIET} --run_dir run --data.game.frozen.player_0 random"
+    assert "set that one to null" in cli(command)[2]
+    code, _, err = cli(f"{command} --data.game.frozen.player_1 null")
+    assert code == 0, err
+    assert load_policy("run/last.ckpt").unlearned_seats == [0]
+    code, _, err = cli("fit --ckpt_path run/last.ckpt --data.total_steps 64")
+    assert code == 0, err
 
 
 def test_flags_and_yaml_give_the_same_game(resolved):
@@ -111,3 +124,9 @@ def test_a_games_report_sets_opponents_apart_and_joins_defaults_that_are_spelt_o
         (KUHN, "PPO", "2"),
         (f"{KUHN} game.opponents=['{ROCK}']", "PPO", "1"),
     ]
+
+
+@pytest.mark.parametrize(("metric", "left_out"), [("exploitability", "10"), ("losses", "10"), ("return", "0")])
+def test_a_crowded_chart_leaves_out_the_worst_method(metric, left_out):
+    curves = {str(score): (None, SimpleNamespace(iqm=[score])) for score in range(chart.MAX_METHODS + 1)}
+    assert curves.keys() - set(chart._best(curves, metric)) == {left_out}

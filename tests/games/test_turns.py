@@ -172,3 +172,22 @@ def test_an_algorithm_that_cannot_play_says_which_one_can(algorithm, data):
 def test_a_central_critic_is_refused():
     with pytest.raises(ConfigError, match="central_critic values a team's return"):
         make_policy("ppo", partial(PlannedTurns, AABA), central_critic=True)
+
+
+def test_pettingzoos_registry_makes_a_game():
+    env = EnvRecipe("pettingzoo:make", {"env_type": "aec", "id": "classic/tictactoe-v3"}).make()
+    assert env.team.rules == (True, False, False, ())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "mend"),
+    [
+        (EnvRecipe("pettingzoo:make", {"env_type": "aec", "id": "classic/tic"}), r"\. pettingzoo.pprint_registry"),
+        (EnvRecipe("classic/tictactoe-v3"), "write pettingzoo:make"),
+        (EnvRecipe("pettingzoo.classic:tictactoe_v3"), "write pettingzoo:make"),
+        (EnvRecipe(TICTACTOE, wrappers=["gymnasium.wrappers:FlattenObservation"]), "take one agent's env"),
+    ],
+)
+def test_a_pettingzoo_env_that_cannot_be_made_is_refused(recipe, mend):
+    with pytest.raises(ConfigError, match=mend):
+        recipe.make()

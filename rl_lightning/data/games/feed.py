@@ -47,7 +47,7 @@ class GameFeed(RolloutFeed):
         self._camps = camps(spaces.team, spaces.sides, self._frozen)
         self._joins_seats = spaces.takes_turns and not experience.recorded
         if game.pool_size and len(self._camps) < 2:
-            raise ConfigError("game.pool_size needs two agents or sides that learn, to play one another. Leave it out.")
+            raise ConfigError("game.pool_size needs two agents or sides that learn, to play one another. Set it to 0.")
         self._pool_every, self._next_snapshot = game.pool_every or max(1, total_steps // max(1, game.pool_size)), 0
         self._match: Match | None = None
         self.is_seated = False

@@ -31,7 +31,7 @@ class Game:
         sides: Groups with a network and statistics each: a list of names, or a list for each side by its name.
             By default one network plays every seat.
         frozen: Who plays in place of the learner, by side or agent: `random`, a checkpoint, or a callable from one
-            agent's observation to its action.
+            agent's observation to its action. None leaves it to the learner.
         opponents: Whom validation and test play against, from each seat. Any of those, or `self`. A mapping names them.
             By default the frozen players or else `random`, and `self` where the reward is shared.
         pool_size: Keep this many earlier policies to train against.
@@ -58,6 +58,10 @@ class Game:
                 setattr(self, name, [given])
         if not isinstance(self.frozen, Mapping | None):
             raise ConfigError(f"game.frozen must be like {{player_1: random}}, not {self.frozen!r:.60}.")
+        for name in ("frozen", "opponents"):
+            # A flag's mapping adds to a config's, and needs a way to take an entry out.
+            if isinstance(given := getattr(self, name), Mapping):
+                setattr(self, name, {key: player for key, player in given.items() if player is not None})
         self.pool_size = checks.count("game.pool_size", self.pool_size, 0, MAX_POOL_SIZE)
         self.pool_every = None if self.pool_every is None else checks.count("game.pool_every", self.pool_every)
         self.pool_share = checks.positive_fraction("game.pool_share", self.pool_share)
@@ -99,7 +103,10 @@ class Game:
         if twice := [seat for seat in taken if taken.count(seat) > 1]:
             raise ConfigError(f"game.frozen gives {team.agents[twice[0]]} two players. Name each agent once.")
         if len(taken) == len(team):
-            raise ConfigError("game.frozen covers every agent, so none would learn. Leave one side out of it.")
+            raise ConfigError(
+                f"game.frozen covers every agent, so none would learn. Leave one of {', '.join(map(str, seats))} out "
+                "of it, or set that one to null."
+            )
         return seats
 
 

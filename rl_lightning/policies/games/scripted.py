@@ -20,6 +20,7 @@ class ScriptedPlayers(Policy):
 
     def __init__(self, spaces: Spaces, controller: Controller) -> None:
         super().__init__(spaces)
+        controller.require_call("action_mask", "agent")
         self._controller, self.remembers = controller, controller.remembers
         # By env and agent, for as long as the episode lasts.
         self._seated: dict[int, dict[object, Controller]] = {}
@@ -37,12 +38,14 @@ class ScriptedPlayers(Policy):
             row = {name: column[env] for name, column in columns.items()}
             seen, masks = team_view(team, row, np.flatnonzero(row["observation.alive"]))
             for agent, own in seen.items():
-                action, slot = self._at(env, agent).act(own, masks.get(agent), agent=agent), team.slots[agent]
+                codec = team.actions[slot := team.slots[agent]]
+                mask = masks.get(agent, np.ones(codec.mask_size, bool)) if codec.sizes else None
+                action = self._at(env, agent).act(own, mask, agent=agent)
                 try:
                     vectors[env, slot] = read_actions(self.spaces, [{agent: action}])[0, slot]
                 except ConfigError as error:
                     raise ConfigError(f"{self._controller} plays {agent}, and {error}") from None
-                if agent in masks and not team.actions[slot].allows(masks[agent], vectors[env, slot]):
+                if agent in masks and not codec.allows(masks[agent], vectors[env, slot]):
                     raise ConfigError(
                         f"{self._controller} played {action} as {agent}, which is illegal there. Choose among "
                         f"{np.flatnonzero(masks[agent]).tolist()!s:.200}, which its action_mask argument would allow."
