@@ -65,7 +65,7 @@ class PPO(OnPolicyAlgorithm):
             rivals.
     """
 
-    live_arguments = OnPolicyAlgorithm.live_arguments | {"batch_size", "epochs", "target_kl", "reference_every"}
+    live_arguments = OnPolicyAlgorithm.live_arguments | {"batch_size", "epochs", "target_kl"}
     plays_games = True
     run_parts = ("reference",)
     reference: Reference | None
