@@ -15,7 +15,7 @@ NORMALISED = {"normalize_observations": True, "normalize_rewards": True}
 POOL = {"pool_size": 2, "pool_every": 32, "pool_share": 0.7, "pool_rule": "hardest"}
 # These take most of the time, and run apart from the others.
 SLOW = {"act", "sac-compiled", "cameras", "curriculum-workers"}
-SLOW |= {"ddpg", "tqc", "wqmix", "quantiles", "sde-ppo"}
+SLOW |= {"ddpg", "tqc", "wqmix", "quantiles", "sde-ppo", "tdmpc", "iql", "xqc", "diffusion", "prefilled"}
 SLOW |= {"atari", "dmc", "foraging", "halfcheetah", "lunarlander", "pusht", "simxarm", "spread"}
 SLOW |= {"game-sides", "game-scripted", "game-leduc"}
 
