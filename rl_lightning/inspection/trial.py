@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rl_lightning import randomness
 from rl_lightning.data.collector import Collector
+from rl_lightning.data.games.seats import OWN_REWARD
 from rl_lightning.data.training_collector import TrainingCollector
 from rl_lightning.envs.base import Envs, Step
 from rl_lightning.envs.games.game_env import Outcome
@@ -31,7 +32,6 @@ from rl_lightning.runtime.stage_envs import check_evaluation_envs
 # It ends once it has both so many steps and so many episodes, or else at either limit.
 _STEPS, _EPISODES, _MOST_STEPS, _SECONDS = 1_000, 20, 20_000, 4.0
 _LONGEST_ROUND = 64
-_OWN_REWARD = "own_reward"
 
 
 class Finished(NamedTuple):
@@ -66,7 +66,7 @@ class _Noting(TrainingCollector):
 
     def _own_rewards(self, row: Columns, step: Step | None) -> Columns:
         blank = np.zeros((len(row["env"]), *self.envs.spaces.agent_axes))
-        return {_OWN_REWARD: Outcome.of(step.infos).reward if step else blank}
+        return {OWN_REWARD: Outcome.of(step.infos).reward if step else blank}
 
     def step(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Step]:
         valid = ~self._restarting
@@ -143,7 +143,7 @@ def run_trial(data: EnvDataModule, is_repeat: bool = False) -> Trial:
             if "action_mask" in rows:
                 counts.update(_count_choices(envs.spaces, rows))
             trial.episodes = collector.fair_episodes()
-            rows = rows | {"reward": rows.get(_OWN_REWARD, rows["reward"])}
+            rows = rows | {"reward": rows.get(OWN_REWARD, rows["reward"])}
             trial.tally.add(rows | {"reward": np.sign(rows["reward"])} if data.clip_rewards else rows)
             if (is_repeat and not is_early) or (counts["steps"] >= _STEPS and len(trial.episodes) >= _EPISODES):
                 break

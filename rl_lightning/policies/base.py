@@ -16,7 +16,7 @@ from rl_lightning.errors import ConfigError
 from rl_lightning.networks.distributions import IMPOSSIBLE, ActionDistribution, Categoricals, full_precision, masked
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.agents import AgentView
-from rl_lightning.policies.noise import NoiseSource, noise_column
+from rl_lightning.policies.noise import NoiseSource, check_seed_count, noise_column
 from rl_lightning.policies.normalizers import ObservationNormalizer
 from rl_lightning.policies.reading import NEEDS_MASK, is_batch, read_actions, read_batch, read_one, row_of
 from rl_lightning.policies.relative import Targets
@@ -272,8 +272,7 @@ class Policy(nn.Module):
                 raise ConfigError(f"first has {np.size(first)} flags for {count} observations. Give one for each env.")
             starts |= np.ravel(first).astype(bool)
         for name, seeds in self._own_noise.items():
-            if len(seeds) not in (1, count):
-                raise ConfigError(f"reset had {len(seeds)} seeds for {count} observations. Give one, or one for each.")
+            check_seed_count(len(seeds), count)
             columns[name] = np.resize(seeds, count)
         columns["first"] = starts
         return self.as_tensors(columns), self.initial_memory(count) if memory is None else memory

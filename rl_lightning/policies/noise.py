@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rl_lightning.errors import ConfigError
 from rl_lightning.randomness import derive_seed
 
 # From a shape to standard normal values [env, *shape].
@@ -16,6 +17,11 @@ Noise = Callable[..., Tensor]
 _BANK_SIZE = 131_071
 _STRIDE = 7_919
 _START = "noise_start"
+
+
+def check_seed_count(seeds: int, observations: int) -> None:
+    if seeds not in (1, observations):
+        raise ConfigError(f"reset had {seeds} seeds for {observations} observations. Give one, or one for each.")
 
 
 def noise_column(seeds: Iterable[int]) -> dict[str, np.ndarray]:

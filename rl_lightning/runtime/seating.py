@@ -74,7 +74,7 @@ class Seating:
 
     def _frozen(self, spaces: Spaces) -> list[int]:
         assert spaces.team is not None
-        return [seat for own in self.game.frozen_seats(spaces.team, spaces.sides).values() for seat in own]
+        return self.game.all_frozen(spaces.team, spaces.sides)
 
     def _is_own_rival(self, spaces: Spaces, opponent: Player) -> bool:
         if not (opponent == SELF and spaces.team and spaces.is_contest):

@@ -43,7 +43,7 @@ class GameFeed(RolloutFeed):
         spaces, self._game = self.policy.spaces, game
         assert spaces.team is not None
         self._team, self._kept = spaces.team, experience.recorded
-        self._frozen = [seat for own in game.frozen_seats(spaces.team, spaces.sides).values() for seat in own]
+        self._frozen = game.all_frozen(spaces.team, spaces.sides)
         self._camps = camps(spaces.team, spaces.sides, self._frozen)
         self._joins_seats = spaces.takes_turns and not experience.recorded
         if game.pool_size and len(self._camps) < 2:

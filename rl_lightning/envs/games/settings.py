@@ -109,6 +109,9 @@ class Game:
             )
         return seats
 
+    def all_frozen(self, team: Team, sides: Seats) -> list[int]:
+        return [seat for own in self.frozen_seats(team, sides).values() for seat in own]
+
 
 def everyone(team: Team) -> Seats:
     return {"all": tuple(range(len(team)))}

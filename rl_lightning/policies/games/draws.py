@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_lightning.errors import ConfigError
 from rl_lightning.networks.distributions import ActionDistribution
+from rl_lightning.policies.noise import check_seed_count
 from rl_lightning.randomness import derive_seed
 
 # A column of standard normal values, one for each entry of the action vector of each agent that may move.
@@ -25,8 +25,7 @@ class NoiseStreams:
 
     def draw(self, count: int) -> np.ndarray:
         """[count, *shape]."""
-        if (seeds := len(self._generators)) not in (1, count):
-            raise ConfigError(f"reset had {seeds} seeds for {count} observations. Give one, or one for each.")
+        check_seed_count(seeds := len(self._generators), count)
         shape = (count // seeds, *self._shape)
         return np.concatenate([each.standard_normal(shape, np.float32) for each in self._generators])
 
