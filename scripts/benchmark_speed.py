@@ -19,8 +19,8 @@ from speed.works import WORKS, Work
 
 OURS = ["ours", "ours-eager"]
 PEERS = ["sb3", "sbx", "torchrl"]
-# SBX has no A2C, and no TorchRL script is written for the other two.
-MISSING = {("sbx", "a2c"), ("torchrl", "td3"), ("torchrl", "tqc")}
+# SBX has no A2C, and no TorchRL script is written for the others.
+MISSING = {("sbx", "a2c"), ("torchrl", "td3"), ("torchrl", "tqc"), ("torchrl", "ppo-vector")}
 SCRIPTS = str(Path(__file__).resolve().parent)
 
 
@@ -42,7 +42,7 @@ def figures(work: Work, run: Contestant, returns: Path) -> dict[str, Any]:
     round_seconds = sum(timed) / (work.marks[-1] - work.warm_rounds)
     by_env = [float(line) for line in returns.read_text().splitlines()]
     return {
-        "speed": work.num_envs * work.round_steps / round_seconds,
+        "speed": work.steps_per_round / round_seconds,
         "start": start,
         "compile": max(0, warm_up - work.warm_rounds * round_seconds),
         "memory": run.megabytes,

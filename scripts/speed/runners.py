@@ -8,9 +8,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from speed.works import BUFFER_CAPACITY, DQN_TARGET_UPDATE_STEPS, TD3_NOISE, WARMUP_STEPS, WORKS, Work, make_env
+from speed.stopwatch import make_env
+from speed.works import BUFFER_CAPACITY, DQN_TARGET_UPDATE_STEPS, TD3_NOISE, WARMUP_STEPS, WORKS, Work
 
-MakeEnv = Callable[[], gym.Env]
+MakeEnv = Callable[[], Any]
 
 
 def ours(work: Work, env: MakeEnv, seed: int, device: str, is_eager: bool = False) -> None:
@@ -20,8 +21,8 @@ def ours(work: Work, env: MakeEnv, seed: int, device: str, is_eager: bool = Fals
 
     L.seed_everything(seed)
     common: dict[str, Any] = {"lr": work.lr, "compile": not is_eager and "auto", "hidden_sizes": [work.width] * 2}
-    replay = common | {"batch_size": work.batch_size, "warmup_steps": WARMUP_STEPS, "round_steps": work.round_steps}
-    replay["replay_ratio"] = work.updates / work.round_steps
+    replay = common | {"batch_size": work.batch_size, "warmup_steps": WARMUP_STEPS}
+    replay |= {"round_steps": work.steps_per_round, "replay_ratio": work.updates / work.steps_per_round}
     model = {
         "a2c": partial(rl.A2C, rollout_steps=work.round_steps, **common),
         "ppo": partial(
@@ -48,6 +49,7 @@ def ours(work: Work, env: MakeEnv, seed: int, device: str, is_eager: bool = Fals
 
 
 def stable_baselines(work: Work, env: MakeEnv, seed: int, device: str, package: str) -> None:
+    from speed.sb3_vector import NativeVecEnv
     from stable_baselines3.common.noise import NormalActionNoise
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
 
@@ -57,7 +59,7 @@ def stable_baselines(work: Work, env: MakeEnv, seed: int, device: str, package: 
         frames = [lambda: gym.wrappers.ReshapeObservation(env(), (84, 84, 1))] * work.num_envs
         envs: Any = VecFrameStack(SubprocVecEnv(frames, start_method="fork"), 4)
     else:
-        envs = DummyVecEnv([env] * work.num_envs)
+        envs = NativeVecEnv(env()) if work.is_vector else DummyVecEnv([env] * work.num_envs)
         arguments["policy_kwargs"] = {"net_arch": [work.width] * 2}
     replay = {"batch_size": work.batch_size, "train_freq": work.round_steps, "gradient_steps": work.updates}
     replay |= {"learning_starts": WARMUP_STEPS, "buffer_size": BUFFER_CAPACITY}

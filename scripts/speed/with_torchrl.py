@@ -47,7 +47,7 @@ def mlp(work: Work, inputs: int, outputs: int, activation: type[nn.Module]) -> n
 
 
 def rounds(work: Work, env: Any, policy: nn.Module, device: str, **settings: Any) -> Iterator[Any]:
-    steps = {"frames_per_batch": work.num_envs * work.round_steps, "total_frames": work.total_steps}
+    steps = {"frames_per_batch": work.steps_per_round, "total_frames": work.total_steps}
     return iter(Collector(env, policy, policy_device=device, **steps, **settings))
 
 
@@ -105,11 +105,11 @@ def dqn(work: Work, env: Any, device: str) -> None:
     exploring = modules.EGreedyModule(spec, 1.0, 0.05, work.total_steps // 10, device=device)
     loss = objectives.DQNLoss(greedy, loss_function="smooth_l1", action_space=spec)
     loss.make_value_estimator(gamma=0.99)
-    target = objectives.HardUpdate(loss, value_network_update_interval=DQN_TARGET_UPDATE_STEPS // work.round_steps)
+    target = objectives.HardUpdate(loss, value_network_update_interval=DQN_TARGET_UPDATE_STEPS // work.steps_per_round)
     optimizer = torch.optim.Adam(loss.parameters(), work.lr)
     for batch in replayed(work, env, TensorDictSequential(greedy, exploring), device):
         minimise(loss(batch), optimizer, 10)
-        exploring.step(work.round_steps)
+        exploring.step(work.steps_per_round)
         target.step()
 
 
