@@ -96,6 +96,7 @@ SLOW = [
     r"test_two_cameras_with_no_env_on_two_ranks",
     r"test_two_folders_share_a_search_through_its_storage",
     r"test_workers_send_their_texts",
+    r"test_(a_worker_that_is_lost_ahead|an_env_with_state_of_its_own_is_saved|an_overlapped_run_that_fails)",
     r"test_a_(stopped_sweep_goes_on|new_process_acts_the_same|sum_cannot_represent|gru_solves_a_masked_memory_task\[a2c)",
     r"test_a_(preempted_job_requeues_and_resumes_exactly\[(stock|run_dir)|checkpoint_resumes_with_another_number_of_w)",
     r"test_(both_weightings_find|ranks_adapt_one_rate|validation_logs_a_picture|workers_change_nothing_and_a_callback)",

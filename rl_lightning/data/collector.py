@@ -8,6 +8,7 @@ import torch
 
 from rl_lightning.data.columns import concatenate, select
 from rl_lightning.data.episodes import TrainingEpisodes
+from rl_lightning.data.overlap import Decision, Overlap
 from rl_lightning.envs.base import Envs, Step
 from rl_lightning.envs.isolation import outside_lightning
 from rl_lightning.envs.observations import Columns
@@ -41,6 +42,8 @@ class Collector:
         self._restarting = np.zeros(envs.num_envs, bool)
         self._recorded: Sequence[str] = ()
         self._draws_noise = False
+        # Acts and steps ahead of this collector, in a round that allows it.
+        self._overlap: Overlap | None = None
         # Adds to each row, given the step that it took, or None for a row without an action.
         self.more_columns: Callable[[Columns, Step | None], Columns] | None = None
         self.scales_rewards = any(envs.ask_all(note_raw_rewards))
@@ -83,16 +86,21 @@ class Collector:
 
         Returns the action vectors that the envs were sent, and their answer.
         """
-        seen = {**self.observation, "first": self._first}
+        if self._overlap:
+            self._chosen, actions, step = self._overlap.step()
+        else:
+            self._chosen, actions = self._decide({**self.observation, "first": self._first}, deterministic, random)
+            step = self.envs.step(actions, active)
+        self.observation, self._first = step.observation, self._restarting
+        return actions, step
+
+    def _decide(self, seen: Columns, deterministic: bool = False, random: bool = False) -> Decision:
         if deterministic and self._draws_noise:
             seen |= noise_column(self._seed_of(index, count - 1) for index, count in enumerate(self._started))
         # Rows hold what the learner chose, which may be offsets.
-        self._chosen = self.actor.decide(seen, deterministic, random)
-        actions = self.policy.for_env(self._chosen, seen)
-        actions = self.envs.spaces.action.encode([actions]) if self._is_raw else actions
-        step = self.envs.step(actions, active)
-        self.observation, self._first = step.observation, self._restarting
-        return actions, step
+        chosen = self.actor.decide(seen, deterministic, random)
+        actions = self.policy.for_env(chosen, seen)
+        return chosen, self.envs.spaces.action.encode([actions]) if self._is_raw else actions
 
     def reported_reward(self, step: Step) -> np.ndarray:
         """[env], as it was before any wrapper normalised it."""
@@ -137,7 +145,7 @@ class Collector:
             if not self.envs.restarts_on_step:
                 indices, self._first = np.flatnonzero(over).tolist(), over
                 seeds = [] if self.envs.takes_one_seed else self._next_seeds(indices)
-                for name, column in self.envs.restart(indices, seeds).items():
+                for name, column in (self._overlap or self.envs).restart(indices, seeds).items():
                     self.observation[name][indices] = column
 
     def _situation(self) -> Columns:

@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,13 @@ from rl_lightning.data.collector import Collector
 from rl_lightning.data.columns import select
 from rl_lightning.data.episode_log import EpisodeLog
 from rl_lightning.data.episodes import TrainingEpisodes
+from rl_lightning.data.overlap import Overlap
 from rl_lightning.envs.base import Envs, Step
 from rl_lightning.envs.journal import Journal
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.statistics import Statistics, pooled, read_statistics, write_statistics
 from rl_lightning.envs.terms import Terms
+from rl_lightning.envs.workers import WorkerPool
 from rl_lightning.errors import EnvError, NonFiniteError
 from rl_lightning.plain import pack, unpack
 from rl_lightning.policies.moments import Digest
@@ -134,6 +138,25 @@ class TrainingCollector(Collector):
             raise
         self._failed_at = []
         return rows
+
+    def _take_steps(self, steps: int, random: bool, deterministic: bool) -> list[Columns]:
+        self._overlap = self._overlap_of(steps) if steps > 1 and not (random or deterministic) else None
+        try:
+            return super()._take_steps(steps, random, deterministic)
+        finally:
+            self._overlap = None
+
+    def _overlap_of(self, steps: int) -> Overlap | None:
+        """Where it pays, and nothing depends on the order in which the envs get through the round."""
+        if not (isinstance(self.envs, WorkerPool) and self.envs.is_worth_overlapping):
+            return None
+        seen, may_recover = {**self.observation, "first": self._first}, self._goes_on or self._failed_at
+        # These call the envs between two steps, or act on what the other envs have shown.
+        is_tied = self.journal.keeps_state or self.more_columns or self.policy.texts.columns
+        if may_recover or is_tied or not self.actor.replay_for(seen):
+            return None
+        seeds = [map(partial(self._seed_of, env), count(started)) for env, started in enumerate(self._started)]
+        return Overlap(self.envs, self.actor, self._decide, seen, seeds, steps)
 
     def _take_step(self, tables: list[Columns], random: bool, deterministic: bool) -> np.ndarray:
         while True:

@@ -125,6 +125,11 @@ class Journal:
         """A batch of envs has one record, which is of no more use once it is too long."""
         return not self._refusal and (not self._envs.takes_one_seed or self._is_kept(self._episodes[0]))
 
+    @property
+    def keeps_state(self) -> bool:
+        """Whether `begin` reads the envs."""
+        return self._keeps_state
+
     @contextmanager
     def undisturbed(self) -> Iterator[None]:
         """Whatever the block does with the envs, their own state is afterwards as it was."""

@@ -50,13 +50,17 @@ class Actor:
     def decide(self, observation: Columns, deterministic: bool, random: bool) -> np.ndarray:
         """Action vectors [env, size] for raw columns [env, ...] that include `first`."""
         observation = self._policy.texts.read(observation)
-        if not random and deterministic not in self._replays:
-            self._replays[deterministic] = self._traced[deterministic].replay(self._with_memory(observation))
-        if not random and (replay := self._replays[deterministic]):
+        if not random and (replay := self.replay_for(observation, deterministic)):
             outputs = replay.function(self._with_memory(observation))
             self.memory = {name: torch.from_numpy(outputs[_MEMORY + name]) for name in self.memory}
             return outputs["action"]
         return self.decide_on_device(observation, deterministic, random).cpu().numpy()
+
+    def replay_for(self, observation: Columns, deterministic: bool = False) -> TracedFunction | None:
+        """What decides on such columns in this block, if it is not torch."""
+        if deterministic not in self._replays:
+            self._replays[deterministic] = self._traced[deterministic].replay(self._with_memory(observation))
+        return self._replays[deterministic]
 
     def decide_on_device(self, observation: Columns | Tensors, deterministic: bool, random: bool) -> Tensor:
         """The same, left on the policy's device."""

@@ -27,7 +27,8 @@ _ORIGINALS: dict[type, dict[str, Any]] = {}
 def traceable(kind: Class) -> Class:
     """Lets exactly this class be replayed, for as long as it and its bases keep their methods.
 
-    Add one only with a measured gain, and a test that holds its replayed run equal to its run in torch.
+    Add one only with a measured gain, and a test that holds its replayed run equal to its run in torch. In a
+    policy, it must treat each row of a batch by itself, since workers that overlap get their rows at different times.
     """
     _REGISTRY.add(kind)
     for owner in kind.__mro__:

@@ -49,5 +49,8 @@ class Channel:
                 raise ConnectionError("the other process closed the connection")
             self._received += chunk
 
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
     def close(self) -> None:
         self._connection.close()

@@ -53,6 +53,11 @@ def dump_for_worker(value: Any) -> bytes:
     return file.getvalue()
 
 
+def dump_plain(value: Any) -> bytes:
+    """As `dump_for_worker`, but quicker, for builtin values alone."""
+    return pickle.dumps(value) + pickle.dumps({})
+
+
 def load_in_worker(payload: bytes) -> Any:
     unpickler = pickle.Unpickler(io.BytesIO(payload))
     value = unpickler.load()

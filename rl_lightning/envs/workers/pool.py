@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from rl_lightning.envs.base import Envs, Step, check_copy
 from rl_lightning.envs.masks import MASKS_COME_AND_GO
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.workers.handover import Handover, environment
-from rl_lightning.envs.workers.pickling import dump_for_worker
+from rl_lightning.envs.workers.pickling import dump_for_worker, dump_plain
 from rl_lightning.envs.workers.processes import Crew, Worker
 from rl_lightning.envs.workers.serving import NO_VECTOR_ENVS, STEP, Unsendable
 from rl_lightning.envs.workers.shared import Board
@@ -21,9 +21,14 @@ from rl_lightning.errors import ConfigError, EnvError
 if TYPE_CHECKING:
     from rl_lightning.envs.making import EnvRecipe
 
+# Overlap may cost a decision for each worker in place of one for all, which a worker's quicker step does not repay.
+MIN_OVERLAPPED_SECONDS = 0.001
+
 
 class WorkerPool(Envs):
     """Each worker holds an `EnvGroup` of consecutive envs, so results do not depend on how many there are.
+
+    A step and a restart also come in halves, for one worker at a time.
 
     Args:
         recipe: Makes one single env.
@@ -60,15 +65,15 @@ class WorkerPool(Envs):
         num_envs, (handover, num_workers, drop, timeout, visible_devices) = self.num_envs, self._arguments
         self._masked: bool | None = None
         self._crew = Crew(timeout)
-        self._workers = self._crew.workers
+        self.workers = self._crew.workers
         weakref.finalize(self, self._crew.close)
         try:
             bounds = [num_envs * place // num_workers for place in range(num_workers + 1)]
             for place, (start, stop) in enumerate(pairwise(bounds)):
                 self._crew.hire(range(start, stop), environment(visible_devices[place] if visible_devices else None))
-            made = self._ask({each: ("make", handover, each.share, drop) for each in self._workers})
+            made = self._ask({each: ("make", handover, each.share, drop) for each in self.workers})
             self.spaces, self.identity = made[0]
-            for worker, (spaces, _) in zip(self._workers, made, strict=True):
+            for worker, (spaces, _) in zip(self.workers, made, strict=True):
                 check_copy(self.spaces, spaces, 0, worker.share.start)
             self._board = Board(self._crew.board_file.fileno(), self.spaces, num_envs)
             self._ask_all("attach", self.spaces, num_envs)
@@ -78,42 +83,80 @@ class WorkerPool(Envs):
 
     def restart(self, indices: Sequence[int], seeds: Sequence[int]) -> Columns:
         seed_of = dict(zip(map(int, indices), map(int, seeds), strict=True))
-        requests = {}
-        for worker in self._workers:
-            if own := [index for index in seed_of if index in worker.share]:
-                requests[worker] = "restart", [i - worker.share.start for i in own], [seed_of[i] for i in own]
-        for (worker, (_, own, _)), masked in zip(requests.items(), self._ask(requests), strict=True):
-            if self._masked is None:
-                self._masked = masked
-            elif masked != self._masked:
-                raise EnvError(f"Env {worker.share[own[0]]}: {MASKS_COME_AND_GO}")
+        shares = {worker: own for worker in self.workers if (own := [i for i in seed_of if i in worker.share])}
+        for worker, own in shares.items():
+            self.begin_restart(worker, own, [seed_of[index] for index in own])
+        for worker, own in shares.items():
+            self.finish_restart(worker, own, {})
         return {name: column[list(indices)] for name, column in self._observation().items()}
 
     def step(self, actions: np.ndarray, active: np.ndarray | None = None) -> Step:
+        for worker in self.workers:
+            self.begin_step(worker, actions, active)
+        step = self.blank_step()
+        for worker in self.workers:
+            self.finish_step(worker, step)
+        return step
+
+    def begin_restart(self, worker: Worker, indices: list[int], seeds: list[int]) -> None:
         self._require_open()
-        board = self._board
-        board.action[:], board.active[:] = actions, True if active is None else active
-        for worker in self._workers:
-            worker.send(STEP)
-        infos: list[Any] = []
-        for worker in self._workers:
-            try:
-                infos += worker.receive() or [{}] * len(worker.share)
-            except Unsendable:
-                infos += self._ask({worker: ("sendable_infos",)})[0]
-        observation = {name: column.copy() for name, column in self._observation().items()}
-        return Step(observation, board.reward.copy(), board.terminated.copy(), board.truncated.copy(), infos)
+        worker.send(dump_plain(("restart", [index - worker.share.start for index in indices], seeds)))
+
+    def finish_restart(self, worker: Worker, indices: list[int], into: Columns) -> None:
+        """Wait for the worker, and write those envs' rows of any observation columns [env, ...] in `into`."""
+        masked = worker.receive()
+        if self._masked is None:
+            self._masked = masked
+        elif masked != self._masked:
+            raise EnvError(f"Env {indices[0]}: {MASKS_COME_AND_GO}")
+        for name in into.keys() & self._board.observation:
+            into[name][indices] = self._board.observation[name][indices]
+
+    def begin_step(self, worker: Worker, actions: np.ndarray, active: np.ndarray | None = None) -> None:
+        """Send the worker its rows of `actions` [env, size]."""
+        self._require_open()
+        board, rows = self._board, worker.rows
+        board.action[rows], board.active[rows] = actions[rows], True if active is None else active[rows]
+        worker.send(STEP)
+
+    def blank_step(self) -> Step:
+        count = self.num_envs
+        observation = {name: np.empty(view.shape, view.dtype) for name, view in self._observation().items()}
+        return Step(observation, np.empty(count), np.empty(count, bool), np.empty(count, bool), [{}] * count)
+
+    def finish_step(self, worker: Worker, into: Step) -> None:
+        """Wait for the worker, and write its rows of a `blank_step`."""
+        try:
+            infos = worker.receive()
+        except Unsendable:
+            (infos,) = self._ask({worker: ("sendable_infos",)})
+        board, rows = self._board, worker.rows
+        for name, column in into.observation.items():
+            column[rows] = board.observation[name][rows]
+        into.reward[rows] = board.reward[rows]
+        into.terminated[rows], into.truncated[rows] = board.terminated[rows], board.truncated[rows]
+        if infos:
+            into.infos[rows] = infos  # type: ignore[index]
+
+    @property
+    def is_worth_overlapping(self) -> bool:
+        slowest = max(worker.progress.seconds_per_step for worker in self.workers)
+        return len(self.workers) > 1 and slowest >= MIN_OVERLAPPED_SECONDS
+
+    def answered(self, busy: Collection[Worker], wait: bool) -> list[Worker]:
+        """Those for which finishing takes no wait."""
+        return self._crew.answered(busy, wait)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[bool, list[Any]]:
         were_methods, results = zip(*self._ask_all("call", name, args, kwargs), strict=True)
         return any(were_methods), list(chain.from_iterable(results))
 
     def apply(self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        shares = {w: {i - w.share.start: arguments[i] for i in w.share if i in arguments} for w in self._workers}
+        shares = {w: {i - w.share.start: arguments[i] for i in w.share if i in arguments} for w in self.workers}
         return list(chain.from_iterable(self._ask({w: ("apply", function, own) for w, own in shares.items() if own})))
 
     def revive(self) -> bool:
-        if is_needed := any(worker.is_lost for worker in self._workers):
+        if is_needed := any(worker.is_lost for worker in self.workers):
             self.close()
             self._start()
         return is_needed
@@ -126,7 +169,7 @@ class WorkerPool(Envs):
         return {name: view for name, view in self._board.observation.items() if self._masked or name != "action_mask"}
 
     def _ask_all(self, *request: Any) -> list[Any]:
-        return self._ask(dict.fromkeys(self._workers, request))
+        return self._ask(dict.fromkeys(self.workers, request))
 
     def _ask(self, requests: Mapping[Worker, tuple[Any, ...]]) -> list[Any]:
         """Have workers run a `Server` method each, all at once. The lowest env's error is the one raised."""

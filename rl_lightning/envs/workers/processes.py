@@ -2,13 +2,14 @@
 
 import os
 import pickle
+import select
 import signal
 import socket
 import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -43,7 +44,7 @@ class Worker:
     """One process, which holds the envs in `share`."""
 
     def __init__(self, crew: "Crew", share: range, variables: Mapping[str, str]) -> None:
-        self.share = share
+        self.share, self.rows = share, slice(share.start, share.stop)
         self._number = self._calls_seen = 0
         self._silence = 0.0
         self._timeout = crew.timeout
@@ -53,7 +54,7 @@ class Worker:
         self.channel = Channel(ours, partial(crew.watch, self))
         self._stack_file = nameless_file()
         with theirs, nameless_file() as progress_file:
-            self._progress = Progress(progress_file.fileno())
+            self.progress = Progress(progress_file.fileno())
             descriptors = [file.fileno() for file in (theirs, progress_file, self._stack_file, crew.board_file)]
             self.process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _WORKER, " ".join(map(str, descriptors)), *map(str, sys.path)],
@@ -71,10 +72,9 @@ class Worker:
     def send(self, request: bytes) -> None:
         self._number += 1
         self._silence = 0.0
-        try:
+        # Its loss is for `receive` to report, in its turn.
+        with suppress(ConnectionError):
             self.channel.send(self._number, request)
-        except ConnectionError:
-            raise self._death() from None
 
     def receive(self) -> Any:
         """The latest request's result. Replies that an error or interrupt left unread are passed over."""
@@ -102,9 +102,9 @@ class Worker:
         """Raise if the process is dead, or has begun no env call for too long."""
         if self.process.poll() is not None:
             raise self._death()
-        calls = self._progress.calls
+        calls = self.progress.calls
         # Outside an env, a worker that is not awaited may just be idle.
-        is_stalled = calls == self._calls_seen and (is_awaited or self._progress.env is not None)
+        is_stalled = calls == self._calls_seen and (is_awaited or self.progress.env is not None)
         self._silence = self._silence + waited if is_stalled else 0.0
         self._calls_seen = calls
         limit = self._timeout if calls else max(self._timeout, MIN_START_SECONDS)
@@ -129,7 +129,7 @@ class Worker:
         """End the process. Every later request gets the same error."""
         if self._loss is None:
             self.process.kill()
-            env, first, last = self._progress.env, self.share[0], self.share[-1]
+            env, first, last = self.progress.env, self.share[0], self.share[-1]
             subject = f"Env {first if env is None else env}"
             if env is None and first < last:
                 subject += f" (with envs up to {last})"
@@ -165,6 +165,19 @@ class Crew:
         # Counting ticks, rather than reading a clock, forgives the time for which a whole job was suspended.
         for worker in self.workers:
             worker.check(self.tick, is_awaited=worker is awaited)
+
+    def answered(self, busy: Collection[Worker], wait: bool) -> list[Worker]:
+        """Those whose `receive` has something to return or raise. With `wait`, there is at least one."""
+        sockets = select.poll()
+        for worker in busy:
+            sockets.register(worker.channel, select.POLLIN)
+        while not (ready := dict(sockets.poll(1000 * self.tick * wait))) and wait:
+            for worker in busy:
+                try:
+                    worker.check(self.tick, is_awaited=True)
+                except EnvError:
+                    return [worker]
+        return [worker for worker in busy if worker.channel.fileno() in ready]
 
     def close(self) -> None:
         """Give the workers a while to close their envs, then kill whatever is left of the group."""

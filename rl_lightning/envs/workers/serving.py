@@ -4,6 +4,7 @@ import faulthandler
 import os
 import signal
 import socket
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -86,13 +87,16 @@ class Server:
     def restart(self, indices: list[int], seeds: list[int]) -> bool:
         """Returns whether the observations have masks."""
         forget_texts()
-        return self._post(self._group.restart(indices, seeds), indices)
+        start, columns = time.perf_counter_ns(), self._group.restart(indices, seeds)
+        self._progress.spend(time.perf_counter_ns() - start, steps=0)
+        return self._post(columns, indices)
 
     def step(self) -> Sequence[Any] | None:
         """Returns the infos, if any has an entry."""
         forget_texts()
-        board = self._board
+        start, board = time.perf_counter_ns(), self._board
         step = self._group.step(board.action, None if board.active.all() else board.active)
+        self._progress.spend(time.perf_counter_ns() - start, steps=1)
         self._post(step.observation)
         board.reward[:], board.terminated[:], board.truncated[:] = (
             step.reward,

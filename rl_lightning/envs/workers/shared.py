@@ -25,10 +25,10 @@ def _map(descriptor: int, size: int) -> mmap.mmap:
 
 
 class Progress:
-    """Which env a worker is in, and how many env calls it has begun. It outlives the worker."""
+    """Which env a worker is in, how many env calls it has begun, and how quick it is. It outlives the worker."""
 
     def __init__(self, descriptor: int) -> None:
-        self._cells = memoryview(_map(descriptor, 16)).cast("q")
+        self._cells = memoryview(_map(descriptor, 32)).cast("q")
 
     def enter(self, env: int) -> None:
         self._cells[0] = env + 1
@@ -36,6 +36,15 @@ class Progress:
 
     def leave(self) -> None:
         self._cells[0] = 0
+
+    def spend(self, nanoseconds: int, steps: int) -> None:
+        self._cells[2] += nanoseconds
+        self._cells[3] += steps
+
+    @property
+    def seconds_per_step(self) -> float:
+        """The mean for a step of all its envs, with the resets between."""
+        return self._cells[2] / self._cells[3] / 1e9 if self._cells[3] else 0.0
 
     @property
     def env(self) -> int | None:
