@@ -1,9 +1,13 @@
-"""Run the same works in rl-lightning, Stable-Baselines3, SBX and TorchRL, in turn, and print medians and ratios.
+"""Run the same works in rl-lightning, Stable-Baselines3, SBX, rejax and TorchRL, in turn, and print ratios.
 
-    python -m venv peers && peers/bin/pip install sb3-contrib sbx-rl torchrl 'gymnasium[mujoco,atari,other]'
+    python -m venv peers
+    peers/bin/pip install sb3-contrib sbx-rl torchrl distrax matplotlib pyyaml seaborn 'gymnasium[mujoco,atari,other]'
+    peers/bin/pip install --no-deps rejax gymnax==0.0.9
     python scripts/benchmark_speed.py --peer-python peers/bin/python [--device cuda] [--works ppo dqn]
 
+With `--libraries ours sb3 sbx rejax --repeats 2`, all the works take about 20 minutes.
 It needs Linux and an idle machine. `speed/works.py` says what is run, and `speed/turns.py` how it is timed.
+rejax steps its own envs, and `speed/with_rejax.py` says how else its work differs.
 """
 
 import argparse
@@ -12,64 +16,50 @@ import statistics
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
+from speed.tables import Figures, closing_lines, header, rows
 from speed.turns import Contestant, take_turns
 from speed.works import WORKS, Work
 
 OURS = ["ours", "ours-eager"]
-PEERS = ["sb3", "sbx", "torchrl"]
-# SBX has no A2C, and no TorchRL script is written for the others.
-MISSING = {("sbx", "a2c"), ("torchrl", "td3"), ("torchrl", "tqc"), ("torchrl", "ppo-vector")}
+PEERS = ["sb3", "sbx", "rejax", "torchrl"]
+MISSING = {
+    "sbx": {"a2c"},
+    # It has no A2C, TQC, MuJoCo or Atari, and its DQN updates at every step. No script is written for its TD3.
+    "rejax": {"a2c", "dqn", "td3", "tqc", "halfcheetah", "pong"},
+    # No script is written for these.
+    "torchrl": {"ppo-vector", "td3", "tqc"},
+}
 SCRIPTS = str(Path(__file__).resolve().parent)
 
 
-def run(pythons: dict[str, str], name: str, seed: int, device: str, root: Path) -> dict[str, dict[str, Any]]:
+def run(pythons: dict[str, str], name: str, seed: int, device: str, root: Path) -> dict[str, Figures]:
     """One process for each library. A library's runs share their MLflow database and compilers' caches."""
     work, runs = WORKS[name], {}
     returns = f"returns-{name}-{seed}.txt"
+    inherited = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     for library, python in pythons.items():
         variables = {"TORCHINDUCTOR_CACHE_DIR": str(root / library / "inductor"), "JAX_PLATFORMS": device}
-        variables["PYTHONPATH"] = SCRIPTS
+        variables["PYTHONPATH"] = os.pathsep.join([SCRIPTS, *inherited])
         command = [python, "-m", "speed.runners", library, name, str(seed), device, returns]
-        runs[library] = Contestant(command, root / library, work.cores, variables)
+        runs[library] = Contestant(command, root / library, work.cores, variables, len(work.marks))
     take_turns(*runs.values())
     return {library: figures(work, each, root / library / returns) for library, each in runs.items()}
 
 
-def figures(work: Work, run: Contestant, returns: Path) -> dict[str, Any]:
+def figures(work: Work, run: Contestant, returns: Path) -> Figures:
+    if len(run.turns) != len(work.marks):
+        sys.exit(f"{returns.parent.name} took {len(run.turns)} of the {len(work.marks)} turns of {work.title}")
     start, warm_up, *timed = run.turns
     round_seconds = sum(timed) / (work.marks[-1] - work.warm_rounds)
     by_env = [float(line) for line in returns.read_text().splitlines()]
-    return {
-        "speed": work.steps_per_round / round_seconds,
-        "start": start,
-        "compile": max(0, warm_up - work.warm_rounds * round_seconds),
-        "memory": run.megabytes,
-        "return": statistics.fmean(by_env) if by_env else None,
-    }
-
-
-def rows(work: Work, repeats: list[dict[str, dict[str, Any]]]) -> list[str]:
-    """The first repeat has cold caches. A ratio compares runs that took turns."""
-    lines = []
-    for library in repeats[0]:
-        runs = [repeat[library] for repeat in repeats]
-        warm = runs[1:] or runs
-        ratios = [repeat[library]["speed"] / repeat["sb3"]["speed"] for repeat in repeats if "sb3" in repeat]
-        compares = ratios and library != "sb3"
-        cells = [
-            "" if lines else work.title,
-            library,
-            f"{statistics.median(each['speed'] for each in runs):,.0f}",
-            f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})" if compares else "",
-            f"{statistics.median(each['start'] for each in warm):.1f}",
-            f"{runs[0]['compile']:.1f} / {statistics.median(each['compile'] for each in warm):.1f}",
-            f"{max(each['memory'] for each in runs):,.0f}",
-            " / ".join(f"{each['return']:.0f}" for each in runs if each["return"] is not None),
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return lines
+    return Figures(
+        speed=work.steps_per_round / round_seconds,
+        start=start,
+        compile=max(0, warm_up - work.warm_rounds * round_seconds),
+        megabytes=run.megabytes,
+        recent_return=statistics.fmean(by_env) if by_env else None,
+    )
 
 
 def main() -> None:
@@ -83,15 +73,19 @@ def main() -> None:
     libraries = options.libraries or OURS + PEERS * bool(options.peer_python)
     if set(libraries) & set(PEERS) and not options.peer_python:
         parser.error("a peer needs --peer-python")
+    if options.repeats < 1:
+        parser.error("--repeats must be at least 1")
 
-    titles = "Work", "Library", "Steps/s", "× SB3 (range)", "Start, s", "Compile, cold / cached", "MB", "Returns"
-    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+    print(header())
+    results = {}
     with tempfile.TemporaryDirectory() as folder:
         for name in options.works:
-            able = [each for each in libraries if (each, name) not in MISSING]
+            able = [each for each in libraries if name not in MISSING.get(each, ())]
             pythons = {each: sys.executable if each in OURS else options.peer_python for each in able}
-            repeats = [run(pythons, name, seed, options.device, Path(folder)) for seed in range(options.repeats)]
-            print(*rows(WORKS[name], repeats), sep="\n", flush=True)
+            results[name] = [run(pythons, name, seed, options.device, Path(folder)) for seed in range(options.repeats)]
+            for line in rows(WORKS[name], results[name]):
+                print(line, flush=True)
+    print("", *closing_lines(results), sep="\n")
 
 
 if __name__ == "__main__":

@@ -11,10 +11,8 @@ import numpy as np
 from speed.stopwatch import make_env
 from speed.works import BUFFER_CAPACITY, DQN_TARGET_UPDATE_STEPS, TD3_NOISE, WARMUP_STEPS, WORKS, Work
 
-MakeEnv = Callable[[], Any]
 
-
-def ours(work: Work, env: MakeEnv, seed: int, device: str, is_eager: bool = False) -> None:
+def ours(work: Work, returns: Path, seed: int, device: str, is_eager: bool = False) -> None:
     import lightning as L
 
     import rl_lightning as rl
@@ -34,7 +32,7 @@ def ours(work: Work, env: MakeEnv, seed: int, device: str, is_eager: bool = Fals
         "tqc": partial(rl.TQC, **replay),
     }[work.algorithm]()
     data = rl.EnvDataModule(
-        env,
+        partial(make_env, work, returns),
         num_envs=work.num_envs,
         num_env_workers=work.cores if work.is_atari else 0,
         total_steps=work.total_steps,
@@ -48,11 +46,12 @@ def ours(work: Work, env: MakeEnv, seed: int, device: str, is_eager: bool = Fals
     trainer.fit(model, data)
 
 
-def stable_baselines(work: Work, env: MakeEnv, seed: int, device: str, package: str) -> None:
+def stable_baselines(work: Work, returns: Path, seed: int, device: str, package: str) -> None:
     from speed.sb3_vector import NativeVecEnv
     from stable_baselines3.common.noise import NormalActionNoise
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
 
+    env = partial(make_env, work, returns)
     arguments: dict[str, Any] = {"learning_rate": work.lr, "seed": seed, "device": device}
     if work.is_atari:
         # Forking only shortens the start. Its image policies want an axis for channels.
@@ -73,14 +72,23 @@ def stable_baselines(work: Work, env: MakeEnv, seed: int, device: str, package: 
     }[work.algorithm]
     package = "sb3_contrib" if (package, work.algorithm) == ("stable_baselines3", "tqc") else package
     algorithm = getattr(__import__(package), work.algorithm.upper())
-    algorithm("CnnPolicy" if work.is_atari else "MlpPolicy", envs, **arguments).learn(work.total_steps)
+    model = algorithm("CnnPolicy" if work.is_atari else "MlpPolicy", envs, **arguments)
+    model.learn(work.total_steps - work.steps_per_round)
+    # The last round's first step stops the clock, so the rest of it would only be a wait.
+    envs.step(np.stack([envs.action_space.sample()] * work.num_envs))
     envs.close()
 
 
-def torchrl(work: Work, env: MakeEnv, seed: int, device: str) -> None:
+def torchrl(work: Work, returns: Path, seed: int, device: str) -> None:
     from speed.with_torchrl import train
 
-    train(work, env, seed, device)
+    train(work, partial(make_env, work, returns), seed, device)
+
+
+def rejax(work: Work, returns: Path, seed: int, device: str) -> None:
+    from speed.with_rejax import train
+
+    train(work, returns, seed)
 
 
 RUNNERS: dict[str, Callable[..., None]] = {
@@ -89,8 +97,9 @@ RUNNERS: dict[str, Callable[..., None]] = {
     "sb3": partial(stable_baselines, package="stable_baselines3"),
     "sbx": partial(stable_baselines, package="sbx"),
     "torchrl": torchrl,
+    "rejax": rejax,
 }
 
 if __name__ == "__main__":
     library, name, seed, device, path = sys.argv[1:]
-    RUNNERS[library](WORKS[name], partial(make_env, WORKS[name], Path(path)), int(seed), device)
+    RUNNERS[library](WORKS[name], Path(path), int(seed), device)

@@ -29,7 +29,7 @@ class Stopwatch:
     """
 
     def __init__(self, env: Any, work: Work, path: Path) -> None:
-        super().__init__(env)  # type: ignore[call-arg]
+        super().__init__(env)
         self._marks = {rounds * work.round_steps for rounds in work.marks}
         self._path, self._leads = path, False
         self._rewards: list[Any] = []
