@@ -5,7 +5,7 @@
     peers/bin/pip install --no-deps rejax gymnax==0.0.9
     python scripts/benchmark_speed.py --peer-python peers/bin/python [--device cuda] [--works ppo dqn]
 
-With `--libraries ours sb3 sbx rejax --repeats 2`, all the works take about 20 minutes.
+With `--libraries ours sb3 sbx rejax --repeats 2`, all the works take 20 to 30 minutes, over half of it to start.
 It needs Linux and an idle machine. `speed/works.py` says what is run, and `speed/turns.py` how it is timed.
 rejax steps its own envs, and `speed/with_rejax.py` says how else its work differs.
 """
@@ -40,6 +40,8 @@ def run(pythons: dict[str, str], name: str, seed: int, device: str, root: Path) 
     inherited = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     for library, python in pythons.items():
         variables = {"TORCHINDUCTOR_CACHE_DIR": str(root / library / "inductor"), "JAX_PLATFORMS": device}
+        variables["JAX_COMPILATION_CACHE_DIR"] = str(root / library / "jax")
+        variables["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         variables["PYTHONPATH"] = os.pathsep.join([SCRIPTS, *inherited])
         command = [python, "-m", "speed.runners", library, name, str(seed), device, returns]
         runs[library] = Contestant(command, root / library, work.cores, variables, len(work.marks))
