@@ -222,6 +222,12 @@ def test_infos_arrive_even_with_entries_that_cannot_be_pickled(pool):
     assert pool.step(only()).infos == [{}] * 4
 
 
+def test_numbers_in_infos_keep_their_types_and_values(pool):
+    numbers = [np.float32(0.1), np.float64(0.1), np.float64(-np.inf), np.int32(-3), np.int64(2**62 + 1), 0.1, 1j]
+    pool.ask_all(assign, "trick", lambda _: {"numbers": numbers})
+    assert list(map(repr, pool.step(only(1)).infos[1]["numbers"])) == list(map(repr, numbers))
+
+
 def test_a_notebook_class_comes_back_as_itself_and_unharmed(pool):
     pool.ask_all(assign, "trick", lambda _: {"mood": Mood.CALM})
     assert pool.step(only(2)).infos[2]["mood"] is Mood.CALM

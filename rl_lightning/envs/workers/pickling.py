@@ -4,6 +4,7 @@ A class from a script or notebook goes out by value. It comes back as a referenc
 overwrite the original's methods with copies that no longer see the script's globals.
 """
 
+import copyreg
 import io
 import pickle
 import sys
@@ -12,11 +13,17 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import cloudpickle
+import numpy as np
 
 from rl_lightning.errors import EnvError
 
 _originals: WeakValueDictionary[int, type] = WeakValueDictionary()  # in the parent
 _copies: dict[type, int] = {}  # in a worker
+# MuJoCo's infos are full of these, which NumPy's own way takes three times as long to pickle.
+_SCALARS: dict[type, Any] = {
+    **dict.fromkeys((np.float32, np.float64), lambda value: (type(value), (float(value),))),
+    **dict.fromkeys((np.int32, np.int64), lambda value: (type(value), (int(value),))),
+}
 
 
 class _Outward(cloudpickle.Pickler):
@@ -69,10 +76,12 @@ def dump_for_parent(value: Any) -> bytes:
     """What `pickle.loads` opens in the parent."""
     try:
         # Several times as fast, and enough for nearly every info.
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        pickler.dispatch_table = copyreg.dispatch_table | _SCALARS
+        pickler.dump(value)
     except Exception:
         _Homeward(file := io.BytesIO()).dump(value)
-        return file.getvalue()
+    return file.getvalue()
 
 
 def _survives(value: Any) -> bool:
