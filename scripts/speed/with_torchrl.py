@@ -100,7 +100,7 @@ def replayed(work: Work, env: Any, policy: nn.Module, device: str) -> Iterator[A
 
 
 def dqn(work: Work, env: Any, device: str) -> None:
-    spec, inputs = env.action_spec, env.observation_spec["observation"].shape[-1]
+    spec, inputs = env.action_spec_unbatched, env.observation_spec["observation"].shape[-1]
     greedy = modules.QValueActor(mlp(work, inputs, int(spec.space.n), nn.ReLU), spec=spec).to(device)
     exploring = modules.EGreedyModule(spec, 1.0, 0.05, work.total_steps // 10, device=device)
     loss = objectives.DQNLoss(greedy, loss_function="smooth_l1", action_space=spec)
