@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from rl_lightning.memory import paused_collector
+
 __version__ = "0.1.0"
 
 # Imported on first use: torch and Lightning take seconds, and `--version` needs neither.
@@ -95,6 +97,7 @@ _HOMES = {
     "tournament": "studies.tournament",
     "weighted_mean": "algorithms.off_policy",
 }
+_ON_LIGHTNING = ("algorithms", "cli", "estimation", "inspection", "loading", "runtime", "sb3", "shipping", "studies")
 
 __all__ = list(_HOMES)
 
@@ -124,7 +127,10 @@ ALGORITHMS = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with paused_collector():
+        if _HOMES[name].startswith(_ON_LIGHTNING):
+            import_module(f"{__name__}.runtime.startup").import_lightning()
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

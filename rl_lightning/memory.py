@@ -6,17 +6,25 @@ from contextlib import contextmanager
 
 # Just under the most that glibc adapts to.
 _LARGE_BLOCK = 31 * 2**20
+_MANY_OBJECTS = 50_000
 
 
 @contextmanager
 def paused_collector() -> Iterator[None]:
-    """While a large package is imported, the garbage collector would search the whole heap again and again."""
+    """While a large package is imported, the garbage collector would search the whole heap again and again.
+
+    What that import made is there to stay, so it then joins the oldest generation without the two searches on the way.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if was_enabled:
+            # Whoever has frozen objects wants them to stay so.
+            if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 

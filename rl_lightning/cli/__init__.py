@@ -15,6 +15,7 @@ from rl_lightning.cli.presets import describe_presets
 from rl_lightning.errors import ConfigError, EnvError, RLLightningError, did_you_mean
 from rl_lightning.memory import paused_collector
 from rl_lightning.room import naming_shortage
+from rl_lightning.runtime.startup import import_lightning
 
 COMMANDS = {
     "check": "See how an env or a dataset will be read, and which algorithms fit.",
@@ -101,7 +102,7 @@ def _import_quickly() -> None:
     """Hide what is imported from the garbage collector. That saves a third of a start, and most of an exit."""
     if "lightning" not in sys.modules:
         with paused_collector():
-            import_module("lightning")
+            import_lightning()
             gc.freeze()
         atexit.register(gc.freeze)
 

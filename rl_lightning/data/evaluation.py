@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torchmetrics import MeanMetric
+from torchmetrics.aggregation import MeanMetric
 
 from rl_lightning import randomness, ranks
 from rl_lightning.data.collector import Collector

@@ -195,7 +195,6 @@ def holds_run(database: Path, key: str) -> bool:
 
 def _create_database(database: Path) -> None:
     """MLflow's migrations survive neither a rival process nor a kill: run them on a draft, under a lock."""
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     def exists() -> bool:
         return database.is_file() and database.stat().st_size > 0
@@ -208,9 +207,31 @@ def _create_database(database: Path) -> None:
         if not exists():
             for leftover in (draft, Path(f"{draft}-journal"), Path(f"{database}-journal")):
                 leftover.unlink(missing_ok=True)
-            SqlAlchemyStore(sqlite_uri(draft), (database.parent / "mlruns").as_uri()).engine.dispose()
+            with paused_collector():
+                _migrate(draft)
             draft.replace(database)
     lock.unlink(missing_ok=True)  # Safe now: whoever takes a new lock finds the database there.
+
+
+def _migrate(draft: Path) -> None:
+    """Each of hundreds of statements would wait for the disk. A draft need only be there at the end."""
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+    from sqlalchemy import event
+
+    def hurry(connection: sqlite3.Connection, record: Any) -> None:
+        connection.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY")
+
+    class Draft(SqlAlchemyStore):
+        @classmethod
+        def _get_or_create_engine(cls, *args: Any, **kwargs: Any) -> Any:
+            engine = super()._get_or_create_engine(*args, **kwargs)
+            engine.dispose()  # It has a connection already.
+            event.listen(engine, "connect", hurry)
+            return engine
+
+    Draft(sqlite_uri(draft), (draft.parent / "mlruns").as_uri()).engine.dispose()
+    with draft.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def _probe(uri: str) -> None:
