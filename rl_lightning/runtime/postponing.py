@@ -17,7 +17,8 @@ def postponed(name: str, homes: Mapping[str, str] | None = None, **stand_ins: An
     """Inside the block, a module counts as imported, though its code has not run.
 
     Afterwards it is out of `sys.modules` again. To import it then, or to ask it at any time for a name that it lacks,
-    has Python run that code in the same module object. So nobody gets half a package.
+    has Python run that code in the same module object. So nobody gets half a package, provided that each
+    subpackage that the block imports is imported whole.
 
     Args:
         name: The package or module.

@@ -123,6 +123,11 @@ main("fit --model PPO --model.rollout_steps 32 --data.env CartPole-v1 --data.tot
 AFTERWARDS = """
 import sys
 assert not (found := {"torchmetrics", "scipy.signal", "matplotlib", "transformers"} & set(sys.modules)), found
+# A module that could be imported before its package has run might meet itself in a cycle.
+import pkgutil
+for name, module in list(sys.modules.items()):
+    if name.startswith("torchmetrics.") and hasattr(module, "__path__"):
+        assert all(f"{name}.{each.name}" in sys.modules for each in pkgutil.iter_modules(module.__path__)), name
 
 import lightning, torch
 from torchmetrics.aggregation import MeanMetric

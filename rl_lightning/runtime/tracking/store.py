@@ -207,8 +207,7 @@ def _create_database(database: Path) -> None:
         if not exists():
             for leftover in (draft, Path(f"{draft}-journal"), Path(f"{database}-journal")):
                 leftover.unlink(missing_ok=True)
-            with paused_collector():
-                _migrate(draft)
+            _migrate(draft)
             draft.replace(database)
     lock.unlink(missing_ok=True)  # Safe now: whoever takes a new lock finds the database there.
 
