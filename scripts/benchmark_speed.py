@@ -6,6 +6,7 @@
     python scripts/benchmark_speed.py --peer-python peers/bin/python [--device cuda] [--works ppo dqn]
 
 With `--libraries ours sb3 sbx rejax --repeats 2`, all the works take 20 to 30 minutes, over half of it to start.
+These runs are short, so `ours` does not compile. `ours-compiled` is what a long run gets.
 It needs Linux and an idle machine. `speed/works.py` says what is run, and `speed/turns.py` how it is timed.
 rejax steps its own envs, and `speed/with_rejax.py` says how else its work differs.
 """
@@ -17,11 +18,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from speed.tables import Figures, closing_lines, header, rows
+from speed.tables import DEFAULTS, NAMES, Figures, closing_lines, header, rows
 from speed.turns import Contestant, take_turns
 from speed.works import WORKS, Work
 
-OURS = ["ours", "ours-eager"]
+OURS = ["ours", "ours-compiled", "ours-eager"]
 PEERS = ["sb3", "sbx", "rejax", "torchrl"]
 MISSING = {
     "sbx": {"a2c"},
@@ -87,7 +88,9 @@ def main() -> None:
             results[name] = [run(pythons, name, seed, options.device, Path(folder)) for seed in range(options.repeats)]
             for line in rows(WORKS[name], results[name]):
                 print(line, flush=True)
-    print("", *closing_lines(results), sep="\n")
+    for library in DEFAULTS:
+        if lines := closing_lines(results, library):
+            print(f"\n{NAMES.get(library, library)}:", *lines, sep="\n")
 
 
 if __name__ == "__main__":

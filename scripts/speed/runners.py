@@ -12,13 +12,13 @@ from speed.stopwatch import make_env
 from speed.works import BUFFER_CAPACITY, DQN_TARGET_UPDATE_STEPS, TD3_NOISE, WARMUP_STEPS, WORKS, Work
 
 
-def ours(work: Work, returns: Path, seed: int, device: str, is_eager: bool = False) -> None:
+def ours(work: Work, returns: Path, seed: int, device: str, compile: bool | str = "auto") -> None:
     import lightning as L
 
     import rl_lightning as rl
 
     L.seed_everything(seed)
-    common: dict[str, Any] = {"lr": work.lr, "compile": not is_eager and "auto", "hidden_sizes": [work.width] * 2}
+    common: dict[str, Any] = {"lr": work.lr, "compile": compile, "hidden_sizes": [work.width] * 2}
     replay = common | {"batch_size": work.batch_size, "warmup_steps": WARMUP_STEPS}
     replay |= {"round_steps": work.steps_per_round, "replay_ratio": work.updates / work.steps_per_round}
     model = {
@@ -93,7 +93,8 @@ def rejax(work: Work, returns: Path, seed: int, device: str) -> None:
 
 RUNNERS: dict[str, Callable[..., None]] = {
     "ours": ours,
-    "ours-eager": partial(ours, is_eager=True),
+    "ours-compiled": partial(ours, compile=True),
+    "ours-eager": partial(ours, compile=False),
     "sb3": partial(stable_baselines, package="stable_baselines3"),
     "sbx": partial(stable_baselines, package="sbx"),
     "torchrl": torchrl,

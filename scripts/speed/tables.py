@@ -6,7 +6,9 @@ from statistics import geometric_mean, median
 from speed.works import Work
 
 RIVALS = {"sb3": "SB3", "sbx": "SBX", "rejax": "rejax"}
-NAMES = RIVALS | {"rejax": "rejax, on its own envs", "torchrl": "TorchRL", "ours-eager": "ours, `compile` off"}
+NAMES = RIVALS | {"rejax": "rejax, on its own envs", "torchrl": "TorchRL"}
+NAMES |= {"ours-compiled": "ours, compiled", "ours-eager": "ours, `compile` off"}
+DEFAULTS = "ours", "ours-compiled"
 MEAN_OF = "a2c", "ppo", "ppo-long", "dqn", "sac"
 
 
@@ -48,7 +50,7 @@ def rows(work: Work, repeats: Repeats) -> list[str]:
     lines = []
     for library in repeats[0]:
         runs, warm = ([each[library] for each in chosen] for chosen in (repeats, cached(repeats)))
-        rivals = (RIVALS.keys() if library == "ours" else {"sb3"}) & repeats[0].keys() - {library}
+        rivals = (RIVALS.keys() if library in DEFAULTS else {"sb3"}) & repeats[0].keys() - {library}
         cells = [
             "" if lines else work.title,
             NAMES.get(library, library),
@@ -63,17 +65,17 @@ def rows(work: Work, repeats: Repeats) -> list[str]:
     return lines
 
 
-def closing_lines(results: dict[str, Repeats]) -> list[str]:
+def closing_lines(results: dict[str, Repeats], ours: str = "ours") -> list[str]:
     """Ours beside SB3, given the repeats by work."""
-    results = {name: repeats for name, repeats in results.items() if {"ours", "sb3"} <= repeats[0].keys()}
+    results = {name: repeats for name, repeats in results.items() if {ours, "sb3"} <= repeats[0].keys()}
     lines = []
     if results.keys() >= set(MEAN_OF):
-        by_repeat = zip(*(ratios(results[name], "ours", "sb3") for name in MEAN_OF), strict=True)
+        by_repeat = zip(*(ratios(results[name], ours, "sb3") for name in MEAN_OF), strict=True)
         means = [geometric_mean(each) for each in by_repeat]
         lines.append(f"Speed × SB3, as the geometric mean of {', '.join(MEAN_OF)}: {spread(means)} over the repeats")
     if results:
-        starts = [median(ratios(cached(repeats), "ours", "sb3", "start")) for repeats in results.values()]
-        peaks = [max(ratios(repeats, "ours", "sb3", "megabytes")) for repeats in results.values()]
+        starts = [median(ratios(cached(repeats), ours, "sb3", "start")) for repeats in results.values()]
+        peaks = [max(ratios(repeats, ours, "sb3", "megabytes")) for repeats in results.values()]
         lines.append(f"Start-up × SB3: {spread(starts)} over the works")
         lines.append(f"Peak memory × SB3, with every child process: {spread(peaks)} over the works")
     return lines

@@ -51,14 +51,14 @@ class Work:
 
 
 WORKS = {
-    "a2c": Work("A2C CartPole, 8 × 5", "a2c", "CartPole-v1", 8, 5, 1200, 100, 40, 1, 7e-4),
-    "ppo": Work("PPO CartPole, 8 × 32", "ppo", "CartPole-v1", 8, 32, 120, 10, 256, 20, 1e-3),
-    "ppo-long": Work("PPO CartPole, 1 × 2048", "ppo", "CartPole-v1", 1, 2048, 7, 1, 64, 10, 3e-4),
+    "a2c": Work("A2C CartPole, 8 × 5", "a2c", "CartPole-v1", 8, 5, 2500, 100, 40, 1, 7e-4),
+    "ppo": Work("PPO CartPole, 8 × 32", "ppo", "CartPole-v1", 8, 32, 160, 10, 256, 20, 1e-3),
+    "ppo-long": Work("PPO CartPole, 1 × 2048", "ppo", "CartPole-v1", 1, 2048, 9, 1, 64, 10, 3e-4),
     "ppo-vector": Work("PPO CartPole, 512 × 32", "ppo", "CartPole-v1", 512, 32, 17, 2, 4096, 4, 1e-3, is_vector=True),
-    "dqn": Work("DQN CartPole, 1 env", "dqn", "CartPole-v1", 1, 4, 3200, 200, 64, 1, 1e-3),
-    "dqn-4": Work("DQN CartPole, 4 envs", "dqn", "CartPole-v1", 4, 1, 3200, 200, 64, 1, 1e-3),
+    "dqn": Work("DQN CartPole, 1 env", "dqn", "CartPole-v1", 1, 4, 5000, 300, 64, 1, 1e-3),
+    "dqn-4": Work("DQN CartPole, 4 envs", "dqn", "CartPole-v1", 4, 1, 5000, 300, 64, 1, 1e-3),
     "sac-small": Work("SAC Pendulum, 64 × 64", "sac", "Pendulum-v1", 1, 1, 2420, 120, 100, 1, 3e-4),
-    "sac": Work("SAC Pendulum, 256 × 256", "sac", "Pendulum-v1", 1, 1, 420, 120, 256, 1, 3e-4, width=256),
+    "sac": Work("SAC Pendulum, 256 × 256", "sac", "Pendulum-v1", 1, 1, 720, 120, 256, 1, 3e-4, width=256),
     "td3": Work("TD3 Pendulum", "td3", "Pendulum-v1", 1, 1, 420, 120, 256, 1, 1e-3, width=256),
     "tqc": Work("TQC Pendulum", "tqc", "Pendulum-v1", 1, 1, 240, 120, 256, 1, 3e-4, width=256),
     "halfcheetah": Work("PPO HalfCheetah, 8 × 256", "ppo", "HalfCheetah-v5", 8, 256, 7, 1, 64, 10, 3e-4, cores=2),
