@@ -51,6 +51,7 @@ CASES = {
     "sides": ("ppo", {}, {"env": partial(Unlike, UNLIKE), "game": {"sides": list("abc")}, "total_steps": 32}, 3),
     "dqn": ("dqn", {"double": True, "dueling": True, "lr": 1e-2}, {"env": Masked}, 2),
     "sac": ("sac", {}, {}, 2),
+    "settling": ("dqn", {"replay_ratio": 0.05}, {"total_steps": 400}, 2),
     "wide-sac": ("sac", {"hidden_sizes": [128, 128]}, {}, 2),
     "fixed-sac": ("sac", {"entropy_coef": 0.1, "n_step": 2}, {}, 2),
     "discrete-sac": ("sac", {}, {"env": Masked}, 2),
@@ -66,7 +67,7 @@ CASES = {
     "unbounded-iql": ("iql", {}, {"env": partial(Strict, POINT, spaces.Box(-np.inf, np.inf, (2,)))}, 2),
     "relative": ("sac", {}, {"env": partial(Strict, spaces.Dict(at=POINT), POINT), "frame_stack": 2} | RELATIVE, 2),
     "qmix": ("qmix", {}, {}, 1),
-    "encoder": ("dqn", {"encoder": nn.Sequential(nn.Identity(), nn.Flatten(), nn.Linear(4, 3))}, {}, 2),
+    "encoder": ("dqn", {"encoder": nn.Sequential(nn.Identity(), nn.Flatten(), nn.Linear(4, 3), nn.Tanh())}, {}, 2),
 }
 
 
@@ -80,6 +81,14 @@ def test_a_replayed_run_ends_where_one_in_torch_does(case, monkeypatch):
             replayed.add(getattr(function, "__name__", "acting"))
         return replay
 
+    def doubting(watch):
+        """What is taken on trust between two hooks must be true."""
+        answer = is_replayable(watch)
+        assert watch.guard.holds()
+        return answer
+
+    is_replayable = guard.Watch.is_replayable
+    monkeypatch.setattr(guard.Watch, "is_replayable", doubting)
     for recorder in (noting, lambda *_: None):
         monkeypatch.setattr(traced, "record", recorder)
         L.seed_everything(0)
@@ -283,6 +292,28 @@ def test_a_weight_that_a_callback_hooks_or_freezes_is_noticed():
     freeze = LambdaCallback(on_train_batch_end=lambda _, model, *rest: model.policy.network.actor.requires_grad_(False))
     with pytest.raises(ConfigError, match="frozen during the fit"):
         fit(small("ppo"), "CartPole-v1", 16, callbacks=[freeze])
+
+
+def test_an_optimisers_own_hook_may_replace_the_gradients():
+    def cancel(optimizer, *_):
+        for weight in optimizer.param_groups[0]["params"]:
+            seen.append(float(weight.grad.abs().sum()))
+            weight.grad = torch.zeros_like(weight)
+
+    seen = []
+    hook = LambdaCallback(on_train_start=lambda trainer, _: trainer.optimizers[0].register_step_pre_hook(cancel))
+    fit(small("ppo"), "CartPole-v1", 32, callbacks=[hook])
+    assert len(seen) > 50
+    assert all(seen)
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_a_users_code_gets_plain_dicts_of_tensors(name):
+    model, seen = small(name), []
+    model.transform_batch = lambda batch: seen.append(batch) or batch
+    quiet_trainer().fit(model, small_data(name))
+    assert {type(batch) for batch in seen} == {dict}
+    assert {type(column) for batch in seen for column in batch.values()} == {torch.Tensor}
 
 
 def test_a_recording_that_is_given_up_leaves_nothing_behind():

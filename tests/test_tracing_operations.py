@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from rl_lightning.tracing import Traced, operations
+from rl_lightning.tracing import Traced, operations, shortcuts
 
 aten = torch.ops.aten
 
@@ -115,11 +115,56 @@ def test_a_replay_gives_torchs_results_on_other_data(case):
                 each.fill_(1)  # The next call must not see this.
 
 
+# Shapes and dtypes for which some operation takes a way of its own.
+SHAPED = {
+    "one row": lambda x, y: [torch.addmm(x[0], x[:1], y), torch.addmm(x[:1], x[:1], y), x[:1].sum(0), x[:, :1].mean(1)],
+    "numbers": lambda x, y: [
+        *(x.sum() / (y > 0).sum(), x / (y > 0).sum(), (x > 9).sum().clamp_min(1), x.sum().clamp_min(0.5)),
+        *(x.sum().exp()[None], x.mean().expand(3), torch.stack([x.sum(), y.mean()]), x[0, 0].clone(), x.sum().long()),
+    ],
+    "a number in place": lambda x, y: [(total := x.sum())[None], total.mul_(2)],
+    "axes": lambda x, y: [(z := x.view(2, 2, 2, 2)).sum(1), z.sum((0, 2)), z.mean((1, 2), True), x.t().sum(-1)],
+    "whole numbers": lambda x, y: [places(x).sum(), places(x) * 0.5, places(x) ** 2, places(x).clamp(0.5, 2)],
+    "doubles": lambda x, y: [x.double() * 0.1, x.double().sum(0), x.double().clamp(-0.1, 0.1), x.double() ** 1],
+    "short rows": lambda x, y: slope(lambda x, y: x.log_softmax(-1))(*tiled(x, y, 16, 1)),
+    "large": lambda x, y: slope(lambda x, y: x.tanh() + torch.addmm(y[0], x, y[:16]).relu())(*tiled(x, y, 1024, 4)),
+    "repeats": lambda x, y: [x.exp() + 1, x.exp() + 2, x.exp() + 1, y.exp() + 1, x.exp() + 1.0, x.exp().add_(y) * 2],
+    "repeats around a change": lambda x, y: [(z := x + 1).exp() + 1, z.mul_(2).sum(), z.exp() + 1],
+    "repeated noise": lambda x, y: torch.randn_like(x) - torch.randn_like(x),
+}
+
+
+def tiled(x, y, rows, columns):
+    return [torch.cat([each] * columns, 1).expand(rows, -1, -1).reshape(4 * rows, -1) for each in (x, y)]
+
+
+@pytest.mark.parametrize("case", SHAPED)
+def test_a_shortcut_gives_torchs_results_on_other_data(case, monkeypatch):
+    monkeypatch.setattr(shortcuts, "HAS_SLOW_TANH", True)
+    replayed = Traced(function := as_function(SHAPED[case]), nn.Identity())
+    assert replayed.replay(draw(0))
+    earlier = replayed(draw(1))
+    for seed in (2, 3):
+        torch.testing.assert_close(replayed(draw(seed)), function(draw(seed)), atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(earlier, function(draw(1)), atol=1e-5, rtol=1e-3)
+
+
+def test_a_repeated_value_is_computed_once_but_no_two_results_share_memory(monkeypatch):
+    calls = []
+    monkeypatch.setitem(operations.OPERATIONS, "exp", lambda x: calls.append(x) or np.exp(x))
+    replayed = Traced(as_function(lambda x, y: [x.exp().abs(), x.exp().abs()]), nn.Identity())
+    replayed.replay(draw(0))
+    calls.clear()
+    first, second = replayed(draw(1)).values()
+    assert len(calls) == 1
+    assert first.zero_().sum() < second.sum()
+
+
 def test_those_cases_cover_the_table(monkeypatch):
-    seen, specialize = set(), operations.specialize
-    monkeypatch.setattr(operations, "specialize", lambda name, *rest: seen.add(name) or specialize(name, *rest))
+    seen, specialize = set(), shortcuts.specialize
+    monkeypatch.setattr(shortcuts, "specialize", lambda name, *rest: seen.add(name) or specialize(name, *rest))
     assert all(is_replayed(case, draw(0)) for case in REPLAYED)
-    assert operations.KNOWN - seen == operations.CONSTANTS | operations.IDENTITIES | operations.NOISE
+    assert operations.KNOWN - seen == operations.CONSTANTS | operations.IDENTITIES | set(operations.NOISE)
 
 
 @pytest.mark.parametrize("case", IN_TORCH)
@@ -135,7 +180,7 @@ def test_what_an_entry_does_not_implement_stays_in_torch_even_if_the_values_agre
         ("mul.Tensor", np.add, lambda x, y: (x + 1).mul_(y)),
         ("argmax", lambda x, dim, keepdim: x.argmin(dim), lambda x, y: x.argmax(0)),
         ("unbind.int", lambda x, dim: list(x), lambda x, y: x.unbind(1)),
-        ("sum", lambda x: x[1:].sum(), lambda x, y: x.sum()),
+        ("sum", lambda x: x[1:].sum(), lambda x, y: places(x).add(1).sum()),
     ],
 )
 def test_a_recording_whose_values_are_not_torchs_is_dropped(name, wrong, case, monkeypatch):

@@ -38,6 +38,7 @@ from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from rl_lightning.runtime.config import outermost_argument_names
 from rl_lightning.runtime.coordinator import RunCoordinator
 from rl_lightning.sb3_names import refuse_arguments
+from rl_lightning.tracing.lookout import undisturbed
 
 DEFAULT_GAMMA = 0.99
 
@@ -86,7 +87,7 @@ class Algorithm(LightningModule, ABC):
         weight_decay: Each update shrinks the weights by this times the learning rate. RMSprop adds it to the gradient.
         gamma: Discount per step.
         max_grad_norm: Scale gradients down to this norm.
-        compile: Compile the update. `auto` replays a small one in NumPy, and compiles others for long runs.
+        compile: Compile the update. `auto` does so for long runs, and otherwise replays a small one in NumPy.
         pretrained: The image model to start from: a folder, or a hub id such as `microsoft/resnet-18` or
             `facebook/dinov2-small`. Also a file of ResNet-18 weights, or `timm/resnet18.a1_in1k`.
         pretrained_lr_scale: Its share of the learning rate. 0 freezes it. By default 0, or 0.1 for Diffusion Policy
@@ -340,17 +341,27 @@ class Algorithm(LightningModule, ABC):
         return remaining(self.lr_schedule, progress) * min(1, (self.steps + 1) / (self.lr_warmup_steps + 1))
 
     @property
+    def has_changed_arguments(self) -> bool:
+        return any(
+            vars(self).get(name, given) != given
+            for name, given in self.arguments.items()
+            if name in self.live_arguments
+        )
+
+    @property
     def transforms_batches(self) -> bool:
         return getattr(self.transform_batch, "__func__", None) is not Algorithm.transform_batch
 
     def training_step(self, round: Round) -> None:
         is_overridden = type(self).training_step is not Algorithm.training_step
-        for each in RunCoordinator.of(self.trainer).rounds(self, round, alone=is_overridden):
-            if self.transforms_batches:
-                each.transform(self.transform_batch)
-            if self._precompute:
-                each.transform(self._precompute)
-            self.learn(each)
+        coordinator, transforms = RunCoordinator.of(self.trainer), self.transforms_batches
+        with undisturbed() if coordinator.runs_only_our_code() else nullcontext():
+            for each in coordinator.rounds(self, round, alone=is_overridden):
+                if transforms:
+                    each.transform(self.transform_batch)
+                if self._precompute:
+                    each.transform(self._precompute)
+                self.learn(each)
 
     def validation_step(self, episodes: list[Episode] | HeldOutEpisodes) -> None:
         if isinstance(episodes, HeldOutEpisodes):

@@ -262,8 +262,12 @@ class OnPolicyAlgorithm(ObservationGroups):
         valid = batch["valid"]
         value_loss = masked_mean(self.value_error(output.value, batch), valid)
         entropy = masked_mean(output.distribution.entropy(), acted(batch))
-        bonus = entropy if self.entropy_share is None else self.entropy_share() * entropy
-        return policy_loss + self.value_coef * value_loss - self.entropy_coef * bonus, {
+        loss = policy_loss + self.value_coef * value_loss
+        if self.entropy_coef:
+            loss = loss - self.entropy_coef * (
+                entropy if self.entropy_share is None else self.entropy_share() * entropy
+            )
+        return loss, {
             "loss/actor": policy_loss,
             "loss/critic": value_loss,
             "train/entropy": entropy,

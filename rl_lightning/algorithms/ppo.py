@@ -30,6 +30,7 @@ from rl_lightning.objectives.losses import (
 from rl_lightning.optim.adapting import adapt_rate
 from rl_lightning.optim.update import Loss
 from rl_lightning.tracing import traceable
+from rl_lightning.tracing.lazy import for_replay, pieces, rows_of
 
 _GATHERED_VALUES = 2**19
 
@@ -208,20 +209,20 @@ class PPO(OnPolicyAlgorithm):
         count, state = len(sequences["valid"]), decisions.get("team_state")
         if size >= count:
             # One minibatch holds everything, so its order is of no account.
-            yield from [decisions | sequences] * self.epochs
+            yield from [for_replay({**decisions, **sequences})] * self.epochs
             return
         # Many small minibatches are gathered at once, but a large rollout is never copied whole.
         values = sum(column[0].numel() for column in sequences.values())
         values += 0 if state is None else state[0, :length].numel()
+        sequences = for_replay(sequences)
         for _ in range(self.epochs):
             for order in torch.randperm(count, device=self.device).split(
                 size * max(1, _GATHERED_VALUES // (size * values))
             ):
-                shuffled = {name: column.index_select(0, order) for name, column in sequences.items()}
+                shuffled = rows_of(sequences, order)
                 if state is not None:
                     shuffled["observation.critic"] = self._critic_input(state, order)
-                for columns in zip(*(column.split(size) for column in shuffled.values()), strict=True):
-                    yield dict(zip(shuffled, columns, strict=True))
+                yield from pieces(shuffled, size)
 
     def _critic_input(self, team_state: Tensor, order: Tensor) -> Tensor:
         """The state and the one-hot slot, for the sequences with these indices: [sequences, sequence_length, size]."""

@@ -14,6 +14,7 @@ from rl_lightning.envs.isolation import outside_lightning
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.statistics import Statistics, note_raw_rewards, raw_reward, write_statistics
 from rl_lightning.envs.wrappers import set_fire_start
+from rl_lightning.flags import any_set
 from rl_lightning.policies.actor import Actor
 from rl_lightning.policies.base import Policy
 from rl_lightning.policies.noise import noise_column
@@ -140,17 +141,20 @@ class Collector:
     def _restart(self, over: np.ndarray, tables: list[Columns]) -> None:
         if self.envs.restarts_on_step:
             self._restarting = over
-        if np.count_nonzero(over):
+        if any_set(over):
             tables.append(select(self.current_rows(), over))
             if not self.envs.restarts_on_step:
-                indices, self._first = np.flatnonzero(over).tolist(), over
+                indices, self._first = over.nonzero()[0].tolist(), over
                 seeds = [] if self.envs.takes_one_seed else self._next_seeds(indices)
                 for name, column in (self._overlap or self.envs).restart(indices, seeds).items():
                     self.observation[name][indices] = column
 
     def _situation(self) -> Columns:
-        recorded = {name: self.actor.memory[name].cpu().numpy() for name in self._recorded}
-        return {**self.observation, **recorded, "first": self._first, "env": self._indices}
+        situation = self.observation.copy()
+        for name in self._recorded:
+            situation[name] = self.actor.memory[name].cpu().numpy()
+        situation["first"], situation["env"] = self._first, self._indices
+        return situation
 
     def current_rows(self) -> Columns:
         """A row per env for the observation that it is at, where no action has been taken."""

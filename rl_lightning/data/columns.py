@@ -1,6 +1,7 @@
 """Joining and picking rows. A tensor env's large columns are tensors on its device, and all others are arrays."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ def concatenate(tables: Sequence[Columns]) -> Columns:
     """Each column ends up where the last table has it."""
     if len(tables) == 1:
         return tables[0]
-    return {name: _joined([table[name] for table in tables]) for name in tables[0]}
+    return {name: _joined(list(map(itemgetter(name), tables))) for name in tables[0]}
 
 
 def _joined(parts: list[Any]) -> Any:
@@ -27,13 +28,14 @@ def _joined(parts: list[Any]) -> Any:
 def select(table: Columns, rows: np.ndarray) -> Columns:
     """`rows` are flags [rows], or indices of any shape."""
     picked: dict[str, Any] = {}
+    # `take` is several times as fast as indexing, and flags on a device would be counted there, and waited for.
+    rows = rows.nonzero()[0] if rows.dtype == bool else rows
     index: Tensor | None = None
     for name, column in table.items():
         if isinstance(column, Tensor):
             if index is None:
-                # Flags on a device would have to be counted there, and waited for.
-                index = send(np.flatnonzero(rows) if rows.dtype == bool else rows, column.device)
+                index = send(rows, column.device)
             picked[name] = column.index_select(0, index.view(-1)).view(*index.shape, *column.shape[1:])
         else:
-            picked[name] = column[rows]
+            picked[name] = column.take(rows, 0)
     return picked

@@ -15,6 +15,7 @@ from rl_lightning.envs.base import Step
 from rl_lightning.envs.infos import BatchedInfos
 from rl_lightning.envs.wrappers import REPEATED_INFOS
 from rl_lightning.errors import ConfigError, EnvError
+from rl_lightning.flags import all_set, any_set
 
 # Each joins a step's values to those before it.
 REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -123,10 +124,15 @@ class Episodes:
     def __init__(self, num_envs: int, info_metrics: Mapping[str, str] | None = None) -> None:
         self.figures = InfoFigures(num_envs, info_metrics or {})
         self._returns, self._lengths = np.zeros(num_envs), np.zeros(num_envs, np.int64)
+        self._ones = np.ones_like(self._lengths)
 
     def count(self, step: Step, reward: np.ndarray, active: np.ndarray) -> None:
-        np.add(self._returns, reward, out=self._returns, where=active)
-        self._lengths += active
+        if all_set(active):
+            # For one env, NumPy adds more slowly in place.
+            self._returns, self._lengths = self._returns + reward, self._lengths + self._ones
+        else:
+            np.add(self._returns, reward, out=self._returns, where=active)
+            self._lengths += active
         self.figures.add(step.infos, active)
 
     def pop(self, envs: np.ndarray) -> Figures:
@@ -171,7 +177,7 @@ class TrainingEpisodes(Episodes):
             self.pop(np.flatnonzero(over & self.shortened))
             over, left = over & ~self.shortened, self.shortened & ~over
             self.shortened = left if left.any() else None
-        if np.count_nonzero(over):
+        if any_set(over):
             self._finish(over.nonzero()[0], step.terminated)
 
     def _finish(self, envs: np.ndarray, terminated: np.ndarray) -> None:

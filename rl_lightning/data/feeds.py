@@ -91,7 +91,7 @@ class CollectingFeed(Feed):
 
     def __init__(self, collector: TrainingCollector, *args: Any) -> None:
         super().__init__(*args)
-        self.collector = collector
+        self.collector, self._ranks = collector, ranks.world_size()
         actions = self.policy.spaces.action
         self._bounded = len(actions.sizes) + np.flatnonzero(actions.is_bounded)
         self._at_bound: Any = 0
@@ -113,7 +113,7 @@ class CollectingFeed(Feed):
             yield
 
     def round_steps(self, steps: int) -> int:
-        return self.steps_per_env * self.collector.envs.num_envs * ranks.world_size()
+        return self.steps_per_env * self.collector.envs.num_envs * self._ranks
 
     def pop_means(self) -> dict[str, float]:
         """Figures for the curves, over every rank's steps since the last call."""
@@ -126,12 +126,10 @@ class CollectingFeed(Feed):
     def _take_steps(self, random: bool = False) -> Columns:
         rows = self.collector.collect(self.steps_per_env, random)
         if len(self._bounded) and not random:
-            index = (
-                self._bounded
-                if isinstance(action := rows["action"], np.ndarray)
-                else send(self._bounded, action.device)
-            )
-            self._at_bound += (abs(action[:, index]) >= _AT_BOUND).sum()
+            if isinstance(action := rows["action"], np.ndarray):
+                self._at_bound += np.count_nonzero(abs(action.take(self._bounded, 1)) >= _AT_BOUND)
+            else:
+                self._at_bound += (abs(action[:, send(self._bounded, action.device)]) >= _AT_BOUND).sum()
             self._bounded_values += int(np.count_nonzero(rows["valid"])) * len(self._bounded)
         if (texts := self.policy.texts).columns:
             for seen in (rows, self.collector.observation):
@@ -273,7 +271,7 @@ class ReplayFeed(CollectingFeed):
         replay = self._replay
         start = since if replay.catch_up and steps >= replay.warmup_steps else max(since, replay.warmup_steps)
         # The margin keeps a ratio such as 0.1 from losing an update to rounding.
-        return math.floor(max(0, steps - start) / ranks.world_size() * replay.replay_ratio + 1e-6)
+        return math.floor(max(0, steps - start) / self._ranks * replay.replay_ratio + 1e-6)
 
     def advance(self, steps: int, progress: float) -> Iterable[Tensors]:
         rows = self._collect(random=steps < self._replay.warmup_steps)

@@ -86,7 +86,8 @@ class Overlap:
         del self._moments[self._now]
         self._now += 1
         self._go_to(self._moments[self._now])
-        return *moment.decision, moment.step
+        chosen, actions = moment.decision
+        return chosen, actions, moment.step
 
     def restart(self, indices: Sequence[int], seeds: Sequence[int]) -> Columns:
         """The envs whose episodes ended in the latest `step` have been restarted already."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,7 @@ class TrainingCollector(Collector):
     Attributes:
         fire_start: Whether Atari lives begin with FIRE, as they have since the run began.
         digests: The moments of those of the last round's columns that the host cannot read.
+        seconds: The time that collecting has taken, acting included.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class TrainingCollector(Collector):
         self._goes_on, self._failures_in_a_row = False, 0
         self.has_head_starts = False
         self.digests: dict[str, Digest] = {}
+        self.seconds = 0.0
 
     def log_episodes(self) -> None:
         self.episodes.log = EpisodeLog(self.envs.num_envs)
@@ -126,6 +129,7 @@ class TrainingCollector(Collector):
         own, memory, episodes = own | {"_started": list(self._started)}, self.actor.memory, self.episodes.state_dict()
         generators = randomness.torch_state(device := self.policy.like.device)
         self.journal.mark()
+        start = perf_counter()
         try:
             with ranks.together():
                 rows = super().collect(steps, random, deterministic)
@@ -136,7 +140,7 @@ class TrainingCollector(Collector):
             randomness.restore_torch_state(generators, device)
             self.journal.rewind()
             raise
-        self._failed_at = []
+        self._failed_at, self.seconds = [], self.seconds + perf_counter() - start
         return rows
 
     def _take_steps(self, steps: int, random: bool, deterministic: bool) -> list[Columns]:

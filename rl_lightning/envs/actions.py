@@ -19,8 +19,11 @@ class _Choices:
         self.sizes, self.start = trees.choices(space)
         self._has_start = bool(self.start.any())
         self.place = slice(offset, offset + len(self.sizes))
+        self._is_single = isinstance(space, spaces.Discrete) and not self._has_start
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
+        if self._is_single:
+            return actions[:, self.place.start].astype(self.space.dtype)
         values = actions[:, self.place] + self.start if self._has_start else actions[:, self.place]
         return values.astype(self.space.dtype).reshape(len(actions), *self.space.shape)
 
@@ -127,9 +130,9 @@ class ActionCodec:
 
     def decode(self, actions: np.ndarray) -> Any:
         """[batch, size] to a sequence of actions, each with the space's exact nesting, shape and dtype."""
-        parts = [self._split(part, part.decode(actions)) for part in self.parts]
         if not self._is_nested:
-            return parts[0]
+            return self._split(self.parts[0], self.parts[0].decode(actions))
+        parts = [self._split(part, part.decode(actions)) for part in self.parts]
         return [trees.assemble(self.space, iter(values)) for values in zip(*parts, strict=True)]
 
     @staticmethod

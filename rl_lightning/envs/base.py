@@ -10,6 +10,7 @@ from rl_lightning.envs.observations import Columns, check_finite
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.envs.terms import Terms
 from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
+from rl_lightning.flags import all_set
 
 # Its square must fit into a float32.
 MAX_REWARD = 1e18
@@ -98,8 +99,7 @@ def check_arrival(spaces: Spaces, columns: Columns, over: np.ndarray | None, fir
 
 
 def check_rewards(rewards: np.ndarray, first_index: int = 0) -> None:
-    # Counting skips the Python that NumPy wraps around `all`.
-    if np.count_nonzero(is_sound := np.abs(rewards) <= MAX_REWARD) < len(is_sound):
+    if not all_set(is_sound := np.abs(rewards) <= MAX_REWARD):
         check_finite("reward", rewards, first_index)
         env = int(is_sound.argmin())
         raise NonFiniteError(

@@ -63,12 +63,15 @@ class EnvGroup(Envs):
         step = Step(self._allocate(), np.zeros(count), np.zeros(count, bool), np.zeros(count, bool), infos)
         (columns, reward, terminated, truncated, _), is_sound = step, True
         decoded, is_apart = self.spaces.action.decode(actions), self._isolation.begin_step()
+        # Most envs give an array of floats and nothing else, for which `_write` would take half as long as they do.
+        bare: Any = self.spaces.observation.bare
+        is_bare = bare and self._masked is False and not any(self._mask_methods)
         for index in range(count) if active is None else np.flatnonzero(active).tolist():
             try:
                 env, action = self.envs[index], decoded[index]
                 answer = self._isolation.run(index, env.step, action) if is_apart else env.step(action)
                 observation, earned, ended, cut, info = read_step(answer)
-                if not (type(earned) is float and type(ended) is type(cut) is bool):
+                if not (isinstance(earned, float) and type(ended) is type(cut) is bool):
                     earned, ended = float(one_number("reward", earned)), one_number("terminated", ended)
                     cut = one_number("truncated", cut)
                 reward[index], infos[index] = earned, info
@@ -76,6 +79,8 @@ class EnvGroup(Envs):
                 if ended or cut:
                     terminated[index], truncated[index] = ended, cut
                     self._write_final(columns, index, observation, info, ended)
+                elif is_bare and type(observation) is np.ndarray and observation.shape == bare.shape and not info:
+                    columns[bare.name][index] = observation
                 else:
                     self._write(columns, index, observation, info)
             except (Exception, SystemExit) as error:

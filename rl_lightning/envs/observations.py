@@ -11,6 +11,7 @@ from rl_lightning.envs import trees
 from rl_lightning.envs.answers import as_numbers
 from rl_lightning.envs.texts import keys_of, texts_of
 from rl_lightning.errors import ConfigError, EnvError, NonFiniteError
+from rl_lightning.flags import all_set
 
 Columns = dict[str, np.ndarray]
 # How many numbers a network gets for a text.
@@ -112,6 +113,9 @@ class ObservationCodec:
             raise ConfigError("The observation space has no entry left to learn from. Keep at least one.")
         if len(set(names)) < len(names):
             raise ConfigError(f"Two observation entries share a dotted name among {names}. Rename one.")
+        only = self.entries[0]
+        # The one entry of a space that is just an array of floats, which needs no more than a copy.
+        self.bare = only if not only.path and only.dtype.kind == "f" and only.kind != "text" else None
 
     def allocate(self, count: int) -> Columns:
         return {entry.name: np.zeros((count, *entry.shape), entry.dtype) for entry in self.entries}
@@ -173,8 +177,7 @@ def _decoded(entry: Entry, leaf: spaces.Space, column: np.ndarray) -> Any:
 
 
 def check_finite(name: str, column: np.ndarray, first_index: int = 0) -> None:
-    # Counting skips the Python that NumPy wraps around `all`.
-    if np.count_nonzero(np.isfinite(column)) < column.size:
+    if not all_set(np.isfinite(column)):
         row, *place = np.argwhere(~np.isfinite(column))[0].tolist()
         raise NonFiniteError(f"Env {first_index + row}: {name}{place or ''} is {column[row, *place]}")
 

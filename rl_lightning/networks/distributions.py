@@ -128,7 +128,10 @@ class Gaussian:
         return self.mean + self.std * torch.randn_like(self.mean)
 
     def log_prob(self, values: Tensor) -> Tensor:
-        return (-0.5 * ((values - self.mean) / self.std).square() - self.log_std - _LOG_SQRT_2PI).sum(-1)
+        return self._log_density((values - self.mean) / self.std)
+
+    def _log_density(self, standardized: Tensor) -> Tensor:
+        return (-0.5 * standardized.square() - self.log_std - _LOG_SQRT_2PI).sum(-1)
 
     def without(self, lacked: Tensor) -> "Gaussian":
         """The `lacked` variables have a density of 1 at 0, where they add nothing to a `log_prob`."""
@@ -150,9 +153,8 @@ class Gaussian:
 
     def sample_squashed(self) -> tuple[Tensor, Tensor]:
         """A differentiable sample passed through tanh, and its log-density [...] there."""
-        value = self.sample()
-        log_slope = _log_tanh_slope(value)
-        return value.tanh(), self.log_prob(value) - log_slope
+        value = self.mean + self.std * (noise := torch.randn_like(self.mean))
+        return value.tanh(), self._log_density(noise) - _log_tanh_slope(value)
 
 
 @traceable

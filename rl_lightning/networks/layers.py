@@ -13,6 +13,8 @@ from rl_lightning import checks
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.custom import ModuleSpec, describe_module, is_short_name, module_factory
 from rl_lightning.tracing import traceable
+from rl_lightning.tracing.recorder import MAX_ELEMENTS_ON_ONE_THREAD
+from rl_lightning.tracing.shortcuts import HAS_SLOW_TANH
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -32,6 +34,18 @@ class Mish(nn.Mish):
         return negative.addcdiv_(inputs, negative.sigmoid().square_().add_(1), value=2)
 
 
+@traceable
+class Tanh(nn.Tanh):
+    """With no gradient, a large batch goes through 2·sigmoid(2x) − 1 on the processors where that is quicker."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        is_plain = not inputs.requires_grad and inputs.dtype == torch.float32 and is_eager_on_cpu(inputs)
+        # A replay has a way of its own for smaller ones.
+        if is_plain and HAS_SLOW_TANH and inputs.numel() > MAX_ELEMENTS_ON_ONE_THREAD:
+            return (2 * inputs).sigmoid_().mul_(2).sub_(1)
+        return super().forward(inputs)
+
+
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     "celu": nn.CELU,
     "elu": nn.ELU,
@@ -48,7 +62,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
     "silu": nn.SiLU,
     "softplus": nn.Softplus,
     "softsign": nn.Softsign,
-    "tanh": nn.Tanh,
+    "tanh": Tanh,
 }
 # Where torch's own activations are imported from.
 TORCH_PREFIXES = ("torch.nn.", "torch.nn:", "torch.nn.modules.activation.")

@@ -1,15 +1,19 @@
 """Copies of a network that trail behind it."""
 
 import copy
+from collections.abc import Iterable
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rl_lightning.networks.backbones import backbones_in
+from rl_lightning.tracing import Lookout
 
 M = TypeVar("M", bound=nn.Module)
 _MODE = "_target_is_training"
+_PAIRINGS: "WeakKeyDictionary[nn.Module, _Pairing]" = WeakKeyDictionary()
 
 
 def target_copy(network: M, training: bool = False) -> M:
@@ -27,11 +31,30 @@ def set_target_modes(model: nn.Module) -> None:
             module.train(vars(module)[_MODE])
 
 
-@torch.no_grad()
 def follow(target: nn.Module, online: nn.Module, rate: float = 1.0) -> None:
     """Move a target network towards the online one. A rate of 1 copies it."""
-    # A frozen backbone is in both.
-    pairs = [pair for pair in zip(target.parameters(), online.parameters(), strict=True) if pair[0] is not pair[1]]
-    torch._foreach_lerp_([own for own, _ in pairs], [theirs for _, theirs in pairs], rate)
-    for own, theirs in zip(target.buffers(), online.buffers(), strict=True):
-        own.copy_(theirs)
+    if (pairing := _PAIRINGS.get(target)) is None:
+        pairing = _PAIRINGS[target] = _Pairing()
+    if pairing.lookout.must_look() or pairing.online != id(online):
+        pairing.find(target, online)
+    torch._foreach_lerp_(*pairing.weights, rate)
+    if pairing.buffers[0]:
+        torch._foreach_copy_(*pairing.buffers)
+
+
+class _Pairing:
+    """Two networks' tensors, side by side. Finding them takes longer than moving a small network."""
+
+    def __init__(self) -> None:
+        self.lookout, self.online = Lookout(), 0
+
+    def find(self, target: nn.Module, online: nn.Module) -> None:
+        self.online = id(online)
+        self.weights = _apart(target.parameters(), online.parameters())
+        self.buffers = _apart(target.buffers(), online.buffers())
+
+
+def _apart(own: Iterable[Tensor], theirs: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """A frozen backbone is in both."""
+    pairs = [pair for pair in zip(own, theirs, strict=True) if pair[0] is not pair[1]]
+    return [first.detach() for first, _ in pairs], [second.detach() for _, second in pairs]

@@ -20,8 +20,10 @@ def standardize(values: Tensor, valid: Tensor) -> Tensor:
 
 def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip_range: Tensor | float) -> Tensor:
     """PPO's loss (Schulman et al., 2017), element-wise: −min(ρ·A, clip(ρ, 1 − ε, 1 + ε)·A)."""
-    clipped = 1 + (ratio - 1).clamp(-clip_range, clip_range)  # type: ignore[arg-type]
-    return -torch.minimum(ratio * advantage, clipped * advantage)
+    loss = ratio * (cost := -advantage)
+    clipped = ratio.detach().clamp(1 - clip_range, 1 + clip_range) * cost  # type: ignore[arg-type]
+    # The clipped term is chosen only where it is flat, and `maximum` has a dozen operations in its gradient.
+    return torch.where(clipped > loss, clipped, loss)
 
 
 def clipped_value_error(value: Tensor, old: Tensor, target: Tensor, clip_range: float) -> Tensor:

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from rl_lightning.networks.encoders import Tensors
 log = logging.getLogger(__name__)
 
 Graph = Callable[[Tensors], Tensors]
+# The vector library's own tanh takes three times as long as one from exp.
+CPU_OPTIONS: dict[str, Any] = {"cpp.use_decompose_tanh": True}
 
 
 def has_compiler() -> bool:
@@ -29,7 +32,7 @@ def compile_graph(function: Graph, gradient: Tensor) -> Graph:
     config.optimize_ddp = False
     # Every update of every model in the process is one more version of the same function.
     config.recompile_limit = max(config.recompile_limit, 256)
-    plain = torch.compile(function, fullgraph=True, dynamic=False)
+    plain = torch.compile(function, fullgraph=True, dynamic=False, options=CPU_OPTIONS if gradient.is_cpu else None)
     if not gradient.is_cuda:
         return plain
     # A CUDA graph may write only to inputs that never move.

@@ -1,6 +1,6 @@
 """A fit's optimisers: an `Update` for each, whether those are compiled, and their learning rates."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
@@ -13,17 +13,24 @@ from rl_lightning.optim.update import Loss, Update
 if TYPE_CHECKING:
     from rl_lightning.algorithms.base import Algorithm
 
-# Compiling takes up to a minute, and saves about a millisecond an update.
+# Compiling takes up to a minute, and saves about a millisecond of an update in torch.
 MIN_UPDATES_TO_COMPILE = 20_000
+# Of a replay in NumPy, it saves about 0.25 ms for each megabyte that the batch takes in the networks.
+MIN_BYTES_TO_COMPILE_SMALL = 1e11
 
 
-def should_compile(mode: bool | str, updates: int, was_compiled: bool | None) -> bool:
-    """Under `auto`, a resumed run stays as it was, since the two modes round differently."""
+def should_compile(mode: bool | str, updates: int, batch_bytes: int, resumed: Mapping[str, Any]) -> tuple[bool, bool]:
+    """Whether to compile, and whether even an update that NumPy could replay.
+
+    Under `auto`, a resumed run stays as it was, since the paths round differently.
+    """
     if mode == "auto":
-        return (updates >= MIN_UPDATES_TO_COMPILE if was_compiled is None else was_compiled) and has_compiler()
+        large = resumed["compiled"] if resumed else updates >= MIN_UPDATES_TO_COMPILE
+        small = resumed.get("even_small", False) if resumed else updates * batch_bytes >= MIN_BYTES_TO_COMPILE_SMALL
+        return (large, small) if large and has_compiler() else (False, False)
     if mode and not has_compiler():
         raise ConfigError("compile=true needs a C++ compiler, and none was found. Install g++, or use auto.")
-    return bool(mode)
+    return bool(mode), bool(mode)
 
 
 def unscheduled(optimizer: Optimizer) -> Optimizer:
@@ -42,7 +49,11 @@ class Optimization:
     """
 
     def __init__(
-        self, model: "Algorithm", optimizers: list[Optimizer], compiled: bool, hooks: list[Callable[[Optimizer], None]]
+        self,
+        model: "Algorithm",
+        optimizers: list[Optimizer],
+        compiled: tuple[bool, bool],
+        hooks: list[Callable[[Optimizer], None]],
     ) -> None:
         self._model, self._optimizers, self._compiled, self._lr = model, optimizers, compiled, model.lr
         # A hook may freeze a weight between two updates.
@@ -61,12 +72,18 @@ class Optimization:
         model, losses, auto = self._model, self._model.losses(), self._model.compile_update == "auto"
         if len(self._optimizers) != len(losses):
             raise ConfigError(f"There are {len(self._optimizers)} optimisers for {list(losses)}. Give each loss one.")
-        settings = model.max_grad_norm, self._compiled, auto, self._hooks, model if auto else None
+        (compiled, even_small), replayable = self._compiled, model if model.compile_update else None
+        settings = model.max_grad_norm, compiled, auto, self._hooks, replayable
         apart = model.clipped_apart()
         model.updates = {
-            name: Update(name, _latest(model, loss), optimizer, *settings, apart)
+            name: Update(name, _latest(model, loss), optimizer, *settings, apart, even_small)
             for (name, loss), optimizer in zip(losses.items(), self._optimizers, strict=True)
         }
+
+    @property
+    def calls_hooks(self) -> bool:
+        own = (each._optimizer_step_pre_hooks or each._optimizer_step_post_hooks for each in self._optimizers)
+        return bool(self._hooks) or any(own)
 
     def accept_freezing(self) -> None:
         """Until the first round, a hook may still freeze weights."""

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer, RMSprop
 
+from rl_lightning.tracing import Lookout
+
 # So many steps that Adam's bias correction is 1.
 _LATE = 1e12
 _FLUSH_EVERY = 64
@@ -23,12 +25,29 @@ class Stepper:
         self._optimizer = optimizer
         self._state: list[Tensor] = []
         self._lists: list[Any] | None = None
+        self._arguments: list[Any] | None = None
+        self._lookout = Lookout()
 
     def __call__(self) -> None:
         optimizer = self._optimizer
-        if type(optimizer) not in (Adam, AdamW, RMSprop):
+        if self._lookout.must_look() or self._arguments is None:
+            self._arguments = self._find_arguments()
+        if self._arguments is None:
             optimizer.step()
             return
+        group = optimizer.param_groups[0]
+        self._counts += 1
+        first, second = group.get("betas") or (0.0, group["alpha"])
+        kernel = torch._fused_adamw_ if group.get("decoupled_weight_decay") else torch._fused_adam_
+        settings = {"lr": group["lr"], "eps": group["eps"], "weight_decay": group["weight_decay"]}
+        kernel(*self._arguments, **settings, beta1=first, beta2=second, amsgrad=False, maximize=False)
+        if self._counts.item(0) % _FLUSH_EVERY == 0:
+            _flush_subnormals([*self._arguments[2], *self._arguments[3]])
+
+    def _find_arguments(self) -> list[Any] | None:
+        optimizer = self._optimizer
+        if type(optimizer) not in (Adam, AdamW, RMSprop):
+            return None
         group = optimizer.param_groups[0]
         # The first step makes the state. A checkpoint or a callback may replace any of it.
         if list(map(id, self._current_state())) != list(map(id, self._state)):
@@ -37,17 +56,9 @@ class Stepper:
         has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
         gradients = [weight.grad for weight in group["params"] if weight.grad is not None]
         if self._lists is None or has_hooks or len(optimizer.param_groups) > 1 or len(gradients) < len(self._counts):
-            optimizer.step()
-            return
-        self._counts += 1
-        first, second = group.get("betas") or (0.0, group["alpha"])
-        kernel = torch._fused_adamw_ if group.get("decoupled_weight_decay") else torch._fused_adam_
-        settings = {name: group[name] for name in ("lr", "eps", "weight_decay")}
-        settings |= {"beta1": first, "beta2": second, "amsgrad": False, "maximize": False}
-        with torch.no_grad():
-            kernel(group["params"], gradients, *self._lists, **settings)
-        if self._counts[0] % _FLUSH_EVERY == 0:
-            _flush_subnormals([*self._lists[0], *self._lists[1]])
+            return None
+        # Autograd would note the kernel as a step in the weights' history.
+        return [[weight.detach() for weight in group["params"]], gradients, *self._lists]
 
     def _current_state(self) -> list[Tensor]:
         return [value for state in self._optimizer.state.values() for value in state.values()]

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,8 +14,10 @@ from rl_lightning import checks, ranks
 from rl_lightning.errors import ConfigError, NonFiniteError, first_line
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.optim.compiling import Graph, compile_graph
+from rl_lightning.optim.recorded import RecordedGraph
 from rl_lightning.optim.stepping import Stepper
-from rl_lightning.tracing import Traced
+from rl_lightning.tracing import Lookout, Traced
+from rl_lightning.tracing.lazy import as_held
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ class Update:
         may_fall_back: Go on eagerly if compiling fails.
         before_step: Hooks, called once the gradients are in place.
         replayable: The module that the loss reads. Given one, a small update is replayed in NumPy instead.
+        even_small: With `compiled`, compile a small one too.
         apart: Parameters whose gradient is held to `max_grad_norm` by itself, as that of the others then is.
     """
 
@@ -56,8 +60,9 @@ class Update:
         before_step: Sequence[Callable[[Optimizer], None]] = (),
         replayable: nn.Module | None = None,
         apart: Sequence[Tensor] = (),
+        even_small: bool = False,
     ) -> None:
-        self.name, self.optimizer, self.compiled = name, optimizer, compiled
+        self.name, self.optimizer, self.compiled, self.even_small = name, optimizer, compiled, even_small
         self._loss, self._max_grad_norm, self._replayable = loss, max_grad_norm, replayable
         self._may_fall_back, self._before_step = may_fall_back, before_step
         self._parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
@@ -68,15 +73,18 @@ class Update:
         self._gradient = self._parameters[0].new_zeros(sum(p.numel() for p in self._parameters))
         self._addresses: list[int] = []
         self._world_size = ranks.world_size()
-        self._step = Stepper(optimizer)
+        self._step, self._lookout = Stepper(optimizer), Lookout()
         self._compiled_graph: Graph | None = None
         self._graph = self._new_graph()
         self._names: list[str] = []
-        self._sums: Tensor | None = None
+        self._sums: Any = None
         self._count = self._checked = 0
 
     def _new_graph(self) -> Graph:
-        return Traced(self._differentiate, self._replayable, self._in_torch) if self._replayable else self._in_torch
+        if not self._replayable:
+            return self._in_torch
+        traced = self._differentiate, self._replayable, self._in_torch
+        return RecordedGraph(*traced, self.even_small, self._stop_compiling) if self.compiled else Traced(*traced)
 
     @property
     def steps_taken(self) -> int:
@@ -97,7 +105,7 @@ class Update:
     def compute_gradients(self, batch: Tensors) -> Tensors:
         """Scalar metrics come back averaged over ranks, so every rank makes the same decision from them."""
         metrics = self._graph(batch)
-        scalars = metrics.pop(_SCALARS)
+        scalars = as_held(metrics).pop(_SCALARS)
         if not self._names:
             norm = "train/grad_norm" if self.name == "total" else f"train/{self.name}_grad_norm"
             self._names = [
@@ -106,14 +114,17 @@ class Update:
                 *(name for name, value in metrics.items() if not value.ndim),
             ]
         if self._world_size > 1:
-            message = torch.cat([self._gradient, scalars]) / self._world_size
+            message = torch.cat([self._gradient, torch.as_tensor(scalars)]) / self._world_size
             dist.all_reduce(message)
             gradient, scalars = message.split([len(self._gradient), len(scalars)])
             scalars[0] = self._store_clipped(gradient)
             metrics |= dict(zip(self._names[2:], scalars[2:], strict=True))
+        if isinstance(scalars, Tensor) and scalars.is_cpu:
+            scalars = scalars.numpy()
         self._sums = scalars if self._sums is None else self._sums + scalars
         self._count += 1
-        self._link_gradients()
+        if self._lookout.must_look():
+            self._link_gradients()
         return metrics
 
     def _link_gradients(self) -> None:
@@ -177,7 +188,7 @@ class Update:
         if not self._may_fall_back:
             raise ConfigError(f"The {self.name} loss does not compile: {cause}. Set compile to false.") from error
         log.warning(f"The {self.name} loss does not compile, so it runs eagerly: {cause}")
-        self.compiled = False
+        self.compiled = self.even_small = False
 
     def check_finite(self, step: int) -> None:
         """Once a round, rather than once an update, because it waits for the device."""

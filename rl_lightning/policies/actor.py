@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ class Actor:
     """Keeps the policy's memory, and replays a small policy in NumPy. Call `decide` within `with actor`.
 
     That block also undoes Lightning's modes: envs expect none, and the recorder does not know inference mode.
-    `dtype` is torch's default within it.
+    `dtype` is torch's default within it. `seconds` is the time that its decisions have taken.
     """
 
     def __init__(self, policy: Policy, num_envs: int, dtype: torch.dtype | None = None) -> None:
@@ -30,6 +31,7 @@ class Actor:
         self._traced = {mode: Traced(partial(self._run_flat, mode), policy) for mode in (False, True)}
         self._replays: dict[bool, TracedFunction | None] = {}
         self._dtype, self._modes, self._is_acting = dtype, list[Any](), False
+        self.seconds = 0.0
 
     def __enter__(self) -> None:
         self._enter(outside_lightning(self._dtype))
@@ -49,12 +51,17 @@ class Actor:
 
     def decide(self, observation: Columns, deterministic: bool, random: bool) -> np.ndarray:
         """Action vectors [env, size] for raw columns [env, ...] that include `first`."""
+        start, before = perf_counter(), self.seconds
         observation = self._policy.texts.read(observation)
-        if not random and (replay := self.replay_for(observation, deterministic)):
-            outputs = replay.function(self._with_memory(observation))
+        if random or not (replay := self.replay_for(observation, deterministic)):
+            action = self.decide_on_device(observation, deterministic, random).cpu().numpy()
+        elif self.memory:
+            action = (outputs := replay.function(self._with_memory(observation)))["action"]
             self.memory = {name: torch.from_numpy(outputs[_MEMORY + name]) for name in self.memory}
-            return outputs["action"]
-        return self.decide_on_device(observation, deterministic, random).cpu().numpy()
+        else:
+            action = replay.function(observation)["action"]
+        self.seconds = before + perf_counter() - start
+        return action
 
     def replay_for(self, observation: Columns, deterministic: bool = False) -> TracedFunction | None:
         """What decides on such columns in this block, if it is not torch."""
@@ -64,12 +71,14 @@ class Actor:
 
     def decide_on_device(self, observation: Columns | Tensors, deterministic: bool, random: bool) -> Tensor:
         """The same, left on the policy's device."""
+        start = perf_counter()
         if not self._is_acting:
             self._is_acting = True
             self._enter(acting(self._policy.modules()))
         # Only for the decision, since an env may need gradients. The public wrapper takes 3% of a small one.
         with torch._C._InferenceMode(True):
             action, self.memory = self._run(self._policy.as_tensors(observation), self.memory, deterministic, random)
+        self.seconds += perf_counter() - start
         return action
 
     def _run(self, seen: Tensors, memory: Tensors, deterministic: bool, random: bool) -> tuple[Tensor, Tensors]:

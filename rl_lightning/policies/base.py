@@ -22,9 +22,12 @@ from rl_lightning.policies.reading import NEEDS_MASK, is_batch, read_actions, re
 from rl_lightning.policies.relative import Targets
 from rl_lightning.policies.reward_scaling import RewardUnit
 from rl_lightning.policies.texts import TextReader
+from rl_lightning.tracing.lazy import LazyTensors
+from rl_lightning.tracing.lookout import is_undisturbed
 from rl_lightning.transfers import send
 
 FRAMES = "frames."
+_READY = set(map(np.dtype, (bool, np.uint8, np.int8, np.int16, np.int32, np.int64, np.float32)))
 _QUESTIONS = {"distribution": "log_prob_of", "value": "value_of", "action_values": "action_values_of"}
 
 
@@ -325,8 +328,13 @@ class Policy(nn.Module):
 
     def prepare_batch(self, columns: Columns | Tensors) -> Tensors:
         """Stored columns as a loss takes them."""
-        batch, unit = self.prepare(self.as_tensors(columns), for_training=True), self.reward_unit.unit
+        tensors = LazyTensors(columns) if is_undisturbed() and self._takes_as_is(columns) else self.as_tensors(columns)
+        batch, unit = self.prepare(tensors, for_training=True), self.reward_unit.unit  # type: ignore[arg-type]
         return batch if unit == 1 or "reward" not in batch else batch | {"reward": batch["reward"] / unit}
+
+    def _takes_as_is(self, columns: Columns | Tensors) -> bool:
+        like, kinds = self.like, {column.dtype for column in columns.values()}
+        return like.is_cpu and like.dtype is torch.float32 and not self.texts.columns and kinds <= _READY
 
     def wander(self, observation: Tensors, memory: Tensors) -> tuple[Tensor, Tensors]:
         """As `forward`, but the actions are random. The memory keeps up."""

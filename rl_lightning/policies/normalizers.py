@@ -12,9 +12,11 @@ from rl_lightning.envs import trees
 from rl_lightning.envs.observations import Columns, Entry, has_channels_last
 from rl_lightning.envs.relative import moving_entries
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.flags import any_set
 from rl_lightning.policies.moments import CLIP, FIRST_LOOK, Digest, RunningMoments, RunningScale
 from rl_lightning.policies.relative import Points
 from rl_lightning.tracing import traceable
+from rl_lightning.tracing.lookout import look_again
 from rl_lightning.transfers import fetch, fill
 
 # A value is far from unit scale if it is larger than this, or varies by less than that.
@@ -101,7 +103,7 @@ class _FarStandardizer(_Standardizer):
     def update(self, values: np.ndarray, seen: np.ndarray, look: int, weight: float = 1) -> None:
         moments = self.moments
         if not self.is_active:
-            rows, huge = ranks.sums(weight * int(np.count_nonzero(seen)), int(np.count_nonzero(abs(values) > _HUGE)))
+            rows, huge = ranks.sums(weight * int(np.count_nonzero(seen)), any_set(abs(values) > _HUGE))
             if not huge:
                 # The first look stands for these rows too, so that one wild reading chooses nothing.
                 moments.count += rows * self._samples_per_row
@@ -124,7 +126,9 @@ class _FarStandardizer(_Standardizer):
 
     def refresh(self) -> None:
         chosen = self._chosen
-        self.is_active = bool(chosen.any()) or not self._is_settled
+        if (is_active := bool(chosen.any()) or not self._is_settled) != self.is_active:
+            self.is_active = is_active
+            look_again()
         free = np.finfo(np.float32).max if self._is_settled else _SWAMPING
         fill(self.mean, np.where(chosen, self.moments.mean, 0))
         fill(self.std, np.where(chosen, self._spread(), 1))
@@ -200,6 +204,8 @@ class ObservationNormalizer(nn.Module):
     def forward(self, columns: dict[str, Tensor]) -> dict[str, Tensor]:
         active = [each for each in self._standardizers if each.is_active and each.name in columns]
         shown = self.measure_points(columns)
+        if not (active or self._changes):
+            return shown
         shown = shown | {each.name: each(shown[each.name]) for each in active}
         for each in self._changes:
             if each.name in columns:

@@ -67,11 +67,15 @@ class RewardUnit:
 
     def update(self, rows: Columns, look: int = FIRST_LOOK) -> None:
         """`look` is the number of steps to see before settling."""
-        own = np.square(rows["reward"], dtype=np.float64)
-        counts = (int(np.count_nonzero(each)) for each in (rows["valid"], own))
+        rewards, valid = rows["reward"], rows["valid"]
         # Most rounds are a few steps, for which Python's own functions cost less than NumPy's.
-        totals = (own.sum(), own.max()) if len(own) > _FEW_ROWS else (sum(few := own.tolist()), max(few, default=0))
-        steps, paid, squares, peak = ranks.sums(*counts, *map(float, totals))
+        if len(rewards) <= _FEW_ROWS:
+            few = [each * each for each in rewards.tolist() if each]
+            totals: Any = sum(valid.tolist()), len(few), sum(few), max(few, default=0.0)
+        else:
+            own = np.square(rewards, dtype=np.float64)
+            totals = map(float, (np.count_nonzero(valid), np.count_nonzero(own), own.sum(), own.max()))
+        steps, paid, squares, peak = ranks.sums(*totals)
         self.steps, self.paid, self.squares = self.steps + steps, self.paid + paid, self.squares + squares
         self.peak, size = max(self.peak, math.sqrt(peak)), self.size
         if size and not self.is_fixed and (not self.is_settled or size > LARGE_REWARD * self.unit):

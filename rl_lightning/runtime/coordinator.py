@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, suppress
 from itertools import product
+from time import perf_counter
 from typing import Any, Self
 
 import torch
@@ -29,6 +30,8 @@ from rl_lightning.runtime.lockstep import keep_in_step
 from rl_lightning.runtime.metrics import Curves, report_episodes
 from rl_lightning.runtime.signals import heed_signals
 from rl_lightning.runtime.support import refuse_unsupported_callbacks, refuse_unsupported_options
+from rl_lightning.runtime.timing import Timing
+from rl_lightning.tracing.guard import Watch
 
 log = logging.getLogger(__name__)
 
@@ -40,15 +43,18 @@ class RunCoordinator(Callback):
     `build`, `restore` and `save` from those, whatever a subclass does in them.
 
     Attributes:
-        clock, diagnosis: The latest fit's.
+        clock, diagnosis, timing: The latest fit's.
+        time_spent: What it has to say of its time, once it has ended.
     """
 
     clock: StepClock
     diagnosis: Diagnosis
+    timing: Timing
     needs_every_round = False
 
     def __init__(self) -> None:
         self._lifeline: Lifeline | None = None
+        self.time_spent: list[str] = []
         self._opened = ExitStack()
         self._is_training = self._has_ended_early = self._is_torn = False
 
@@ -138,7 +144,10 @@ class RunCoordinator(Callback):
         if learns_more or not self._resumed:
             model.initialize(data.feed.demonstrations())
         model.steps, model.is_blank = self.clock.steps, False
-        compiled = should_compile(model.compile_update, self._count_updates(trainer), self._resumed.get("compiled"))
+        batch_bytes = model.batch_bytes(
+            model.experience(), data.feed.collector.envs.num_envs if data.training_episodes else 1
+        )
+        compiled = should_compile(model.compile_update, self._count_updates(trainer), batch_bytes, self._resumed)
         self._optimization = Optimization(model, trainer.optimizers, compiled, step_hooks(trainer))
         if model.steps and not self._resumed:
             # The model is being fitted a second time, and goes on from where it stopped.
@@ -170,7 +179,9 @@ class RunCoordinator(Callback):
         self._follow_schedules(model)
         self._curves, self._is_watched = Curves(model), watches_rounds(trainer)
         self._episode_log = (episodes := trainer.datamodule.training_episodes) and episodes.log
-        self._briefing = Briefing(model, self._count_updates(trainer))
+        is_plain = model.compile_update and trainer.precision == "32-true" and not self._episode_log
+        self._as_made = Watch(model) if is_plain else None
+        self._briefing, self.timing = Briefing(model, self._count_updates(trainer)), Timing(model)
         if trainer.world_size > 1:
             seed = randomness.derive_seed(trainer.datamodule.run_seed, "rank", trainer.global_rank, model.steps)
             randomness.seed_globals(seed)
@@ -185,17 +196,24 @@ class RunCoordinator(Callback):
         if not self._resumed.get("has_ended_early"):
             self.clock.validate_untrained()
 
+    def runs_only_our_code(self) -> bool:
+        """Whether the next `training_step` is that of a built-in algorithm as it was made, and calls no hook."""
+        return bool(self._as_made and not self._optimization.calls_hooks and self._as_made.is_replayable())
+
     def rounds(self, model: Any, first: Round, alone: bool) -> Iterator[Round]:
         """The rounds of one `training_step`, which learns from each. Short ones share it, unless anyone could tell."""
         self._guard.check()
         self._optimization.check_weights()
         self._optimization.follow(self._lr_share)
         for round in [first] if alone or self._is_watched else model.trainer.train_dataloader.starting_with(first):
-            model.steps = round.end
+            # A module's own `__setattr__` takes as long as a small layer.
+            vars(model)["steps"] = round.end
+            start = perf_counter()
             yield round
             if not self._checks_late or self.clock.needs_trainer:
                 self.check_losses(model)
             self._learned = model.steps
+            self.timing.seconds["updates"] += perf_counter() - start
             if self._episode_log:
                 for episode, hook in product(self._episode_log.pop_finished(), episode_hooks(model.trainer)):
                     hook(episode)
@@ -226,11 +244,12 @@ class RunCoordinator(Callback):
 
     def on_train_end(self, trainer: Any, model: Any) -> None:
         identity.end(model)
+        self.time_spent = self.timing.lines()
         self._briefing.follow(is_last=True)
         self._briefing.note(self.diagnosis.findings)
 
     def on_validation_start(self, trainer: Any, model: Any) -> None:
-        model.episodes, model.held_out = [], []
+        model.episodes, model.held_out, self._evaluating_since = [], [], perf_counter()
         model.policy.texts.unknown.clear()
         if trainer.state.fn != "fit":
             show_steps(trainer, model.steps)
@@ -259,6 +278,7 @@ class RunCoordinator(Callback):
             self.diagnosis.see_validation(model.episodes)
             self.diagnosis.examine(self.clock.progress)
             self._curves.restart_stopwatch()
+            self.timing.seconds["validation"] += perf_counter() - self._evaluating_since
 
     def save(self, model: Any, checkpoint: dict[str, Any]) -> None:
         if self._is_training:
@@ -270,6 +290,7 @@ class RunCoordinator(Callback):
             checkpoint[KEY]["run"] = {
                 "ranks": ranks.gather_on_first(own),
                 "compiled": any(update.compiled for update in model.updates.values()),
+                "even_small": any(update.even_small for update in model.updates.values()),
                 "threads": self._threads,
                 "arithmetic": gpus.arithmetic(self._device),
                 "changed": changed_arguments(model),

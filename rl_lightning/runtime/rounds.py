@@ -1,7 +1,7 @@
 """The training loader, which hands out rounds."""
 
-import time
 from collections.abc import Callable, Iterator
+from time import perf_counter
 
 from rl_lightning import ranks
 from rl_lightning.data.feeds import CollectingFeed, Feed
@@ -19,6 +19,7 @@ class Rounds:
     Attributes:
         latest: The round that was collected last.
         is_torn: A round failed in a way that could not be taken back.
+        seconds: The time that making the rounds has taken.
     """
 
     def __init__(
@@ -27,7 +28,7 @@ class Rounds:
         self._feed, self.clock, self.before_first = feed, clock, before_first
         self._check_losses = check_losses
         self.latest: Round | None = None
-        self.is_torn = False
+        self.is_torn, self.seconds = False, 0.0
         self._length = feed.count_rounds(clock.steps, clock.steps + clock.steps_left)
 
     def __len__(self) -> int:
@@ -43,13 +44,14 @@ class Rounds:
 
     def starting_with(self, round: Round) -> Iterator[Round]:
         """That round, and as many more as fit in a moment, for as long as the Trainer has nothing to do between."""
-        clock, deadline = self.clock, time.perf_counter() + _SHARED_SECONDS
+        clock, deadline = self.clock, perf_counter() + _SHARED_SECONDS
         yield round
-        while clock.steps_left and not clock.needs_trainer and time.perf_counter() < deadline:
+        while clock.steps_left and not clock.needs_trainer and perf_counter() < deadline:
             yield self._collect()
 
     def _collect(self) -> Round:
         clock, collector = self.clock, self._feed.collector if isinstance(self._feed, CollectingFeed) else None
+        start = perf_counter()
         try:
             round = self.latest = Round(self._feed, clock.steps, clock.progress)
         except BaseException as error:
@@ -60,5 +62,6 @@ class Rounds:
                 step = clock.steps + collector.steps_begun * collector.envs.num_envs * ranks.world_size()
                 error.args = (f"{error} (at step {step:,}).",)
             raise
+        self.seconds += perf_counter() - start
         clock.advance(round.end)
         return round

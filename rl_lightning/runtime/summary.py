@@ -31,8 +31,9 @@ class RunSummary(Callback):
     def on_fit_end(self, trainer: Any, model: Any) -> None:
         _tell(trainer, f"Finished at step {trainer.global_step:,}. Results are in {self._keeper.run_dir}")
         _tell(trainer, f"  {BEST}: {self._keeper.best}")
-        for finding in RunCoordinator.of(trainer).diagnosis.findings:
-            _tell(trainer, f"  Note: {finding}")
+        run = RunCoordinator.of(trainer)
+        for line in (*run.time_spent, *(f"Note: {finding}" for finding in run.diagnosis.findings)):
+            _tell(trainer, f"  {line}")
         for tracker in trackers(trainer):
             store = tracker.store
             here = store.database == Path("mlflow.db").resolve()

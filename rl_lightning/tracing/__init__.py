@@ -5,6 +5,7 @@ network or loss: it translates the operations that a function really ran, those 
 """
 
 from rl_lightning.tracing.guard import traceable
+from rl_lightning.tracing.lookout import Lookout
 from rl_lightning.tracing.traced import Traced
 
-__all__ = ["Traced", "traceable"]
+__all__ = ["Lookout", "Traced", "traceable"]

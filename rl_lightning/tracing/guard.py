@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
+from rl_lightning.tracing.lookout import Lookout
+
 Class = TypeVar("Class", bound=type)
 
 # An algorithm's clock, since a loss reads scheduled values as tensors, and a linear layer's notes of its shape.
@@ -27,8 +29,7 @@ _ORIGINALS: dict[type, dict[str, Any]] = {}
 def traceable(kind: Class) -> Class:
     """Lets exactly this class be replayed, for as long as it and its bases keep their methods.
 
-    Add one only with a measured gain, and a test that holds its replayed run equal to its run in torch. In a
-    policy, it must treat each row of a batch by itself, since workers that overlap get their rows at different times.
+    Add one only with a measured gain, and a test that holds its replayed run equal to its run in torch.
     """
     _REGISTRY.add(kind)
     for owner in kind.__mro__:
@@ -56,7 +57,7 @@ for _activation in (nn.ELU, nn.ReLU, nn.Tanh):
 
 
 class Guard:
-    """Notes all that a replay of a module takes for granted. `holds` runs at every update, so its loops are in C."""
+    """Notes all that a replay of a module takes for granted. `holds` may run at every update, so its loops are in C."""
 
     def __init__(self, module: nn.Module) -> None:
         modules = list(module.modules())
@@ -92,6 +93,23 @@ class Guard:
         # A method that is patched onto an instance is one more attribute.
         shape = [*map(len, self._attributes), any(self._hooks), any(map(_TENSOR_HOOKS, self._tensors))]
         return [*shape, *map(Tensor.data_ptr, self._tensors), *map(_IS_TRAINED, self._tensors), *chain(*self._tables)]
+
+
+class Watch:
+    """Keeps a `Guard` of a module as it is now."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._lookout = module, Lookout()
+        self.guard: Guard | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy watches its own module."""
+        return vars(self) | {"guard": None}
+
+    def is_replayable(self) -> bool:
+        if (self._lookout.must_look() and self.guard and not self.guard.holds()) or not self.guard:
+            self.guard = Guard(self._module)
+        return self.guard.is_traceable
 
 
 def _is_alike(new: Any, old: Any) -> bool:

@@ -7,7 +7,7 @@ it does not implement it raises an error, as Python does for an unknown keyword,
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial, reduce
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,24 +16,17 @@ from rl_lightning.tracing import products
 
 Array = np.ndarray
 
-# NumPy reduces a shorter last axis more slowly than it combines that axis's slices.
-_SHORT_AXIS = 8
-# Up to here, a copy is quicker than `broadcast_to`.
-_SMALL_COPY = 4096
-_CACHED = 2**15
 
-
-def _along(values: Array, dim: int, index: Any) -> tuple[Any, ...]:
+def along(values: Array, dim: int, index: Any) -> tuple[Any, ...]:
     return (slice(None),) * (dim % values.ndim) + (index, ...)
 
 
 def _slice(values: Array, dim: int, start: int | None, end: int | None, step: int = 1) -> Array:
-    return values[_along(values, dim, slice(start, end, step))]
+    return values[along(values, dim, slice(start, end, step))]
 
 
-def _fill(values: Any, size: Sequence[int]) -> Array:
-    (filled := np.empty(size, values.dtype))[...] = values
-    return filled
+def _parts(values: Array, dim: int) -> list[Array]:
+    return [values[along(values, dim, at)] for at in range(values.shape[dim])]
 
 
 def _slice_backward(gradient: Array, size: Sequence[int], dim: int, *bounds: int) -> Array:
@@ -51,16 +44,9 @@ def _mean(values: Array, dims: Any = None, keepdim: bool = False) -> Array:
     return total / (values.size // total.size)
 
 
-def _fold(ufunc: np.ufunc, values: Array, dim: int) -> Array:
-    """Reduces one axis, and keeps it."""
-    if values.shape[dim] > _SHORT_AXIS:
-        return ufunc.reduce(values, dim, keepdims=True)
-    return reduce(ufunc, [values[_along(values, dim, slice(at, at + 1))] for at in range(values.shape[dim])])
-
-
 def _log_softmax(values: Array, dim: int) -> Array:
-    shifted = values - _fold(np.maximum, values, dim)
-    return shifted - np.log(_fold(np.add, np.exp(shifted), dim))
+    shifted = values - _reduce(np.maximum, values, dim, True)
+    return shifted - np.log(_reduce(np.add, np.exp(shifted), dim, True))
 
 
 def _places(values: Array, dim: int, index: Array) -> Array:
@@ -112,29 +98,34 @@ def _huber(values: Array, target: Array, delta: float) -> Array:
 
 
 def _softplus(values: Array, beta: float, threshold: float) -> Array:
-    return np.where((scaled := values * beta) > threshold, values, np.logaddexp(scaled, 0) / beta)
+    # `logaddexp` is not vectorised.
+    size = np.abs(scaled := values * beta)
+    return np.where(scaled > threshold, values, (np.maximum(scaled, 0) + np.log1p(np.exp(-size))) / beta)
+
+
+def _index(values: Array, indices: Any) -> Array:
+    if any(index is None or index.itemsize == 1 or not index.ndim for index in indices):
+        raise ValueError("a mask, whose result's shape depends on the data, a skipped axis or a single place")
+    return values[indices]
 
 
 _VIEWS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("view", "_unsafe_view"), np.ndarray.reshape),
     **dict.fromkeys(("t", "permute"), np.ndarray.transpose),
     **dict.fromkeys(
         ("split.Tensor", "unsafe_split.Tensor"),
         lambda values, size, dim: [_slice(values, dim, at, at + size) for at in range(0, values.shape[dim], size)],
     ),
-    "expand": np.broadcast_to,
-    "select.int": lambda values, dim, index: values[_along(values, dim, index)],
-    "slice.Tensor": _slice,
-    "squeeze.dim": lambda values, dim: values.squeeze(dim) if values.shape[dim] == 1 else values,
     "transpose.int": np.ndarray.swapaxes,
-    "unbind.int": lambda values, dim: [values[_along(values, dim, at)] for at in range(values.shape[dim])],
-    "unsqueeze": lambda values, dim: values[(slice(None),) * (dim % (values.ndim + 1)) + (None,)],
+    "unbind.int": lambda values, dim: list(values.swapaxes(0, dim) if values.ndim == 2 else _parts(values, dim)),
 }
-VIEWS = frozenset(_VIEWS)
+# These have no entry here, since `shortcuts.py` or `products.py` always makes one.
+_SHAPED_VIEWS = ("view", "_unsafe_view", "expand", "select.int", "slice.Tensor", "squeeze.dim", "unsqueeze")
+_MADE = (*products.NAMES, "_to_copy", "masked_fill.Scalar", "relu", "threshold_backward")
+VIEWS = frozenset({*_VIEWS, *_SHAPED_VIEWS})
 IDENTITIES = frozenset({"alias", "detach"})
 # Torch's own result is kept for the first, and torch draws the second at every call.
 CONSTANTS = frozenset({"scalar_tensor", "arange", "full_like", "new_zeros", "ones_like", "zeros_like"})
-NOISE = frozenset({"rand_like", "randn_like"})
+NOISE = {"rand_like": "uniform_", "randn_like": "normal_"}
 
 _OPERATORS = ("add", "sub", "mul", "lt", "le", "gt", "ge", "eq", "ne")
 _FUNCTIONS = ("abs", "exp", "expm1", "log", "sqrt", "tanh", "minimum", "maximum", "bitwise_not", "logical_and")
@@ -156,14 +147,13 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "bitwise_and.Tensor": np.bitwise_and,
     "bitwise_or.Tensor": np.bitwise_or,
     "cat": np.concatenate,
-    "clone": np.ndarray.copy,
+    "clone": lambda values: values.copy(),
     "copy": lambda target, source: source,
     "elu": _elu,
     "gather": lambda values, dim, index: values.take(_places(values, dim, index)),
     "huber_loss": _huber,
-    "index.Tensor": operator.getitem,
-    "linalg_vector_norm": lambda values, dims, keepdim: np.sqrt(np.vdot(values, values)),
-    "masked_fill.Scalar": lambda values, mask, value: np.where(mask, value, values),
+    "index.Tensor": _index,
+    "linalg_vector_norm": lambda values, dims, keepdim: np.sqrt(values.ravel().dot(values.ravel())),
     "neg": operator.neg,
     "pow.Tensor_Scalar": operator.pow,
     "rsub.Scalar": lambda right, left: left - right,
@@ -175,17 +165,15 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "stack": lambda parts, dim: np.stack(parts, dim) if dim else np.array(parts),
     "where.self": np.where,
     # What autograd runs.
-    "_log_softmax_backward_data": lambda grad, output, dim: grad - np.exp(output) * _fold(np.add, grad, dim),
+    "_log_softmax_backward_data": lambda grad, output, dim: grad - np.exp(output) * _reduce(np.add, grad, dim, True),
     "elu_backward": lambda grad, values: grad * np.exp(np.minimum(values, 0)),
     "huber_loss_backward": lambda grad, values, target, delta: grad * _clamp(values - target, -delta, delta),
     "slice_backward": _slice_backward,
     "softplus_backward": lambda grad, x, beta, limit: np.where(x * beta > limit, grad, grad * _sigmoid(x * beta)),
     "tanh_backward": _tanh_backward,
-    "threshold_backward": lambda grad, values, threshold: grad * (values > threshold),
 }
-_PRODUCTS = frozenset({"addmm", "baddbmm", "bmm", "mm"})
-_SUMS = _PRODUCTS | {"addcmul", "linalg_vector_norm", "mean", "mean.dim", "scatter_add", "sum", "sum.dim_IntList"}
-KNOWN = {*OPERATIONS, *_PRODUCTS, *CONSTANTS, *IDENTITIES, *NOISE, "_to_copy", "relu"}
+_SUMS = products.NAMES | {"addcmul", "linalg_vector_norm", "mean", "mean.dim", "scatter_add", "sum", "sum.dim_IntList"}
+KNOWN = {*OPERATIONS, *VIEWS, *_MADE, *CONSTANTS, *IDENTITIES, *NOISE}
 # Arguments that change no value, and those for which entries implement only one: no reduction, and the 2-norm.
 _IDLE = {"device", "half_to_float", "input_dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
 _FIXED = {"alpha": 1, "scale": 1, "input_scale": 1, "is_result": False, "ord": 2, "reduction": 0, "stable": True}
@@ -202,37 +190,13 @@ def bind(schema: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list
     return [value for each, value in bound if not each.kwarg_only], keywords
 
 
-def specialize(name: str, arguments: Sequence[Any], result: Any) -> Callable[..., Any]:
-    """The operation's function: the table's, or one that is made for arguments of these shapes."""
-    if name == "relu":
-        # A maximum with one number is not vectorised, and a large array of zeros would crowd the cache.
-        shape = result.shape if result.size <= _CACHED else result.shape[-1:]
-        return partial(np.maximum, np.zeros(shape, result.dtype))
-    if name == "_to_copy":
-        return lambda values, dtype=None: values.astype(result.dtype, "C")
-    if name == "index.Tensor" and any(index is None or index.itemsize == 1 for index in arguments[1]):
-        raise ValueError("a mask, whose result's shape depends on the data, or a skipped axis")
-    is_sum = name == "sum.dim_IntList" and result.dtype.kind == "f"
-    if is_sum and arguments[1:] == ((result.ndim - 2,), True) and result.ndim > 1:
-        # A bias's gradient. As a product, it is up to ten times as fast.
-        ones = np.ones((1, arguments[0].shape[-2]), result.dtype)
-        return lambda values, *_: np.matmul(ones, values)
-    if name in _PRODUCTS:
-        return products.specialize(name, *arguments[-2:])
-    if name == "expand":
-        shape, is_same = result.shape, result.size == arguments[0].size
-        expand: Any = np.ndarray.reshape if is_same else _fill if result.size <= _SMALL_COPY else OPERATIONS[name]
-        return lambda values, _: expand(values, shape)
-    return OPERATIONS[name]
-
-
 def agrees(name: str, function: Callable[..., Any], arguments: Sequence[Any], found: Array, wanted: Array) -> bool:
     """Whether an entry's result is torch's. No rounding may say no, or the data would decide what is replayed."""
     # From bytes, NumPy computes in half precision.
     if found.shape != wanted.shape or found.dtype == np.float16:
         return False
     arrays = [each for each in arguments if isinstance(each, Array)]
-    scale = np.max([0, *(np.abs(each).max(initial=0) for each in arrays)])
+    scale = np.max([name == "tanh", *(np.abs(each).max(initial=0) for each in arrays)])
     if wanted.dtype.kind != "f":
         return np.array_equal(found.astype(wanted.dtype), wanted) or not np.isfinite(scale)
     if name in _SUMS:

@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from rl_lightning.tracing import operations
+from rl_lightning.tracing import operations, shortcuts
 from rl_lightning.tracing.operations import CONSTANTS, IDENTITIES, KNOWN, NOISE, VIEWS
+from rl_lightning.tracing.program import Line, assemble, without_repeats
 from rl_lightning.tracing.threads import on_one_thread
 
 log = logging.getLogger(__name__)
@@ -34,13 +35,6 @@ class TracedFunction(NamedTuple):
 
     function: Callable[[Arrays], Arrays]
     reads: list[str]
-
-
-class _Line(NamedTuple):
-    targets: list[str]
-    sources: list[str]
-    text: str
-    has_effect: bool = False
 
 
 def record(function: Callable[[Any], dict[str, Tensor]], inputs: dict[str, Tensor]) -> TracedFunction | None:
@@ -70,9 +64,10 @@ class _Recorder(TorchDispatchMode):
         # The tensors are kept, so that no id is used twice.
         self._variables: dict[int, tuple[str, Tensor]] = {}
         self._inputs = {self._define(tensor): name for name, tensor in inputs.items()}
-        self._lines = [_Line([own], [], f"{own} = inputs[{self._constant(key)}]") for own, key in self._inputs.items()]
+        self._lines = [Line([own], f"inputs[{self._constant(key)}]") for own, key in self._inputs.items()]
         # Memory that a replay must not write: inputs, constants, and what NumPy may have copied in place of a view.
         self._read_only = {tensor.untyped_storage() for tensor in inputs.values()}
+        self._written: set[Any] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -100,8 +95,9 @@ class _Recorder(TorchDispatchMode):
             self._variables[id(result)] = self._name(args[0]), result
         elif name in NOISE:
             # Torch's own result is the pattern, since the numbers depend on their layout in memory too.
-            draw = self._constant(partial(getattr(torch, name), result))
-            self._lines.append(_Line([own := self._define(result)], [], f"{own} = {draw}().numpy()", has_effect=True))
+            drawn = torch.empty_like(result)
+            call = f"({self._constant(getattr(drawn, NOISE[name]))}(), {self._name(drawn)}.copy('K'))[1]"
+            self._lines.append(Line([self._define(result)], call, has_effect=True))
         else:
             self._translate(name, operation._schema, args, before, kwargs, result)
         return result
@@ -109,12 +105,13 @@ class _Recorder(TorchDispatchMode):
     def _translate(self, name: str, schema: Any, args: Any, before: Any, kwargs: Any, result: Any) -> None:
         try:
             arrays, options, wanted = _as_arrays((*operations.bind(schema, before, kwargs), result))
-            function = operations.specialize(name, arrays, wanted)
-            translated = function(*arrays, **options)
+            function = shortcuts.specialize(name, arrays, wanted)
+            numbers = [each[()] if isinstance(each, np.ndarray) else each for each in arrays]
+            translated = function(*numbers, **options)
             pairs = [(translated, wanted)] if isinstance(result, Tensor) else zip(translated, wanted, strict=True)
             if not all(operations.agrees(name, function, arrays, *pair) for pair in pairs):
                 raise _UntranslatableError(f"a result of {name} that is not torch's")
-        except (ArithmeticError, IndexError, TypeError, ValueError) as error:
+        except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
             raise _UntranslatableError(f"{name} with these arguments") from error
         shapes = [each.shape for each in (*arrays, wanted) if isinstance(each, np.ndarray)]
         self._may_thread |= any(np.prod(each) > (_SMALL_MATRIX if each[1:] else _SMALL_VECTOR) for each in shapes)
@@ -122,14 +119,17 @@ class _Recorder(TorchDispatchMode):
         arguments = [*map(self._name, args), *(f"{key}={self._name(value)}" for key, value in kwargs.items())]
         call, sources = f"{self._constant(function)}({', '.join(arguments)})", self._sources(args)
         if schema.is_mutable:
-            self._lines.append(_Line([], sources, f"{arguments[0]}[...] = {call}", has_effect=True))
-        elif isinstance(result, Tensor):
-            if not isinstance(translated, np.ndarray) or translated.dtype != wanted.dtype:
-                call = f"asarray({call}, {self._constant(wanted.dtype)})"
-            self._lines.append(_Line([own := self._define(result)], sources, f"{own} = {call}"))
-        else:
-            targets = list(map(self._define, result))
-            self._lines.append(_Line(targets, sources, f"{', '.join(targets)}, = {call}"))
+            self._written.add(args[0].untyped_storage())
+            self._lines.append(Line([f"{arguments[0]}[...]"], call, sources, has_effect=True))
+            return
+        results = [result] if isinstance(result, Tensor) else result
+        if not isinstance(result, Tensor):
+            call += "[0]" * (len(result) == 1)
+        elif translated.dtype != wanted.dtype:
+            call = f"{self._constant(wanted.dtype.type)}({call})"
+        key = name, results[0].dtype, self._key([*args, *kwargs.items()])
+        memory = [each.untyped_storage() for each in tree_leaves([args, results]) if isinstance(each, Tensor)]
+        self._lines.append(Line(list(map(self._define, results)), call, sources, key=key, memory=memory))
 
     def _define(self, tensor: Tensor) -> str:
         return self._variables.setdefault(id(tensor), (f"v{len(self._variables)}", tensor))[0]
@@ -149,22 +149,27 @@ class _Recorder(TorchDispatchMode):
         return [self._variables[id(value)][0]] if id(value) in self._variables else []
 
     def finish(self, outputs: dict[str, Tensor]) -> TracedFunction:
-        needed, kept = set(self._sources(list(outputs.values()))), []
-        for line in reversed(self._lines):
-            if line.has_effect or needed.intersection(line.targets):
-                # The next result then lands in memory that is still in the cache.
-                spent = sorted(set(line.sources) - needed)
-                kept.append(f"{line.text}; del {', '.join(spent)}" if spent else line.text)
-                needed.update(line.sources)
         # The caller may write to what it gets, so it gets a copy of a constant.
         results = {key: self._name(each) + ("" if self._sources(each) else ".copy()") for key, each in outputs.items()}
         pairs = ", ".join(f"{self._constant(name)}: {text}" for name, text in results.items())
-        body = "\n  ".join([*reversed(kept), f"return {{{pairs}}}"])
-        exec(f"def replay(inputs):\n  {body}", self._scope)
-        # As in torch, an overflow gives infinity and no warning.
-        function = np.errstate(all="ignore")(self._scope["replay"])
+        written = self._written | {each.untyped_storage() for each in outputs.values()}
+        # A single number is quickest as a NumPy scalar, which cannot be written to.
+        arrays = {own for own, each in self._variables.values() if not each.ndim and each.untyped_storage() in written}
+        lines = [
+            line._replace(call=f"asarray({line.call})") if line.targets[0] in arrays and not line.targets[1:] else line
+            for line in without_repeats(self._lines, written)
+        ]
+        function, needed = assemble(lines, Line([], f"{{{pairs}}}", self._sources([*outputs.values()])), self._scope)
         reads = [name for own, name in self._inputs.items() if own in needed]
         return TracedFunction(on_one_thread(function) if self._may_thread else function, reads)
+
+    def _key(self, value: Any) -> Any:
+        """Less the variables, which a line has as its sources."""
+        if isinstance(value, list | tuple):
+            return tuple(map(self._key, value))
+        if not isinstance(value, Tensor):
+            return repr(value)
+        return None if id(value) in self._variables else (value.data_ptr(), value.shape, value.stride(), value.dtype)
 
 
 def _as_arrays(value: Any) -> Any:

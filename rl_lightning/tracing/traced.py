@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.tracing.guard import Guard
+from rl_lightning.tracing.guard import Guard, Watch
+from rl_lightning.tracing.lazy import LazyTensors, as_held
+from rl_lightning.tracing.lookout import is_undisturbed
 from rl_lightning.tracing.recorder import TracedFunction, record
 
 Tensors = dict[str, Tensor]
 Function = Callable[[Tensors], Tensors]
 _FORM = attrgetter("shape", "dtype")
+_UNSEEN: Any = object()
 
 
 class Traced:
@@ -28,7 +31,7 @@ class Traced:
     """
 
     def __init__(self, function: Function, module: nn.Module, otherwise: Function | None = None) -> None:
-        self._function, self._module, self._otherwise = function, module, otherwise or function
+        self._function, self._watch, self._otherwise = function, Watch(module), otherwise or function
         self._guard: Guard | None = None
         self._replays: dict[tuple[Any, ...], TracedFunction | None] = {}
 
@@ -36,19 +39,29 @@ class Traced:
         """A copy of a model records its own weights."""
         return vars(self) | {"_guard": None, "_replays": {}}
 
-    def __call__(self, inputs: Tensors) -> Tensors:
-        if (replay := self.replay(inputs)) is None:
-            return self._otherwise(inputs)
-        outputs = replay.function({name: inputs[name].numpy() for name in replay.reads})
-        return {name: torch.from_numpy(value) for name, value in outputs.items()}
+    def __call__(self, inputs: Tensors) -> Any:
+        if (replay := self.replay(held := as_held(inputs))) is None:
+            return self._otherwise(dict(inputs))
+        arrays = {name: each.numpy() if isinstance(each := held[name], Tensor) else each for name in replay.reads}
+        outputs = LazyTensors(replay.function(arrays))
+        return outputs if is_undisturbed() else dict(outputs)
 
     def replay(self, inputs: Mapping[str, Any]) -> TracedFunction | None:
         """The replay for tensors or arrays like these, of the module as it is now."""
-        if self._guard is None or not self._guard.holds():
-            self._guard, self._replays = Guard(self._module), {}
-        if not self._guard.is_traceable:
+        if not self._watch.is_replayable():
             return None
-        if (key := (*inputs, *map(_FORM, inputs.values()))) not in self._replays:
-            tensors = {name: torch.as_tensor(value) for name, value in inputs.items()}
-            self._replays[key] = record(self._function, tensors)
+        if self._guard is not self._watch.guard:
+            self._guard, self._replays = self._watch.guard, {}
+        key = *inputs, *map(_FORM, inputs.values())
+        if (replay := self._replays.get(key, _UNSEEN)) is _UNSEEN:
+            replay = self._replays[key] = self._find({name: torch.as_tensor(each) for name, each in inputs.items()})
+        return replay
+
+    def _find(self, tensors: Tensors) -> TracedFunction | None:
+        """Once for arrays and tensors alike."""
+        if (key := (*tensors, *map(_FORM, tensors.values()))) not in self._replays:
+            self._replays[key] = self.record(tensors)
         return self._replays[key]
+
+    def record(self, inputs: Tensors) -> TracedFunction | None:
+        return record(self._function, inputs)

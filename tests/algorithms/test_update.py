@@ -1,12 +1,15 @@
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from torch import _inductor
 
-from rl_lightning import PPO, ConfigError, NonFiniteError
+from rl_lightning import PPO, ConfigError, EnvDataModule, NonFiniteError
 from rl_lightning.algorithms.schedules import Schedule
 from rl_lightning.optim import optimization
 from rl_lightning.optim.update import Update
-from tests.support import SMALL, fit, quiet_trainer, small, small_data
+from rl_lightning.tracing.guard import Watch
+from tests.support import SMALL, fit, quiet_trainer, same_weights, small, small_data
 
 
 def test_an_update_clips_and_moves_only_its_own_parameters():
@@ -29,18 +32,82 @@ def test_an_update_clips_and_moves_only_its_own_parameters():
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_compiled_and_eager_updates_agree(name):
+def test_compiled_and_eager_updates_agree(name, monkeypatch):
     # Every loss is traced as one graph. Generating code takes up to a minute for each, so only some go that far.
     backend = None if name in ("dqn", "ppo", "sac") else "aot_eager"
+    if backend:
+        monkeypatch.setattr(_inductor, "compile", lambda graph, *_: torch.no_grad()(graph))
     weights = []
-    for compiled in (False, True):
+    for compiled, is_recorded in ((False, False), (True, True), (True, False)):
+        if compiled and not is_recorded:
+            # As for a subclass, and on a GPU.
+            monkeypatch.setattr(Watch, "is_replayable", lambda _: False)
+            backend = None if name == "dqn" else "aot_eager"
         L.seed_everything(0)
         model = small(name, compile=compiled)
         with torch._inductor.config.patch(fallback_random=True), torch.compiler.set_stance(force_backend=backend):
             quiet_trainer().fit(model, small_data(name))
         assert [update.compiled for update in model.updates.values()] == [compiled] * len(model.updates)
         weights.append(model.state_dict())
+    for other in weights[1:]:
+        torch.testing.assert_close(other, weights[0], atol=2e-5, rtol=1e-4)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Those that the compiler is given. They run as they are."""
+    given = []
+    monkeypatch.setattr(_inductor, "compile", lambda graph, *_: given.append(graph) or torch.no_grad()(graph))
+    monkeypatch.setattr(optimization, "MIN_UPDATES_TO_COMPILE", 1)
+    return given
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn", "xqc"])
+def test_a_compiled_recording_follows_weights_schedules_and_settings_without_compiling_again(name, graphs):
+    def halve_gamma(trainer, model, *_):
+        model.note = trainer.global_step // 8
+        if trainer.global_step > 30:
+            model.gamma /= 2
+
+    weights = []
+    for compiled in (False, True):
+        L.seed_everything(0)
+        model = small(name, compile=compiled, **{"clip_range_schedule": "linear"} if name == "ppo" else {})
+        callback = LambdaCallback(on_train_batch_end=halve_gamma)
+        quiet_trainer(callbacks=[callback]).fit(model, small_data(name, total_steps=48))
+        weights.append(model.state_dict())
+    assert len(graphs) == len(model.updates)
     torch.testing.assert_close(*weights, atol=2e-5, rtol=1e-4)
+
+
+def test_auto_compiles_a_small_update_only_in_a_very_long_run_and_a_resume_keeps_the_choice(
+    graphs, monkeypatch, tmp_path
+):
+    for needed in (1e9, 2):
+        monkeypatch.setattr(optimization, "MIN_BYTES_TO_COMPILE_SMALL", needed)
+        fit(small("ppo"), "CartPole-v1", 16).save_checkpoint(tmp_path / f"{needed}.ckpt")
+        assert len(graphs) == (needed == 2)
+    for needed, saved, count in ((2, 1e9, 1), (1e9, 2, 2)):
+        monkeypatch.setattr(optimization, "MIN_BYTES_TO_COMPILE_SMALL", needed)
+        data = EnvDataModule("CartPole-v1", total_steps=32, val_every=0)
+        quiet_trainer().fit(small("ppo"), data, ckpt_path=tmp_path / f"{saved}.ckpt")
+        assert len(graphs) == count
+
+
+def test_a_compiler_that_fails_leaves_the_replay_under_auto_and_is_named_under_true(graphs, monkeypatch, caplog):
+    def fail(*_):
+        raise RuntimeError("g++ is too old")
+
+    monkeypatch.setattr(_inductor, "compile", fail)
+    models = []
+    for needed in (1, 1e9):
+        monkeypatch.setattr(optimization, "MIN_BYTES_TO_COMPILE_SMALL", needed)
+        L.seed_everything(0)
+        models.append(fit(small("ppo"), "CartPole-v1", 16).lightning_module)
+    assert same_weights(*models)
+    assert caplog.text.count("g++ is too old") == 1
+    with pytest.raises(ConfigError, match=r"g\+\+ is too old. Set compile to false"):
+        fit(small("ppo", compile=True), "CartPole-v1", 16)
 
 
 class Untraceable(PPO):

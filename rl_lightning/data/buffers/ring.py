@@ -28,6 +28,11 @@ def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - (ends - lengths), lengths) + np.arange(ends[-1])
 
 
+def _below(limit: int, rng: np.random.Generator, count: int) -> np.ndarray:
+    """`rng.integers` takes longer to read its arguments than this does to draw a batch."""
+    return (rng.random(count) * limit).astype(np.intp)
+
+
 class Ring:
     """Items that the caller cuts, each in consecutive slots: timesteps, sequences and fragments."""
 
@@ -75,16 +80,16 @@ class Ring:
 
     def draw(self, rng: np.random.Generator, n: int) -> np.ndarray:
         """Choose n items uniformly, with replacement."""
-        if self.items == self.rows:
-            return rng.integers(self.rows, size=n)
+        if self.items == (rows := self.rows):
+            return _below(rows, rng, n)
         # One throw of darts, five standard deviations more than it should take, saves a scan of every slot.
-        darts = int((n + 5 * math.sqrt(n) + 10) * self.rows / self.items)
-        if darts < self.rows:
-            slots = rng.integers(self.rows, size=darts)
+        darts = int((n + 5 * math.sqrt(n) + 10) * rows / self.items)
+        if darts < rows:
+            slots = _below(rows, rng, darts)
             hits = slots[self.sizes.take(slots) > 0]
             if len(hits) >= n:
                 return hits[:n]
-        return np.flatnonzero(self.sizes[: self.rows])[rng.integers(self.items, size=n)]
+        return np.flatnonzero(self.sizes[:rows])[rng.integers(self.items, size=n)]
 
     def gather(self, starts: np.ndarray) -> dict[str, Any]:
         if self.items == self.rows:
