@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_lightning import checks
-from rl_lightning.tracing import Lookout, traceable
+from rl_lightning.tracing import traceable
 
 Shape = Literal["constant", "linear", "cosine"]
 
@@ -37,14 +37,10 @@ class Schedule(nn.Module):
         super().__init__()
         self.start, self.shape, self.end, self.duration = start, shape, end, duration
         self.value = nn.Buffer(torch.tensor(float(start)), persistent=is_saved)
-        self._lookout, self._written = Lookout(), math.nan
 
     def move_to(self, progress: float) -> None:
         own_progress = min(1.0, progress / self.duration) if self.duration else 1.0
-        value = self.end + (self.start - self.end) * remaining(self.shape, own_progress)
-        if self._lookout.must_look() or value != self._written:
-            self.value.fill_(value)
-            vars(self)["_written"] = value
+        self.value.fill_(self.end + (self.start - self.end) * remaining(self.shape, own_progress))
 
     def forward(self) -> Tensor:
         return self.value
