@@ -13,9 +13,11 @@ from speed.works import BUFFER_CAPACITY, DQN_TARGET_UPDATE_STEPS, TD3_NOISE, WAR
 
 
 def ours(work: Work, returns: Path, seed: int, device: str, compile: bool | str = "auto") -> None:
-    import lightning as L
-
     import rl_lightning as rl
+
+    # As for the command line, one of our names imports Lightning, which is the quicker order.
+    make_trainer = rl.make_trainer
+    import lightning as L
 
     L.seed_everything(seed)
     common: dict[str, Any] = {"lr": work.lr, "compile": compile, "hidden_sizes": [work.width] * 2}
@@ -40,7 +42,7 @@ def ours(work: Work, returns: Path, seed: int, device: str, compile: bool | str 
         buffer=rl.ReplayBuffer(BUFFER_CAPACITY) if isinstance(model, rl.ReplayAlgorithm) else None,
         val_every=0,
     )
-    trainer: Any = rl.make_trainer(accelerator=device, devices=1)
+    trainer: Any = make_trainer(accelerator=device, devices=1)
     # MLflow would be imported by a thread during the first seconds of training. That is start-up, and is timed as such.
     trainer.logger.store.connect()
     trainer.fit(model, data)
