@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from rl_lightning.tracing import Traced, operations, shortcuts
+from rl_lightning.tracing import Traced, operations, products, shortcuts
 
 aten = torch.ops.aten
 
@@ -141,6 +141,8 @@ def tiled(x, y, rows, columns):
 @pytest.mark.parametrize("case", SHAPED)
 def test_a_shortcut_gives_torchs_results_on_other_data(case, monkeypatch):
     monkeypatch.setattr(shortcuts, "HAS_SLOW_TANH", True)
+    for module in (shortcuts, products):
+        monkeypatch.setattr(module, "LARGE", 2**16)
     replayed = Traced(function := as_function(SHAPED[case]), nn.Identity())
     assert replayed.replay(draw(0))
     earlier = replayed(draw(1))

@@ -10,7 +10,7 @@ Product = Callable[[Array, Array], Array]
 
 NAMES = frozenset({"addmm", "baddbmm", "bmm", "mm"})
 # From this many values, a quicker pass over them repays a call to torch.
-LARGE = 2**16
+LARGE = 2**18
 
 # Torch's MKL beats NumPy's OpenBLAS on Intel's processors, for which it is tuned.
 _IS_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")

@@ -23,6 +23,7 @@ Function = Callable[..., Any]
 _SHORT_AXIS, _MANY_ROWS = 16, 32
 # Up to here, a copy is quicker than `broadcast_to`.
 _SMALL_COPY = 4096
+_CACHED = 2**15
 # Without AVX-512, either library's tanh takes three times as long as torch's sigmoid.
 HAS_SLOW_TANH, _WORTH_SIGMOID = torch.backends.cpu.get_cpu_capability() == "AVX2", 2**13
 
@@ -168,8 +169,9 @@ def _tanh(result: Array, values: Array) -> Function | None:
 
 
 def _relu(result: Array, _: Array) -> Function:
-    # A maximum with one number is not vectorised.
-    return _in_torch(torch.relu, result) or partial(np.maximum, np.zeros(result.shape, result.dtype))
+    # A maximum with one number is not vectorised, and a large array of zeros would crowd the cache.
+    shape = result.shape if result.size <= _CACHED else result.shape[-1:]
+    return _in_torch(torch.relu, result) or partial(np.maximum, np.zeros(shape, result.dtype))
 
 
 def _threshold_backward(result: Array, gradient: Array, values: Array, threshold: float) -> Function:
