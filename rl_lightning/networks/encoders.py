@@ -105,9 +105,7 @@ class EntryInput(nn.Module):
             index = value.reshape(*leading, -1, len(entry.sizes)) + self.offsets
             return self.like.new_zeros(*index.shape[:-1], sum(entry.sizes)).scatter(-1, index, 1).flatten(-2)
         if self.is_image:
-            if len(entry.shape) > 2 and has_channels_last(entry.shape):
-                value = value.movedim(-1, -3)
-            value = value.reshape(*leading, -1, *value.shape[-2:])
+            value = self.planes(value)
             if self._interleaved and value.is_cpu:
                 value = value.movedim(-3, -1).contiguous().movedim(-1, -3)
         elif self._flattens:
@@ -117,6 +115,12 @@ class EntryInput(nn.Module):
         if entry.kind == "depth":
             return value.to(self.like.dtype) / entry.per_metre
         return value.to(self.like.dtype)
+
+    def planes(self, value: Tensor) -> Tensor:
+        """An image's values unchanged, as [..., channels, height, width]."""
+        leading, shape = value.shape[: value.ndim - self.axes], self.entry.shape
+        value = value.movedim(-1, -3) if len(shape) > 2 and has_channels_last(shape) else value
+        return value.reshape(*leading, -1, *value.shape[-2:])
 
     def space(self, leaf: gym.Space) -> gym.Space:
         """The env's space for this entry, in the shape that a network gets it."""
@@ -275,16 +279,23 @@ class ObservationEncoder(nn.Module):
         return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training for layer in self.modules())
 
     def _encode(self, observation: Tensors) -> Tensor:
-        values = [reader.forward(observation[reader.entry.name]) for reader in self._inputs]
-        if self.is_custom or self.has_images:
+        values = [self._read(index, observation[reader.entry.name]) for index, reader in enumerate(self._inputs)]
+        if self.is_custom:
             leading = self.leading_shape(observation)
             values = [value.flatten(0, len(leading) - 1) for value in values]
-            if self.is_custom:
-                return self.mlp(self.custom(self._by_key(values)).unflatten(0, leading))
-            for index, network in self.images.items():
-                values[int(index)] = network(values[int(index)])
-            values = [value.unflatten(0, leading) for value in values]
+            return self.mlp(self.custom(self._by_key(values)).unflatten(0, leading))
         return self.mlp(values[0] if len(values) == 1 else torch.cat(values, -1))
+
+    def _read(self, index: int, value: Tensor) -> Tensor:
+        """One entry as floats, through its image network if it has one."""
+        reader = self._inputs[index]
+        if self.is_custom or not reader.is_image:
+            return reader.forward(value)
+        network, leading = self.images[str(index)], value.shape[: value.ndim - reader.axes]
+        is_bytes = reader.entry.kind == "pixels" and value.dtype == torch.uint8
+        keeps_bytes = is_bytes and isinstance(network, ConvEncoder) and network.takes_bytes
+        images = reader.planes(value) if keeps_bytes else reader.forward(value)
+        return network(images.flatten(0, len(leading) - 1)).unflatten(0, leading)
 
     def leading_shape(self, observation: Tensors) -> torch.Size:
         value = observation[self._inputs[0].entry.name]

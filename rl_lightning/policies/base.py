@@ -13,6 +13,7 @@ from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
+from rl_lightning.networks.convolutions import is_eager_cpu
 from rl_lightning.networks.distributions import IMPOSSIBLE, ActionDistribution, Categoricals, full_precision, masked
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.agents import AgentView
@@ -28,6 +29,7 @@ from rl_lightning.transfers import send
 
 FRAMES = "frames."
 _READY = set(map(np.dtype, (bool, np.uint8, np.int8, np.int16, np.int32, np.int64, np.float32)))
+_MANY_PIXELS = 2**14
 _QUESTIONS = {"distribution": "log_prob_of", "value": "value_of", "action_values": "action_values_of"}
 
 
@@ -368,6 +370,9 @@ def choose(flags: Tensor, flagged: Tensor, others: Tensor) -> Tensor:
     """`torch.where`, which ONNX Runtime lacks for booleans."""
     if flagged.dtype == torch.bool:
         return (flags & flagged) | (~flags & others)
+    if flagged.dtype == others.dtype == torch.uint8 and is_eager_cpu(others) and others.numel() > _MANY_PIXELS:
+        # Unlike `where`, these are vectorised, and six times as fast.
+        return flagged * flags + others * ~flags
     return torch.where(flags, flagged, others)
 
 
