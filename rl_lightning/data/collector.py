@@ -52,7 +52,7 @@ class Collector:
     def attach(self, policy: Policy, recorded: Sequence[str] = (), match: Policy | None = None) -> None:
         """Act with `policy`, or a `match` that seats it, and write the `recorded` parts of its memory into each row."""
         self.policy, self._recorded = policy, recorded
-        self.actor = Actor(match or policy, self.envs.num_envs, self._dtype)
+        self.actor = Actor(match or policy, self.envs.num_envs, self._dtype, self.envs.acting_threads)
         self._draws_noise = policy.draws_noise
         self._is_raw = policy.spaces.env_action.is_raw_form_of(self.envs.spaces.action)
         self._take_fire_start(policy.env_setup.fire_start)

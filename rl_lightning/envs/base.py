@@ -36,6 +36,7 @@ class Envs(ABC):
         takes_one_seed: `reset` uses the first seed alone, for all the envs, and `restart` none.
         device: Where a tensor env lives.
         is_singular: No second copy can exist in the process.
+        acting_threads: The most that a policy should use between their steps, if they keep other cores busy.
         terms: What a simulator has logged, if it is one.
     """
 
@@ -46,6 +47,7 @@ class Envs(ABC):
     takes_one_seed = False
     device: Any = None
     is_singular = False
+    acting_threads: int | None = None
     terms: Terms | None = None
 
     def reset(self, seeds: Sequence[int]) -> Columns:

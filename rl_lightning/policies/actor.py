@@ -1,6 +1,7 @@
 """A policy at work in a batch of envs."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -19,6 +20,16 @@ from rl_lightning.tracing.recorder import TracedFunction
 _MEMORY = "memory."
 
 
+@contextmanager
+def _on_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 class Actor:
     """Keeps the policy's memory, and replays a small policy in NumPy. Call `decide` within `with actor`.
 
@@ -26,7 +37,10 @@ class Actor:
     `dtype` is torch's default within it. `seconds` is the time that its decisions have taken.
     """
 
-    def __init__(self, policy: Policy, num_envs: int, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, policy: Policy, num_envs: int, dtype: torch.dtype | None = None, most_threads: int | None = None
+    ) -> None:
+        self._most_threads = most_threads
         self._policy, self.memory = policy, policy.initial_memory(num_envs)
         self._traced = {mode: Traced(partial(self._run_flat, mode), policy) for mode in (False, True)}
         self._replays: dict[bool, TracedFunction | None] = {}
@@ -35,6 +49,8 @@ class Actor:
 
     def __enter__(self) -> None:
         self._enter(outside_lightning(self._dtype))
+        if self._most_threads and self._most_threads < torch.get_num_threads():
+            self._enter(_on_threads(self._most_threads))
         self._replays = {} if self._policy.may_replay and self._policy.like.is_cpu else dict.fromkeys(self._traced)
         if self.memory:
             self.memory = self._policy.as_tensors(self.memory)

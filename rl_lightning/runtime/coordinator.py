@@ -107,7 +107,7 @@ class RunCoordinator(Callback):
             with torch.device("cpu"):
                 model.build_for(spaces)
         if hasattr(trainer.strategy.launcher, "limit_threads"):
-            trainer.strategy.launcher.limit_threads(model)
+            trainer.strategy.launcher.limit_threads(model, data.acting_threads)
         if is_fit:
             self._resumed: dict[str, Any] = {}
             self._threads, self._device = torch.get_num_threads(), trainer.strategy.root_device

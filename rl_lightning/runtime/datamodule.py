@@ -195,6 +195,7 @@ class EnvDataModule(LightningDataModule):
         self.env_timeout = checks.positive("env_timeout", env_timeout)
         # Each worker's CUDA_VISIBLE_DEVICES, which `Resources` sets.
         self.worker_devices: list[str] | None = None
+        self.acting_threads: int | None = None
         self.frame_stack = _optional_count("frame_stack", frame_stack, 1, MAX_FRAME_STACK) or (4 if atari else 1)
         self.image_size = check_size(image_size)
         self.drop_observations = drop_observations or []

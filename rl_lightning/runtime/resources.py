@@ -21,6 +21,8 @@ from rl_lightning.runtime.lockstep import NO_SPAWNING
 from rl_lightning.runtime.strategies import ManyRanks, OneRank
 
 _MAX_RANKS = 256
+# Of the threads that a user has asked for, one with so many images to act on saves more than it takes from a worker.
+_ENVS_WORTH_A_THREAD = 8
 _GPU = ("gpu", "cuda")
 _ACCELERATORS = ("auto", "cpu", "mps", *_GPU)
 _PLACEMENT = ("accelerator", "devices", "num_nodes", "strategy")
@@ -153,7 +155,7 @@ class Resources:
         devices: list[torch.device] = trainer.strategy.parallel_devices  # type: ignore[attr-defined]
         workers = 0 if self.local_mode else data.num_env_workers
         with ExitStack() as undo:
-            for name in ("num_envs", "num_env_workers", "worker_devices"):
+            for name in ("num_envs", "num_env_workers", "worker_devices", "acting_threads"):
                 undo.callback(setattr, data, name, getattr(data, name))
             if self.local_mode and data.num_env_workers:
                 data.num_envs, data.num_env_workers = data.num_envs or data.num_env_workers, 0
@@ -171,11 +173,13 @@ class Resources:
                 undo.callback(torch.cuda.set_per_process_memory_fraction, 1.0, devices[0])
             if self.tf32:
                 undo.enter_context(gpus.tf32())
-            if "OMP_NUM_THREADS" not in os.environ:
-                # A worker has one thread.
-                spare, threads = cluster.cores_per_rank(len(devices)) - workers, torch.get_num_threads()
-                torch.set_num_threads(max(1, min(threads, spare)))
-                undo.callback(torch.set_num_threads, threads)
+            if not (is_chosen := "OMP_NUM_THREADS" in os.environ):
+                undo.callback(torch.set_num_threads, threads := torch.get_num_threads())
+                torch.set_num_threads(max(1, min(threads, cluster.cores_per_rank(len(devices)))))
+            if workers and torch.get_num_threads() > 1:
+                # A worker has one thread. Torch's spin for milliseconds after each decision, on the workers' cores.
+                earned = (data.num_envs or workers) // _ENVS_WORTH_A_THREAD if is_chosen else 0
+                data.acting_threads = max(1, earned, cluster.cores_per_rank(len(devices)) - workers)
             yield
 
 

@@ -66,7 +66,9 @@ class StageEnvs:
         data = self._data
         if workers := min(data.num_env_workers, count or 1):
             devices = data.worker_devices and data.worker_devices[:workers]
-            return WorkerPool(recipe, count or 1, workers, data.drop_observations, data.env_timeout, devices)
+            pool = WorkerPool(recipe, count or 1, workers, data.drop_observations, data.env_timeout, devices)
+            pool.acting_threads = data.acting_threads
+            return pool
         envs = start_envs(recipe, count, data.drop_observations)
         # A timer costs as much as a quick env's step.
         if data.env_timeout != ENV_TIMEOUT:

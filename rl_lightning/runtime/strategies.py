@@ -107,11 +107,14 @@ class _Runner(_Launcher):
     def _run(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
-    def limit_threads(self, model: torch.nn.Module) -> None:
-        """Give a small network one thread, until the run ends. More only wait for each other on a busy machine."""
-        is_small = all(each.ndim < 4 and each.numel() < _WEIGHTS_WORTH_THREADS for each in model.parameters())
-        if is_small and "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(1)
+    def limit_threads(self, model: torch.nn.Module, acting_threads: int | None) -> None:
+        """Give a small network one thread, until the run ends. More only wait for each other on a busy machine.
+
+        Only convolutions take long enough to be worth the cores of the workers, which are idle during an update.
+        """
+        if "OMP_NUM_THREADS" not in os.environ and all(each.ndim < 4 for each in model.parameters()):
+            is_small = all(each.numel() < _WEIGHTS_WORTH_THREADS for each in model.parameters())
+            torch.set_num_threads(1 if is_small else min(torch.get_num_threads(), acting_threads or sys.maxsize))
 
     def kill(self, signum: Any) -> None:
         """Ranks learn of each other's signals between rounds."""

@@ -5,7 +5,9 @@ import math
 import os
 import warnings
 from contextlib import nullcontext
+from functools import partial
 
+import gymnasium as gym
 import lightning as L
 import psutil
 import pytest
@@ -16,7 +18,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from rl_lightning import A2C, ConfigError, EnvDataModule, ResourceError, Resources, make_trainer
 from rl_lightning.cli import main
 from rl_lightning.runtime import strategies
-from tests.probes import Constant
+from tests.probes import Constant, Strict
 from tests.runtime.two_ranks import results
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -229,7 +231,14 @@ def test_a_fraction_caps_memory_while_the_run_lasts(machine):
 
 @pytest.mark.parametrize(
     ("ranks", "workers", "variable", "expected"),
-    [(1, 0, None, 12), (1, 6, None, 10), (2, 2, None, 6), (4, 8, None, 1), (4, 8, "12", 12)],
+    [
+        (1, 0, None, (12, None)),
+        (1, 6, None, (12, 10)),
+        (2, 2, None, (8, 6)),
+        (4, 8, None, (4, 1)),
+        (4, 8, "12", (12, 3)),
+        (1, 8, "12", (12, 8)),
+    ],
 )
 def test_ranks_and_workers_share_the_cores(ranks, workers, variable, expected, monkeypatch, request):
     request.addfinalizer(lambda: torch.set_num_threads(1))
@@ -237,8 +246,9 @@ def test_ranks_and_workers_share_the_cores(ranks, workers, variable, expected, m
     monkeypatch.setattr("joblib.cpu_count", lambda: 16)
     monkeypatch.setenv("OMP_NUM_THREADS", variable) if variable else monkeypatch.delenv("OMP_NUM_THREADS")
     trainer = make_trainer(accelerator="cpu", devices=ranks, **QUIET)
-    assert granted(trainer, cartpole(workers, num_envs=8), lambda _: torch.get_num_threads()) == expected
-    assert torch.get_num_threads() == 12
+    data = cartpole(workers, num_envs=24)
+    assert granted(trainer, data, lambda _: (torch.get_num_threads(), data.acting_threads)) == expected
+    assert (torch.get_num_threads(), data.acting_threads) == (12, None)
 
 
 @pytest.mark.parametrize(
@@ -298,3 +308,20 @@ def test_a_small_network_gets_one_thread_while_it_runs(width, expected, monkeypa
     look = LambdaCallback(on_train_start=lambda *_: seen.append(torch.get_num_threads()))
     make_trainer(callbacks=look, **QUIET).fit(A2C(hidden_sizes=[width] * 2), EnvDataModule(Constant, total_steps=0))
     assert (seen, torch.get_num_threads()) == ([expected], 2)
+
+
+@pytest.mark.parametrize(("encoder", "variable", "learning"), [("conv", None, 2), ("mlp", None, 1), ("mlp", "2", 2)])
+def test_acting_leaves_the_workers_their_cores(encoder, variable, learning, monkeypatch, request):
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable) if variable else monkeypatch.delenv("OMP_NUM_THREADS")
+    model, seen = A2C(encoder=encoder, hidden_sizes=[256, 256]), set()
+
+    def note(*_):
+        seen.add((torch.is_inference_mode_enabled(), torch.get_num_threads()))
+
+    watch = LambdaCallback(on_train_start=lambda *_: model.policy.network.actor.head.register_forward_hook(note))
+    env = partial(Strict, gym.spaces.Box(0, 255, (8, 8, 3), "uint8"), gym.spaces.Discrete(2))
+    make_trainer(callbacks=watch, **QUIET).fit(model, cartpole(1, env=env))
+    assert (seen, torch.get_num_threads()) == ({(True, 1), (False, learning)}, 2)
