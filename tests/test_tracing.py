@@ -3,6 +3,7 @@
 import copy
 from functools import partial, wraps
 
+import gymnasium as gym
 import lightning as L
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from rl_lightning.networks.distributions import Categoricals
 from rl_lightning.networks.layers import EnsembleMLP
 from rl_lightning.optim.stepping import Stepper
 from rl_lightning.policies.actor import Actor
+from rl_lightning.runtime import rounds
 from rl_lightning.tracing import Traced, guard, products, traceable, traced
 from rl_lightning.tracing.threads import on_one_thread
 from tests.games.probes import Secrets, Unlike
@@ -292,6 +294,37 @@ def test_a_weight_that_a_callback_hooks_or_freezes_is_noticed():
     freeze = LambdaCallback(on_train_batch_end=lambda _, model, *rest: model.policy.network.actor.requires_grad_(False))
     with pytest.raises(ConfigError, match="frozen during the fit"):
         fit(small("ppo"), "CartPole-v1", 16, callbacks=[freeze])
+
+
+def as_one_step_and_watched(monkeypatch, name, make):
+    """The weights when all rounds share one `training_step`, and when a hook may come between any two updates."""
+    monkeypatch.setattr(rounds, "_SHARED_SECONDS", 1e9)
+    for callbacks in ([], [LambdaCallback(on_before_optimizer_step=lambda *_: None)]):
+        L.seed_everything(0)
+        model, data_arguments = make()
+        quiet_trainer(callbacks=callbacks).fit(model, small_data(name, **data_arguments))
+        yield model.state_dict()
+
+
+def test_two_updates_that_share_an_encoder_each_step_it_by_their_own_gradient(monkeypatch):
+    def make():
+        shared = nn.Linear(3, 4)
+        return small("sac", encoder=lambda: shared), {}
+
+    assert same_weights(*as_one_step_and_watched(monkeypatch, "sac", make))
+
+
+def test_a_setting_that_an_env_changes_applies_from_that_round_on(monkeypatch):
+    def make():
+        model, steps = small("dqn"), iter(range(1000))
+
+        def pay(reward):
+            model.gamma = 0.99 if next(steps) < 50 else 0.1
+            return reward
+
+        return model, {"env": lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1"), pay)}
+
+    assert same_weights(*as_one_step_and_watched(monkeypatch, "dqn", make))
 
 
 def test_an_optimisers_own_hook_may_replace_the_gradients():

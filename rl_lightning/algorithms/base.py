@@ -38,7 +38,7 @@ from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
 from rl_lightning.runtime.config import outermost_argument_names
 from rl_lightning.runtime.coordinator import RunCoordinator
 from rl_lightning.sb3_names import refuse_arguments
-from rl_lightning.tracing.lookout import undisturbed
+from rl_lightning.tracing.lookout import look_again, undisturbed
 
 DEFAULT_GAMMA = 0.99
 
@@ -178,6 +178,12 @@ class Algorithm(LightningModule, ABC):
         self.origin: dict[str, Any] = {}
         self.trained_on: dict[str, list[int]] = {}
         self.episode_uses: Uses = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An env, a buffer or a logger may hold the model, and those run between any two rounds."""
+        super().__setattr__(name, value)
+        if not torch.compiler.is_compiling():
+            look_again()
 
     # What an algorithm writes.
 

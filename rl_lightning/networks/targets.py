@@ -2,18 +2,16 @@
 
 import copy
 from collections.abc import Iterable
-from typing import TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from rl_lightning.networks.backbones import backbones_in
-from rl_lightning.tracing import Lookout
+from rl_lightning.tracing import look_once
 
 M = TypeVar("M", bound=nn.Module)
 _MODE = "_target_is_training"
-_PAIRINGS: "WeakKeyDictionary[nn.Module, _Pairing]" = WeakKeyDictionary()
 
 
 def target_copy(network: M, training: bool = False) -> M:
@@ -33,25 +31,15 @@ def set_target_modes(model: nn.Module) -> None:
 
 def follow(target: nn.Module, online: nn.Module, rate: float = 1.0) -> None:
     """Move a target network towards the online one. A rate of 1 copies it."""
-    if (pairing := _PAIRINGS.get(target)) is None:
-        pairing = _PAIRINGS[target] = _Pairing()
-    if pairing.lookout.must_look() or pairing.online != id(online):
-        pairing.find(target, online)
-    torch._foreach_lerp_(*pairing.weights, rate)
-    if pairing.buffers[0]:
-        torch._foreach_copy_(*pairing.buffers)
+    weights, buffers = look_once(_pairs, target, online)
+    torch._foreach_lerp_(*weights, rate)
+    if buffers[0]:
+        torch._foreach_copy_(*buffers)
 
 
-class _Pairing:
-    """Two networks' tensors, side by side. Finding them takes longer than moving a small network."""
-
-    def __init__(self) -> None:
-        self.lookout, self.online = Lookout(), 0
-
-    def find(self, target: nn.Module, online: nn.Module) -> None:
-        self.online = id(online)
-        self.weights = _apart(target.parameters(), online.parameters())
-        self.buffers = _apart(target.buffers(), online.buffers())
+def _pairs(target: nn.Module, online: nn.Module) -> tuple[Any, Any]:
+    """Their weights and their buffers, side by side. Finding them takes longer than moving a small network."""
+    return _apart(target.parameters(), online.parameters()), _apart(target.buffers(), online.buffers())
 
 
 def _apart(own: Iterable[Tensor], theirs: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

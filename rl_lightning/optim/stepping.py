@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer, RMSprop
 
-from rl_lightning.tracing import Lookout
+from rl_lightning.tracing import look_once
 
 # So many steps that Adam's bias correction is 1.
 _LATE = 1e12
@@ -25,14 +25,10 @@ class Stepper:
         self._optimizer = optimizer
         self._state: list[Tensor] = []
         self._lists: list[Any] | None = None
-        self._arguments: list[Any] | None = None
-        self._lookout = Lookout()
 
     def __call__(self) -> None:
         optimizer = self._optimizer
-        if self._lookout.must_look() or self._arguments is None:
-            self._arguments = self._find_arguments()
-        if self._arguments is None:
+        if (arguments := look_once(self._find_arguments)) is None:
             optimizer.step()
             return
         group = optimizer.param_groups[0]
@@ -40,9 +36,9 @@ class Stepper:
         first, second = group.get("betas") or (0.0, group["alpha"])
         kernel = torch._fused_adamw_ if group.get("decoupled_weight_decay") else torch._fused_adam_
         settings = {"lr": group["lr"], "eps": group["eps"], "weight_decay": group["weight_decay"]}
-        kernel(*self._arguments, **settings, beta1=first, beta2=second, amsgrad=False, maximize=False)
+        kernel(*arguments, **settings, beta1=first, beta2=second, amsgrad=False, maximize=False)
         if self._counts.item(0) % _FLUSH_EVERY == 0:
-            _flush_subnormals([*self._arguments[2], *self._arguments[3]])
+            _flush_subnormals([*arguments[2], *arguments[3]])
 
     def _find_arguments(self) -> list[Any] | None:
         optimizer = self._optimizer

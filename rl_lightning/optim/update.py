@@ -16,7 +16,7 @@ from rl_lightning.networks.encoders import Tensors
 from rl_lightning.optim.compiling import Graph, compile_graph
 from rl_lightning.optim.recorded import RecordedGraph
 from rl_lightning.optim.stepping import Stepper
-from rl_lightning.tracing import Lookout, Traced
+from rl_lightning.tracing import Traced, look_again, look_once
 from rl_lightning.tracing.lazy import as_held
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Update:
         self._gradient = self._parameters[0].new_zeros(sum(p.numel() for p in self._parameters))
         self._addresses: list[int] = []
         self._world_size = ranks.world_size()
-        self._step, self._lookout = Stepper(optimizer), Lookout()
+        self._step = Stepper(optimizer)
         self._compiled_graph: Graph | None = None
         self._graph = self._new_graph()
         self._names: list[str] = []
@@ -123,12 +123,11 @@ class Update:
             scalars = scalars.numpy()
         self._sums = scalars if self._sums is None else self._sums + scalars
         self._count += 1
-        if self._lookout.must_look():
-            self._link_gradients()
+        look_once(self._link_gradients)
         return metrics
 
-    def _link_gradients(self) -> None:
-        """Lightning drops gradients before it validates, and a hook may have replaced any of them."""
+    def _link_gradients(self) -> list[int]:
+        """Returns their addresses. Lightning drops them before it validates, and a hook may have replaced any."""
         if [None if (grad := p.grad) is None else grad.data_ptr() for p in self._parameters] != self._addresses:
             views = self._gradient.split([p.numel() for p in self._parameters])
             for parameter, view in zip(self._parameters, views, strict=True):
@@ -140,6 +139,9 @@ class Update:
                     if is_alike and value.stride() != parameter.grad.stride():
                         state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
             self._addresses = [view.data_ptr() for view in views]
+            # Another update may train some of these weights too.
+            look_again()
+        return self._addresses
 
     def step(self) -> None:
         for hook in self._before_step:

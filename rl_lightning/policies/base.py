@@ -330,13 +330,13 @@ class Policy(nn.Module):
 
     def prepare_batch(self, columns: Columns | Tensors) -> Tensors:
         """Stored columns as a loss takes them."""
-        tensors = LazyTensors(columns) if is_undisturbed() and self._takes_as_is(columns) else self.as_tensors(columns)
+        tensors = LazyTensors(dict(columns)) if self._takes_as_is(columns) else self.as_tensors(columns)
         batch, unit = self.prepare(tensors, for_training=True), self.reward_unit.unit  # type: ignore[arg-type]
         return batch if unit == 1 or "reward" not in batch else batch | {"reward": batch["reward"] / unit}
 
     def _takes_as_is(self, columns: Columns | Tensors) -> bool:
-        like, kinds = self.like, {column.dtype for column in columns.values()}
-        return like.is_cpu and like.dtype is torch.float32 and not self.texts.columns and kinds <= _READY
+        is_plain = is_undisturbed() and self.like.is_cpu and self.like.dtype is torch.float32 and not self.texts.columns
+        return is_plain and {column.dtype for column in columns.values()} <= _READY
 
     def wander(self, observation: Tensors, memory: Tensors) -> tuple[Tensor, Tensors]:
         """As `forward`, but the actions are random. The memory keeps up."""

@@ -15,8 +15,7 @@ from rl_lightning.envs.spaces import Spaces
 from rl_lightning.flags import any_set
 from rl_lightning.policies.moments import CLIP, FIRST_LOOK, Digest, RunningMoments, RunningScale
 from rl_lightning.policies.relative import Points
-from rl_lightning.tracing import traceable
-from rl_lightning.tracing.lookout import look_again
+from rl_lightning.tracing import look_again, traceable
 from rl_lightning.transfers import fetch, fill
 
 # A value is far from unit scale if it is larger than this, or varies by less than that.

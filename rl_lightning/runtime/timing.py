@@ -54,7 +54,8 @@ class Timing:
             "acting": "raise data.num_envs, so that one decision serves more envs"
             + f", or lower {planning}" * bool(planning),
             "batches": "raise data.num_workers or data.demo_cache_gb",
-            "validation": "raise data.val_every or data.num_eval_envs, or lower data.val_episodes",
+            "validation": "raise data.val_every"
+            + " or data.num_eval_envs, or lower data.val_episodes" * self._model.trainer.datamodule.has_env,
         }.get(part, "")
 
     def _advice_on_envs(self, seconds: float) -> str:
@@ -71,8 +72,8 @@ class Timing:
 
     def _advice_on_updates(self) -> str:
         model, remedies = self._model, []
-        if model.compile_update is False:
-            remedies.append("try model.compile auto")
+        if model.compile_update != "auto":
+            remedies.append("try model.compile auto, which compiles where that pays")
         elif not has_compiler():
             remedies.append("install a C++ compiler, which long runs use")
         if model.trainer.strategy.root_device.type == "cpu":

@@ -5,7 +5,7 @@ network or loss: it translates the operations that a function really ran, those 
 """
 
 from rl_lightning.tracing.guard import traceable
-from rl_lightning.tracing.lookout import Lookout
+from rl_lightning.tracing.lookout import look_again, look_once
 from rl_lightning.tracing.traced import Traced
 
-__all__ = ["Lookout", "Traced", "traceable"]
+__all__ = ["Traced", "look_again", "look_once", "traceable"]

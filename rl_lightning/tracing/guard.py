@@ -1,6 +1,7 @@
 """Which classes may be replayed, and whether a recording of them still holds."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from operator import attrgetter, is_
 from types import MethodType, NoneType
@@ -9,13 +10,14 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from rl_lightning.tracing.lookout import Lookout
+from rl_lightning.tracing.lookout import look_once
 
 Class = TypeVar("Class", bound=type)
 
 # An algorithm's clock, since a loss reads scheduled values as tensors, and a linear layer's notes of its shape.
 _UNREAD = ("steps", "in_features", "out_features")
 _PLAIN = (bool, int, float, str, NoneType)
+_SETTINGS = (*_PLAIN, np.generic, np.ndarray)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS]
 _IS_TRAINED, _TENSOR_HOOKS = attrgetter("requires_grad"), attrgetter("_backward_hooks")
@@ -81,8 +83,12 @@ class Guard:
             and all(weight.is_cpu and not weight._backward_hooks for weight in self._tensors)
         )
 
-    def holds(self) -> bool:
+    def holds(self, read: Container[str] | None = None) -> bool:
+        """Given the names of the attributes that a function has `read`, other settings are free to change."""
         values = list(map(dict.get, self._owners, self._names))
+        if read is not None:
+            triples = zip(self._names, values, self._values, strict=True)
+            values = [old if name not in read and isinstance(old, _SETTINGS) else new for name, new, old in triples]
         is_alike = all(map(is_, values, self._values)) or all(map(_is_alike, values, self._values))
         try:
             return is_alike and self._fingerprint() == self._noted
@@ -99,7 +105,7 @@ class Watch:
     """Keeps a `Guard` of a module as it is now."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._lookout = module, Lookout()
+        self._module = module
         self.guard: Guard | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -107,9 +113,28 @@ class Watch:
         return vars(self) | {"guard": None}
 
     def is_replayable(self) -> bool:
-        if (self._lookout.must_look() and self.guard and not self.guard.holds()) or not self.guard:
+        return look_once(self._look)
+
+    def _look(self) -> bool:
+        if not (self.guard and self.guard.holds()):
             self.guard = Guard(self._module)
         return self.guard.is_traceable
+
+
+@contextmanager
+def noting_reads() -> Iterator[set[str]]:
+    """The names of the attributes that the block reads of any module."""
+    names: set[str] = set()
+
+    def read(module: nn.Module, name: str) -> Any:
+        names.add(name)
+        return object.__getattribute__(module, name)
+
+    nn.Module.__getattribute__ = read  # type: ignore[assignment, method-assign]
+    try:
+        yield names
+    finally:
+        del nn.Module.__getattribute__
 
 
 def _is_alike(new: Any, old: Any) -> bool:
@@ -120,7 +145,7 @@ def _watched(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
     """Where a module keeps its tensors, its settings, and any methods of its own."""
     yield from ((table, name) for table in (module._parameters, module._buffers) for name in table)
     for name, value in vars(module).items():
-        is_setting = isinstance(value, (*_PLAIN, np.generic, np.ndarray, Tensor)) and name[0] != "_"
+        is_setting = isinstance(value, (*_SETTINGS, Tensor)) and name[0] != "_"
         if (callable(value) and hasattr(type(module), name)) or (is_setting and name not in _UNREAD):
             yield vars(module), name
 

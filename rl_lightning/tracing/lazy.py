@@ -19,7 +19,7 @@ class LazyTensors(UserDict[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         value = self.data[name]
-        return torch.from_numpy(value) if type(value) is np.ndarray else value
+        return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
 
 
 def as_held(columns: Mapping[str, Any]) -> Any:

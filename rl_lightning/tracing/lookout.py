@@ -1,37 +1,37 @@
 """Skipping the checks for what a user's code may have changed, while none of it runs."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
-_SPELL: ContextVar[object | None] = ContextVar("spell", default=None)
+_FOUND: ContextVar[dict[Hashable, Any] | None] = ContextVar("found", default=None)
 
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
     """For a block in which no hook, callback or subclass gets at the model, its optimisers or its batches."""
-    token = _SPELL.set(object())
+    token = _FOUND.set({})
     try:
         yield
     finally:
-        _SPELL.reset(token)
-
-
-def look_again() -> None:
-    """For our own code, when it has changed a module's settings or parts in such a block."""
-    if is_undisturbed():
-        _SPELL.set(object())
+        _FOUND.reset(token)
 
 
 def is_undisturbed() -> bool:
-    return _SPELL.get() is not None
+    return _FOUND.get() is not None
 
 
-class Lookout:
-    """Says whether to check: always, or once in each `undisturbed` block."""
+def look_once(*call: Any) -> Any:
+    """A function's result for the arguments that follow it. An `undisturbed` block keeps any result but None."""
+    if (found := _FOUND.get()) is None:
+        return call[0](*call[1:])
+    if (result := found.get(call)) is None:
+        result = found[call] = call[0](*call[1:])
+    return result
 
-    _spell: object | None = None
 
-    def must_look(self) -> bool:
-        last, self._spell = self._spell, _SPELL.get()
-        return last is None or last is not self._spell
+def look_again() -> None:
+    """For whoever has changed a module's settings or parts in such a block."""
+    if found := _FOUND.get():
+        found.clear()

@@ -77,7 +77,7 @@ def _divide(result: Array, values: Any, divisor: Any) -> Function | None:
 
 
 def _clamp(result: Array, values: Array, low: Any = None, high: Any = None) -> Function | None:
-    if not values.ndim and isinstance(low, int | float) and high is None:
+    if not values.ndim and isinstance(low, int | float) and high is None and result.dtype == values.dtype:
         floor = result.dtype.type(low)
         return lambda value, *_: floor if value < floor else +value
     if not (values.ndim and _is_float(values) and isinstance(low, int | float)):

@@ -18,6 +18,10 @@ _FORM = attrgetter("shape", "dtype")
 _UNSEEN: Any = object()
 
 
+def form_of(inputs: Mapping[str, Any]) -> tuple[Any, ...]:
+    return *inputs, *map(_FORM, inputs.values())
+
+
 class Traced:
     """Calls `function`, or its replay in NumPy. Which one depends on shapes and settings alone, as a resume needs.
 
@@ -52,14 +56,13 @@ class Traced:
             return None
         if self._guard is not self._watch.guard:
             self._guard, self._replays = self._watch.guard, {}
-        key = *inputs, *map(_FORM, inputs.values())
-        if (replay := self._replays.get(key, _UNSEEN)) is _UNSEEN:
+        if (replay := self._replays.get(key := form_of(inputs), _UNSEEN)) is _UNSEEN:
             replay = self._replays[key] = self._find({name: torch.as_tensor(each) for name, each in inputs.items()})
         return replay
 
     def _find(self, tensors: Tensors) -> TracedFunction | None:
         """Once for arrays and tensors alike."""
-        if (key := (*tensors, *map(_FORM, tensors.values()))) not in self._replays:
+        if (key := form_of(tensors)) not in self._replays:
             self._replays[key] = self.record(tensors)
         return self._replays[key]
 

@@ -7,6 +7,7 @@ from torch import _inductor
 from rl_lightning import PPO, ConfigError, EnvDataModule, NonFiniteError
 from rl_lightning.algorithms.schedules import Schedule
 from rl_lightning.optim import optimization
+from rl_lightning.optim.recorded import RecordedGraph
 from rl_lightning.optim.update import Update
 from rl_lightning.tracing.guard import Watch
 from tests.support import SMALL, fit, quiet_trainer, same_weights, small, small_data
@@ -80,6 +81,36 @@ def test_a_compiled_recording_follows_weights_schedules_and_settings_without_com
     torch.testing.assert_close(*weights, atol=2e-5, rtol=1e-4)
 
 
+def test_an_update_is_traced_again_only_for_a_setting_that_it_reads(graphs, monkeypatch):
+    def anneal(trainer, model, *_):
+        model.policy.noise_std *= 0.9
+        if trainer.global_step == 28:
+            model.policy.actor[1][1].alpha = 0.1
+
+    traces, weights, compile = [], [], RecordedGraph._compile
+    monkeypatch.setattr(RecordedGraph, "_compile", lambda *args: traces.append(args) or compile(*args))
+    for compiled in (False, True):
+        L.seed_everything(0)
+        model = small("td3", compile=compiled, activation="elu", actor_delay=1)
+        callback = LambdaCallback(on_train_batch_end=anneal)
+        quiet_trainer(callbacks=[callback]).fit(model, small_data("td3", total_steps=40))
+        weights.append(model.state_dict())
+    # The target actor, which the critics' loss reads, has an `alpha` too.
+    assert len(traces) == 4
+    torch.testing.assert_close(*weights, atol=2e-5, rtol=1e-4)
+
+
+def test_a_recording_for_the_compiler_takes_no_path_that_is_meant_for_eager_kernels(graphs):
+    fit(small("dqn", compile=True, num_quantiles=200), "CartPole-v1", 28)
+    assert graphs[0].code.count("aten.clamp.default(") < 4
+
+
+def test_demonstrations_and_collected_steps_share_their_graphs(graphs):
+    quiet_trainer().fit(model := small("iql", compile=True), small_data("iql", total_steps=48))
+    assert model.updates["critic"].steps_taken > 16
+    assert len(graphs) == len(model.updates)
+
+
 def test_auto_compiles_a_small_update_only_in_a_very_long_run_and_a_resume_keeps_the_choice(
     graphs, monkeypatch, tmp_path
 ):
@@ -96,7 +127,7 @@ def test_auto_compiles_a_small_update_only_in_a_very_long_run_and_a_resume_keeps
 
 def test_a_compiler_that_fails_leaves_the_replay_under_auto_and_is_named_under_true(graphs, monkeypatch, caplog):
     def fail(*_):
-        raise RuntimeError("g++ is too old")
+        raise OSError("g++ is too old")
 
     monkeypatch.setattr(_inductor, "compile", fail)
     models = []

@@ -9,7 +9,9 @@ from rl_lightning.data import training_collector
 from rl_lightning.policies import actor
 from rl_lightning.runtime import coordinator, rounds, timing
 from rl_lightning.runtime.coordinator import RunCoordinator
-from tests.support import quiet_trainer, small, small_data
+from tests.support import RECORDED, quiet_trainer, small, small_data
+
+LOGS = RECORDED / "pendulum-v0"
 
 
 class Clock:
@@ -73,6 +75,17 @@ def test_the_part_that_dominates_gets_advice_unless_the_run_was_short(clock, cos
 def test_quick_envs_are_not_sent_to_workers(clock, monkeypatch):
     monkeypatch.setattr(timing, "_WORTH_ADVICE_SECONDS", 0)
     assert "data.native_vector" in run(clock, step=1e-5, num_envs=2)[1]
+
+
+def test_advice_names_only_what_the_run_has():
+    (trainer := quiet_trainer()).fit(
+        model := small("bc"), small_data("bc", env=None, demonstrations=LOGS, total_steps=2)
+    )
+    advice = RunCoordinator.of(trainer).timing.advice
+    assert advice("validation", 1) == "raise data.val_every"
+    assert "model.compile" not in advice("updates", 1)
+    model.compile_update = True
+    assert "model.compile auto" in advice("updates", 1)
 
 
 def test_a_run_on_demonstrations_has_no_envs_and_a_dry_run_no_time():
