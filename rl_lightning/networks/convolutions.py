@@ -10,22 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
+from rl_lightning.networks.layers import is_eager_on_cpu
+
 # Pixels in an int32.
 _WORD = 4
 # With infinity, a tile has up to six. More would multiply the rounding errors.
 _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
 # Beyond these, transforming costs more than it saves.
 _FEWEST_IMAGES, _FEWEST_CHANNELS, _SIDES = 32, 32, range(4, 15)
-
-
-def is_eager_cpu(tensor: Tensor) -> bool:
-    """Whether operations on it run as written, in full precision. Anything else is best served by plain ones."""
-    return (
-        not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
-        and tensor.is_cpu
-        and tensor.dtype not in (torch.float16, torch.bfloat16)
-        and not torch.is_autocast_enabled("cpu")
-    )
 
 
 class PixelConv(nn.Conv2d):
@@ -70,7 +62,7 @@ class WinogradConv(nn.Conv2d):
         super().__init__(in_channels, out_channels, 3)
 
     def forward(self, maps: Tensor) -> Tensor:
-        if not (torch.is_grad_enabled() and is_eager_cpu(self.weight) and self._pays(maps)):
+        if not (torch.is_grad_enabled() and is_eager_on_cpu(self.weight) and self._pays(maps)):
             return super().forward(maps)
         for_maps, for_kernels, for_results = zip(*map(_transforms, maps.shape[2:]), strict=True)
         seen = _along_both(for_maps, maps.permute(2, 3, 0, 1))

@@ -19,16 +19,21 @@ from rl_lightning.tracing.shortcuts import HAS_SLOW_TANH
 M = TypeVar("M", bound=nn.Module)
 
 
-def is_eager_on_cpu(values: Tensor) -> bool:
-    """Whether torch's own CPU kernels will run, rather than a compiler's or an exported graph's."""
-    return values.is_cpu and not torch.compiler.is_compiling()
+def is_eager_on_cpu(tensor: Tensor) -> bool:
+    """Whether operations on it run as written, in full precision. Anything else is best served by plain ones."""
+    return (
+        not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+        and tensor.is_cpu
+        and tensor.dtype not in (torch.float16, torch.bfloat16)
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 class Mish(nn.Mish):
     """With no gradient, x·(2 / (1 + sigmoid(−x)²) − 1) is the same, and up to three times as fast on a CPU."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.requires_grad or inputs.element_size() < 4 or not is_eager_on_cpu(inputs):
+        if inputs.requires_grad or not is_eager_on_cpu(inputs):
             return super().forward(inputs)
         negative = -inputs
         return negative.addcdiv_(inputs, negative.sigmoid().square_().add_(1), value=2)

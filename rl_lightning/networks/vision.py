@@ -7,7 +7,8 @@ from itertools import takewhile
 import torch
 from torch import Tensor, nn
 
-from rl_lightning.networks.convolutions import PixelConv, WinogradConv, is_eager_cpu
+from rl_lightning.networks.convolutions import PixelConv, WinogradConv
+from rl_lightning.networks.layers import is_eager_on_cpu
 
 # The kernels and strides of Mnih et al. (2015), which leave nothing of an image under 36 pixels.
 _ATARI_LAYERS = ((8, 4), (4, 2), (3, 1))
@@ -45,7 +46,7 @@ class ConvEncoder(nn.Sequential):
     def takes_bytes(self) -> bool:
         """Whether pixels are now best given as they are, from 0 to 255."""
         first = next(iter(self))
-        return isinstance(first, PixelConv) and is_eager_cpu(first.weight)
+        return isinstance(first, PixelConv) and is_eager_on_cpu(first.weight)
 
     def forward(self, images: Tensor) -> Tensor:
         if images.dtype != torch.uint8 or (pieces := math.ceil(images.numel() / _PIECE / torch.get_num_threads())) < 2:

@@ -13,9 +13,9 @@ from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.errors import ConfigError
-from rl_lightning.networks.convolutions import is_eager_cpu
 from rl_lightning.networks.distributions import IMPOSSIBLE, ActionDistribution, Categoricals, full_precision, masked
 from rl_lightning.networks.encoders import Tensors
+from rl_lightning.networks.layers import is_eager_on_cpu
 from rl_lightning.policies.agents import AgentView
 from rl_lightning.policies.noise import NoiseSource, check_seed_count, noise_column
 from rl_lightning.policies.normalizers import ObservationNormalizer
@@ -370,7 +370,7 @@ def choose(flags: Tensor, flagged: Tensor, others: Tensor) -> Tensor:
     """`torch.where`, which ONNX Runtime lacks for booleans."""
     if flagged.dtype == torch.bool:
         return (flags & flagged) | (~flags & others)
-    if flagged.dtype == others.dtype == torch.uint8 and is_eager_cpu(others) and others.numel() > _MANY_PIXELS:
+    if flagged.dtype == others.dtype == torch.uint8 and is_eager_on_cpu(others) and others.numel() > _MANY_PIXELS:
         # Unlike `where`, these are vectorised, and six times as fast.
         return flagged * flags + others * ~flags
     return torch.where(flags, flagged, others)
