@@ -20,7 +20,9 @@ def ours(work: Work, returns: Path, seed: int, device: str, compile: bool | str 
     import lightning as L
 
     L.seed_everything(seed)
-    common: dict[str, Any] = {"lr": work.lr, "compile": compile, "hidden_sizes": [work.width] * 2}
+    common: dict[str, Any] = {"lr": work.lr, "compile": compile}
+    if not work.is_atari:
+        common["hidden_sizes"] = [work.width] * 2
     replay = common | {"batch_size": work.batch_size, "warmup_steps": WARMUP_STEPS}
     replay |= {"round_steps": work.steps_per_round, "replay_ratio": work.updates / work.steps_per_round}
     model = {

@@ -62,7 +62,7 @@ WORKS = {
     "td3": Work("TD3 Pendulum", "td3", "Pendulum-v1", 1, 1, 420, 120, 256, 1, 1e-3, width=256),
     "tqc": Work("TQC Pendulum", "tqc", "Pendulum-v1", 1, 1, 240, 120, 256, 1, 3e-4, width=256),
     "halfcheetah": Work("PPO HalfCheetah, 8 × 256", "ppo", "HalfCheetah-v5", 8, 256, 7, 1, 64, 10, 3e-4, cores=2),
-    "pong": Work("PPO Pong, 8 × 128", "ppo", "ALE/Pong-v5", 8, 128, 3, 1, 256, 4, 2.5e-4, cores=2),
+    "pong": Work("PPO Pong, 8 × 128", "ppo", "ALE/Pong-v5", 8, 128, 6, 1, 256, 4, 2.5e-4, cores=2),
 }
 WARMUP_STEPS = 100
 DQN_TARGET_UPDATE_STEPS = 500
