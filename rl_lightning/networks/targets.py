@@ -32,7 +32,7 @@ def set_target_modes(model: nn.Module) -> None:
 def follow(target: nn.Module, online: nn.Module, rate: float = 1.0) -> None:
     """Move a target network towards the online one. A rate of 1 copies it."""
     weights, buffers = look_once(_pairs, target, online)
-    torch._foreach_lerp_(*weights, rate)
+    torch._foreach_lerp_(weights[0], weights[1], rate)
     if buffers[0]:
         torch._foreach_copy_(*buffers)
 

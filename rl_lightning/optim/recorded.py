@@ -83,7 +83,7 @@ class RecordedGraph(Traced):
             graph = make_fx(flat, _thin_products())(*examples.values()).graph
         graph.eliminate_dead_code()
         shared, reads = _lift_constants(graph), _drop_unread(graph, list(inputs))
-        module, arguments = GraphModule({}, graph), [*shared, *(examples[name] for name in reads)]
+        module, arguments = GraphModule({}, graph), list[Any]([*shared, *(examples[name] for name in reads)])
         # Many changes to a model leave its graph as it was.
         if (key := (module.code, *map(_layout, arguments))) not in self._compiled:
             with torch.no_grad():

@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any
 
 from rl_lightning.data.feeds import CollectingFeed
+from rl_lightning.envs.workers import WorkerPool
 from rl_lightning.optim.compiling import has_compiler
 
 # Advice needs a part with this share, of a fit that is long enough for it to matter.
@@ -28,9 +29,12 @@ class Timing:
 
     def parts(self) -> dict[str, float]:
         """The seconds so far, by what they were spent on."""
-        parts = {"batches": self._model.trainer.train_dataloader.seconds}
+        trainer = self._model.trainer
+        parts = {"batches": (making := trainer.train_dataloader.seconds)}
         if (collector := self._collector) and collector.seconds:
             parts = {"envs": max(0.0, collector.seconds - collector.actor.seconds), "acting": collector.actor.seconds}
+            if self._first_step < trainer.datamodule.demonstrations.offline_steps:
+                parts["batches"] = max(0.0, making - collector.seconds)
         parts |= {name: self.seconds[name] for name in ("updates", "validation") if self.seconds[name]}
         return parts | {"the rest": max(0.0, perf_counter() - self._start - sum(parts.values()))}
 
@@ -62,7 +66,9 @@ class Timing:
         trainer, envs = self._model.trainer, self._feed.collector.envs
         if envs.takes_one_seed:
             return "raise data.num_envs, if the vector env steps its copies together"
-        if trainer.datamodule.num_env_workers:
+        if isinstance(envs, WorkerPool):
+            if envs.seconds_per_step < _SLOW_STEP_SECONDS:
+                return "a worker's messages cost more than its steps, so raise data.num_envs or use no workers"
             return "raise data.num_env_workers and data.num_envs, as far as there are free cores"
         if seconds * trainer.world_size >= _SLOW_STEP_SECONDS * (self._model.steps - self._first_step):
             return "step several envs at once, with data.num_env_workers and at least as many data.num_envs"

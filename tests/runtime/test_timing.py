@@ -6,6 +6,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from rl_lightning import PPO, EnvDataModule, make_trainer
 from rl_lightning.data import training_collector
+from rl_lightning.data.demonstrations.loader import DemonstrationLoader
 from rl_lightning.policies import actor
 from rl_lightning.runtime import coordinator, rounds, timing
 from rl_lightning.runtime.coordinator import RunCoordinator
@@ -77,6 +78,17 @@ def test_quick_envs_are_not_sent_to_workers(clock, monkeypatch):
     assert "data.native_vector" in run(clock, step=1e-5, num_envs=2)[1]
 
 
+@pytest.mark.parametrize(("slow", "advice"), [(0, "raise data.num_env_workers"), (1e9, "use no workers")])
+def test_more_workers_are_advised_only_where_their_envs_are_slow(slow, advice, monkeypatch):
+    monkeypatch.setattr(timing, "_SLOW_STEP_SECONDS", slow)
+    said = []
+    ask = LambdaCallback(
+        on_train_end=lambda trainer, _: said.append(RunCoordinator.of(trainer).timing.advice("envs", 1))
+    )
+    quiet_trainer(callbacks=[ask]).fit(small("ppo"), small_data("ppo", total_steps=16, num_env_workers=1))
+    assert advice in said[0]
+
+
 def test_advice_names_only_what_the_run_has():
     (trainer := quiet_trainer()).fit(
         model := small("bc"), small_data("bc", env=None, demonstrations=LOGS, total_steps=2)
@@ -86,6 +98,14 @@ def test_advice_names_only_what_the_run_has():
     assert "model.compile" not in advice("updates", 1)
     model.compile_update = True
     assert "model.compile auto" in advice("updates", 1)
+
+
+def test_the_offline_steps_batches_are_a_part_of_their_own(clock, monkeypatch):
+    sample = DemonstrationLoader.sample
+    monkeypatch.setattr(DemonstrationLoader, "sample", lambda *args: clock.wait(1) or sample(*args))
+    monkeypatch.setattr(training_collector, "perf_counter", lambda: clock.wait(1e-3) or clock.now)
+    (trainer := quiet_trainer()).fit(small("iql"), small_data("iql", total_steps=18))
+    assert RunCoordinator.of(trainer).timing.parts()["batches"] == pytest.approx(16, abs=0.01)
 
 
 def test_a_run_on_demonstrations_has_no_envs_and_a_dry_run_no_time():

@@ -139,9 +139,13 @@ class WorkerPool(Envs):
             into.infos[rows] = infos  # type: ignore[index]
 
     @property
+    def seconds_per_step(self) -> float:
+        """What the slowest worker's envs take, without its messages."""
+        return max(worker.progress.seconds_per_step for worker in self.workers)
+
+    @property
     def is_worth_overlapping(self) -> bool:
-        slowest = max(worker.progress.seconds_per_step for worker in self.workers)
-        return len(self.workers) > 1 and slowest >= MIN_OVERLAPPED_SECONDS
+        return len(self.workers) > 1 and self.seconds_per_step >= MIN_OVERLAPPED_SECONDS
 
     def answered(self, busy: Collection[Worker], wait: bool) -> list[Worker]:
         """Those for which finishing takes no wait."""
