@@ -67,7 +67,7 @@ class RewardUnit:
 
     def update(self, rows: Columns, look: int = FIRST_LOOK) -> None:
         """`look` is the number of steps to see before settling."""
-        rewards, valid = rows["reward"], rows["valid"]
+        rewards, valid = rows["reward"].ravel(), rows["valid"].ravel()
         # Most rounds are a few steps, for which Python's own functions cost less than NumPy's.
         if len(rewards) <= _FEW_ROWS:
             few = [each * each for each in rewards.tolist() if each]
