@@ -9,19 +9,20 @@ import argparse
 import contextlib
 import io
 import os
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
 import rl_lightning as rl
 from rl_lightning.cli import running_command
-from rl_lightning.runtime.rounds import Rounds
+from rl_lightning.runtime.coordinator import RunCoordinator
 
 REPEATS = 3
 ZOO = """
@@ -35,28 +36,18 @@ print(time.time(), evaluation.evaluate_policy(model, model.get_env(), 16)[0])
 
 
 def profile(model: rl.Algorithm, total_steps: int, num_envs: int) -> tuple[float, float]:
-    """CPU seconds from the first round to the last: in the whole process, and in collecting and learning."""
-    marks, working = [], [0.0]
+    """The seconds of a fit's training: in all, and in collecting and learning."""
+    seconds: list[float] = []
 
-    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            start = time.thread_time()
-            result = function(*args)
-            working[0] += time.thread_time() - start
-            marks[1:] = [(time.process_time(), working[0])] * (1 if marks else 2)
-            return result
+    def note(trainer: Any, _: Any) -> None:
+        parts = RunCoordinator.of(trainer).timing.parts()
+        seconds.extend([sum(parts.values()), trainer.train_dataloader.seconds + parts["updates"]])
 
-        return call
-
-    kind = type(model)
-    collect, learn = Rounds._collect, kind.learn
-    Rounds._collect, kind.learn = timed(collect), timed(learn)
-    trainer: Any = rl.make_trainer(accelerator="cpu")
+    trainer: Any = rl.make_trainer(accelerator="cpu", callbacks=[LambdaCallback(on_train_end=note)])
     trainer.logger.store.connect()
     with contextlib.redirect_stdout(io.StringIO()):
         trainer.fit(model, rl.EnvDataModule("CartPole-v1", total_steps=total_steps, num_envs=num_envs, val_every=0))
-    Rounds._collect, kind.learn = collect, learn
-    return marks[-1][0] - marks[0][0], marks[-1][1] - marks[0][1]
+    return seconds[0], seconds[1]
 
 
 def overhead(_: str | None) -> None:
@@ -93,7 +84,11 @@ def commands(peer: str | None) -> None:
         seconds = {}
         for preset in ("ppo/cartpole-vector", *ratios):
             seconds[preset], output = run(f"fit --config {preset} --seed_everything {seed}")
-            print(f"fit --config {preset}: {seconds[preset]:.1f} s", *output.splitlines()[-4:-1:2], sep="\n  ")
+            print(
+                f"fit --config {preset}: {seconds[preset]:.1f} s",
+                *re.findall("(?:best.ckpt|Time): .*", output),
+                sep="\n  ",
+            )
         if peer:
             start = time.time()
             end, score = map(float, subprocess.check_output([peer, "-c", ZOO, str(seed)]).split())

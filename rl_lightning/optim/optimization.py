@@ -15,18 +15,20 @@ if TYPE_CHECKING:
 
 # Compiling takes up to a minute, and saves about a millisecond of an update in torch.
 MIN_UPDATES_TO_COMPILE = 20_000
-# Of a replay in NumPy, it saves about 0.25 ms for each megabyte that the batch takes in the networks.
-MIN_BYTES_TO_COMPILE_SMALL = 1e11
+# It saves 0.2 to 1 ms of a replay in NumPy, and nothing if a round has so little work that the kernels never get warm.
+MIN_UPDATES_TO_COMPILE_SMALL, MIN_ROUND_BYTES = 100_000, 2**17
 
 
-def should_compile(mode: bool | str, updates: int, batch_bytes: int, resumed: Mapping[str, Any]) -> tuple[bool, bool]:
+def should_compile(mode: bool | str, updates: int, round_bytes: float, resumed: Mapping[str, Any]) -> tuple[bool, bool]:
     """Whether to compile, and whether even an update that NumPy could replay.
 
+    `round_bytes` is what the batches of one round take in the networks.
     Under `auto`, a resumed run stays as it was, since the paths round differently.
     """
     if mode == "auto":
         large = resumed["compiled"] if resumed else updates >= MIN_UPDATES_TO_COMPILE
-        small = resumed.get("even_small", False) if resumed else updates * batch_bytes >= MIN_BYTES_TO_COMPILE_SMALL
+        pays = updates >= MIN_UPDATES_TO_COMPILE_SMALL and round_bytes >= MIN_ROUND_BYTES
+        small = resumed.get("even_small", False) if resumed else pays
         return (large, small) if large and has_compiler() else (False, False)
     if mode and not has_compiler():
         raise ConfigError("compile=true needs a C++ compiler, and none was found. Install g++, or use auto.")

@@ -144,11 +144,7 @@ class RunCoordinator(Callback):
         if learns_more or not self._resumed:
             model.initialize(data.feed.demonstrations())
         model.steps, model.is_blank = self.clock.steps, False
-        batch_bytes = model.batch_bytes(
-            model.experience(), data.feed.collector.envs.num_envs if data.training_episodes else 1
-        )
-        compiled = should_compile(model.compile_update, self._count_updates(trainer), batch_bytes, self._resumed)
-        self._optimization = Optimization(model, trainer.optimizers, compiled, step_hooks(trainer))
+        self._optimization = Optimization(model, trainer.optimizers, self._compiles(trainer), step_hooks(trainer))
         if model.steps and not self._resumed:
             # The model is being fitted a second time, and goes on from where it stopped.
             for optimizer, update in zip(trainer.optimizers, last_fit, strict=True):
@@ -161,6 +157,13 @@ class RunCoordinator(Callback):
         if total and not trainer.fast_dev_run and (cause := trainer.datamodule.feed.why_no_update(total)):
             with ranks.together():
                 raise ConfigError(f"A run with total_steps {total:,} makes no update: {cause}.")
+
+    def _compiles(self, trainer: Any) -> tuple[bool, bool]:
+        model, data, clock = trainer.lightning_module, trainer.datamodule, self.clock
+        updates, rounds = self._count_updates(trainer), data.feed.count_rounds(0, clock.steps + clock.steps_left)
+        num_envs = data.feed.collector.envs.num_envs if data.training_episodes else 1
+        round_bytes = updates / max(1, rounds) * model.batch_bytes(model.experience(), num_envs)
+        return should_compile(model.compile_update, updates, round_bytes, self._resumed)
 
     def _count_updates(self, trainer: Any) -> int:
         feed, clock = trainer.datamodule.feed, self.clock

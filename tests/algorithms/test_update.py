@@ -1,10 +1,12 @@
+from functools import partial
+
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import _inductor
 
-from rl_lightning import PPO, ConfigError, EnvDataModule, NonFiniteError
+from rl_lightning import DQN, PPO, ConfigError, EnvDataModule, NonFiniteError
 from rl_lightning.algorithms.schedules import Schedule
 from rl_lightning.optim import optimization
 from rl_lightning.optim.recorded import RecordedGraph
@@ -60,6 +62,7 @@ def graphs(monkeypatch):
     given = []
     monkeypatch.setattr(_inductor, "compile", lambda graph, *_: given.append(graph) or torch.no_grad()(graph))
     monkeypatch.setattr(optimization, "MIN_UPDATES_TO_COMPILE", 1)
+    monkeypatch.setattr(optimization, "MIN_ROUND_BYTES", 0)
     return given
 
 
@@ -115,14 +118,24 @@ def test_auto_compiles_a_small_update_only_in_a_very_long_run_and_a_resume_keeps
     graphs, monkeypatch, tmp_path
 ):
     for needed in (1e9, 2):
-        monkeypatch.setattr(optimization, "MIN_BYTES_TO_COMPILE_SMALL", needed)
+        monkeypatch.setattr(optimization, "MIN_UPDATES_TO_COMPILE_SMALL", needed)
         fit(small("ppo"), "CartPole-v1", 16).save_checkpoint(tmp_path / f"{needed}.ckpt")
         assert len(graphs) == (needed == 2)
     for needed, saved, count in ((2, 1e9, 1), (1e9, 2, 2)):
-        monkeypatch.setattr(optimization, "MIN_BYTES_TO_COMPILE_SMALL", needed)
+        monkeypatch.setattr(optimization, "MIN_UPDATES_TO_COMPILE_SMALL", needed)
         data = EnvDataModule("CartPole-v1", total_steps=32, val_every=0)
         quiet_trainer().fit(small("ppo"), data, ckpt_path=tmp_path / f"{saved}.ckpt")
         assert len(graphs) == count
+
+
+@pytest.mark.parametrize(
+    ("make", "total_steps", "expected"),
+    [(PPO, 5e5, False), (PPO, 1e6, True), (DQN, 1e7, False), (partial(DQN, round_steps=256), 1e6, True)],
+)
+def test_auto_compiles_a_small_update_only_where_it_was_seen_to_pay(make, total_steps, expected):
+    data = EnvDataModule("CartPole-v1", total_steps=total_steps, val_every=0)
+    quiet_trainer(limit_train_batches=0).fit(model := make(), data)
+    assert model.updates["total"].even_small == expected
 
 
 def test_a_compiler_that_fails_leaves_the_replay_under_auto_and_is_named_under_true(graphs, monkeypatch, caplog):
@@ -132,7 +145,7 @@ def test_a_compiler_that_fails_leaves_the_replay_under_auto_and_is_named_under_t
     monkeypatch.setattr(_inductor, "compile", fail)
     models = []
     for needed in (1, 1e9):
-        monkeypatch.setattr(optimization, "MIN_BYTES_TO_COMPILE_SMALL", needed)
+        monkeypatch.setattr(optimization, "MIN_UPDATES_TO_COMPILE_SMALL", needed)
         L.seed_everything(0)
         models.append(fit(small("ppo"), "CartPole-v1", 16).lightning_module)
     assert same_weights(*models)
