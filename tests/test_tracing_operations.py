@@ -151,6 +151,13 @@ def test_a_shortcut_gives_torchs_results_on_other_data(case, monkeypatch):
     torch.testing.assert_close(earlier, function(draw(1)), atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.parametrize("size", [0, 1e-30, 1e-7, 1e-4, 1, 1e20])
+def test_no_size_of_value_decides_whether_a_large_tanh_is_replayed(size, monkeypatch):
+    monkeypatch.setattr(shortcuts, "HAS_SLOW_TANH", True)
+    torch.manual_seed(0)
+    assert is_replayed(lambda x, y: x.tanh(), dict.fromkeys("xy", size * torch.randn(256, 64)))
+
+
 def test_a_repeated_value_is_computed_once_but_no_two_results_share_memory(monkeypatch):
     calls = []
     monkeypatch.setitem(operations.OPERATIONS, "exp", lambda x: calls.append(x) or np.exp(x))

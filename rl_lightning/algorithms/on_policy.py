@@ -264,9 +264,8 @@ class OnPolicyAlgorithm(ObservationGroups):
         entropy = masked_mean(output.distribution.entropy(), acted(batch))
         loss = policy_loss + self.value_coef * value_loss
         if self.entropy_coef:
-            loss = loss - self.entropy_coef * (
-                entropy if self.entropy_share is None else self.entropy_share() * entropy
-            )
+            bonus = entropy if self.entropy_share is None else self.entropy_share() * entropy
+            loss = loss - self.entropy_coef * bonus
         return loss, {
             "loss/actor": policy_loss,
             "loss/critic": value_loss,

@@ -45,6 +45,8 @@ class EnvGroup(Envs):
         self.identity, self._first_index = describe_env(envs[0]), first_index
         self._mask_methods = [None if self.spaces.team else mask_method(env) for env in envs]
         self._masked: bool | None = None if self.spaces.action.sizes else False
+        # Most envs give an array of floats and nothing else, for which `_write` would take half as long as they do.
+        self._bare = None if any(self._mask_methods) else self.spaces.observation.bare
 
     def restart(self, indices: Sequence[int], seeds: Sequence[int]) -> Columns:
         columns = self._allocate()
@@ -63,9 +65,7 @@ class EnvGroup(Envs):
         step = Step(self._allocate(), np.zeros(count), np.zeros(count, bool), np.zeros(count, bool), infos)
         (columns, reward, terminated, truncated, _), is_sound = step, True
         decoded, is_apart = self.spaces.action.decode(actions), self._isolation.begin_step()
-        # Most envs give an array of floats and nothing else, for which `_write` would take half as long as they do.
-        bare: Any = self.spaces.observation.bare
-        is_bare = bare and self._masked is False and not any(self._mask_methods)
+        bare = self._bare if self._masked is False else None
         for index in range(count) if active is None else np.flatnonzero(active).tolist():
             try:
                 env, action = self.envs[index], decoded[index]
@@ -79,7 +79,7 @@ class EnvGroup(Envs):
                 if ended or cut:
                     terminated[index], truncated[index] = ended, cut
                     self._write_final(columns, index, observation, info, ended)
-                elif is_bare and type(observation) is np.ndarray and observation.shape == bare.shape and not info:
+                elif bare and type(observation) is np.ndarray and observation.shape == bare.shape and not info:
                     columns[bare.name][index] = observation
                 else:
                     self._write(columns, index, observation, info)

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from rl_lightning import checks
 from rl_lightning.errors import ConfigError
 from rl_lightning.optim.compiling import has_compiler
+from rl_lightning.optim.stepping import has_step_hooks
 from rl_lightning.optim.update import Loss, Update
 
 if TYPE_CHECKING:
@@ -84,8 +85,7 @@ class Optimization:
 
     @property
     def calls_hooks(self) -> bool:
-        own = (each._optimizer_step_pre_hooks or each._optimizer_step_post_hooks for each in self._optimizers)
-        return bool(self._hooks) or any(own)
+        return bool(self._hooks) or any(map(has_step_hooks, self._optimizers))
 
     def accept_freezing(self) -> None:
         """Until the first round, a hook may still freeze weights."""

@@ -14,6 +14,10 @@ _FLUSH_EVERY = 64
 _UNUSUAL = ("amsgrad", "maximize", "capturable", "differentiable", "centered", "momentum")
 
 
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 class Stepper:
     """Calls the fused Adam kernel directly for Adam and RMSprop on the CPU, and `step` for any other optimiser.
 
@@ -49,9 +53,9 @@ class Stepper:
         if list(map(id, self._current_state())) != list(map(id, self._state)):
             self._lists = self._bind(group)
             self._state = self._current_state()
-        has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        is_unusual = has_step_hooks(optimizer) or len(optimizer.param_groups) > 1
         gradients = [weight.grad for weight in group["params"] if weight.grad is not None]
-        if self._lists is None or has_hooks or len(optimizer.param_groups) > 1 or len(gradients) < len(self._counts):
+        if self._lists is None or is_unusual or len(gradients) < len(self._counts):
             return None
         # Autograd would note the kernel as a step in the weights' history.
         return [[weight.detach() for weight in group["params"]], gradients, *self._lists]

@@ -196,13 +196,15 @@ def agrees(name: str, function: Callable[..., Any], arguments: Sequence[Any], fo
     if found.shape != wanted.shape or found.dtype == np.float16:
         return False
     arrays = [each for each in arguments if isinstance(each, Array)]
-    scale = np.max([name == "tanh", *(np.abs(each).max(initial=0) for each in arrays)])
+    scale = np.max([0, *(np.abs(each).max(initial=0) for each in arrays)])
     if wanted.dtype.kind != "f":
         return np.array_equal(found.astype(wanted.dtype), wanted) or not np.isfinite(scale)
     if name in _SUMS:
         # Terms may cancel, and a sum's error grows with their number and their sizes.
         scale = function(*(np.abs(each) if isinstance(each, Array) else each for each in arguments))
     share = 1e-4 + max((each.size for each in arrays), default=1) * np.finfo(np.float32).eps
+    # A tanh that goes through sigmoid has the same error however small its result is.
+    least = 1e-6 if name == "tanh" else 1e-12
     # Beside an infinity or a NaN, the order of evaluation decides the result.
-    slack = share * (2 * np.abs(wanted) + scale) + 1e-12
+    slack = share * (2 * np.abs(wanted) + scale) + least
     return bool(np.all((np.abs(found - wanted) <= slack) | ~np.isfinite(slack)))

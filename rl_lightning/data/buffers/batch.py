@@ -52,11 +52,10 @@ def read_batch(rows: Mapping[str, Any], storage_unit: str, staying: Arrays | Non
     """A tensor with rows that `staying` has the schema of stays where it is, and is not read."""
     if not hasattr(rows, "items"):
         raise ConfigError(f"Add a mapping of column names to rows, not a {type(rows).__name__}.")
-    columns = dict(rows.items())
-    for name, values in columns.items():
-        is_ready = type(values) is np.ndarray and values.dtype.kind in "biuf"
-        if not (is_ready or (staying and _fits(values, staying.get(name)))):
-            columns[name] = to_array(name, values)
+    columns = {
+        name: values if staying and _fits(values, staying.get(name)) else to_array(name, values)
+        for name, values in rows.items()
+    }
     lengths = columns.pop("seq_lens", None) if storage_unit == "sequences" else None
     count = _count_rows(columns)
     envs = columns.pop("env", None)
@@ -120,7 +119,7 @@ def conform(batch: Batch, schema: Arrays, given: Mapping[str, Any]) -> list[str]
             raise ConfigError(
                 f"Column {name!r} changed shape: its rows are {held.shape[1:]}, not {tuple(values.shape[1:])}."
             )
-        if values.dtype is held.dtype or isinstance(values, torch.Tensor) or values.dtype == held.dtype:
+        if isinstance(values, torch.Tensor) or values.dtype == held.dtype:
             continue
         with np.errstate(invalid="ignore", over="ignore"):
             cast = values.astype(held.dtype)
