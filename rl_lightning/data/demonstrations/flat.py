@@ -93,6 +93,7 @@ class FlatRecording(Recording):
         if not steps:
             raise DemonstrationError(f"{self.path} has no steps. Record some.")
         named = self._flag_columns
+        self.endings.update(*named.values())
         flags = {key: np.logical_and.reduce([self._flags(each) for each in columns]) for key, columns in named.items()}
         jumps = [self._jumps(column) for column in seen if {column, f"next_{column}"} <= self.shapes.keys()]
         # Terminations alone leave out the episodes that ran out of time. A `done` marks those too.

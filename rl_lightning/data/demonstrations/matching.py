@@ -182,6 +182,8 @@ def passed_over(recording: Recording, sources: Sources) -> dict[str, str]:
     def reason(column: str) -> str:
         if column.startswith(NOT_OBSERVED):
             return "another column gives the action" if _ACTION_PART.fullmatch(column) else "it is no observation"
+        if column in recording.endings:
+            return "it only says where episodes end"
         if column in recording.outcomes:
             return "it gives the episode's return away"
         return "it is bookkeeping" if is_bookkeeping(recording, column) else "the policy does not observe it"

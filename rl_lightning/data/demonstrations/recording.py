@@ -46,6 +46,7 @@ class Recording(ABC):
             env's would be. A last step that has no successor is never replayed, unless it terminates.
         own_keys: The keys of `demo_columns` that say how it is laid out, and so name no entry.
         layout: The columns that do that, and others that only the format knows for bookkeeping.
+        endings: The columns that flag an episode's last step.
         outcomes: The columns that give an episode's return away from its first step.
         groups: The episodes that a name stands for in `demo_episodes`.
         doubt: What must be settled before anything learns from its rewards, and how.
@@ -77,6 +78,7 @@ class Recording(ABC):
         self.texts: set[str] = set()
         self.unusable: dict[str, str] = {}
         self.layout: set[str] = set()
+        self.endings: set[str] = set()
         self.outcomes: set[str] = set()
         self.groups: dict[str, list[int]] = {}
         self.facts: dict[str, str] = {}

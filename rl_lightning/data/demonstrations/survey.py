@@ -1,5 +1,6 @@
 """What a dataset holds and how it would be read, found in seconds from a sample of its episodes."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -68,7 +69,6 @@ def survey(demonstrations: Demonstrations, spaces: Spaces, index: int = 0) -> Da
     frames = _sample_frames(reader, sorted(order[:looked_at]), faults)
     lengths = [recording.lengths[number] for number in recording.chosen]
     rewards = [each.pop("reward") for each in values if "reward" in each]
-    more = [f"{len(faults) - _MAX_FAULTS:,} more faults were found."] if len(faults) > _MAX_FAULTS else []
     return DatasetSurvey(
         format=recording.format,
         episodes=len(lengths),
@@ -83,7 +83,7 @@ def survey(demonstrations: Demonstrations, spaces: Spaces, index: int = 0) -> Da
         sampled_episodes=looked_at,
         sampled_frames=frames,
         doubt=recording.doubt if "reward" in reader.sources else "",
-        faults=(*faults[:_MAX_FAULTS], *more),
+        faults=_one_of_each_kind(faults),
     )
 
 
@@ -133,6 +133,16 @@ def _in_time(episodes: list[int]) -> Iterator[int]:
         yield episode
         if time.monotonic() > deadline:
             return
+
+
+def _one_of_each_kind(faults: list[str]) -> tuple[str, ...]:
+    """One mistake, such as a wrong decimal mark, spoils every episode, and would crowd out the others."""
+    kinds: dict[str, str] = {}
+    for fault in faults:
+        kinds.setdefault(re.sub(r"(?<!\w)-?\d[\d.,]*", "", fault), fault)
+    shown = tuple(kinds.values())[:_MAX_FAULTS]
+    more = len(faults) - len(shown)
+    return (*shown, f"{more:,} more {'fault was' if more == 1 else 'faults were'} found.") if more else shown
 
 
 @contextmanager

@@ -62,3 +62,18 @@ def test_missing_and_damaged_videos_are_faults():
     absent, damaged = survey("copy").faults
     assert "drop_observations '[images.top]'" in absent
     assert "images.wrist in episode 4" in damaged
+
+
+def test_a_fault_of_every_episode_is_shown_once_and_hides_no_other():
+    rows = [f"{episode};{episode},5;1" for episode in range(30) for _ in range(3)]
+    Path("log.csv").write_text("\n".join(["episode;x;action", *rows, "30;1;1", "30;;1", "30;1;1"]))
+    *kinds, more = survey("log.csv", demo_columns={"separator": ";"}).faults
+    assert sorted(("decimal commas" in each, "blank" in each) for each in kinds) == [(False, True), (True, False)]
+    assert more == "29 more faults were found."
+
+
+def test_a_logs_flags_are_said_to_end_its_episodes():
+    ends = np.arange(14) % 7 == 6
+    np.savez("log.npz", observations=COUNT, actions=COUNT, rewards=np.ones(14), terminals=ends, timeouts=np.zeros(14))
+    reasons = survey("log.npz").passed_over
+    assert reasons["terminals"] == reasons["timeouts"] == "it only says where episodes end"
