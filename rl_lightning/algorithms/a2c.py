@@ -48,9 +48,9 @@ class A2C(OnPolicyAlgorithm):
     def configure_optimizers(self) -> Any:
         return self.rmsprop(self)
 
-    def updates_per_batch(self, rows: int) -> int:
+    def compiling_pays(self, rows: int) -> bool:
         """A compiled update would hold all of a large rollout as floats, so `auto` does not choose one."""
-        return int(rows * input_bytes(self.policy.spaces) <= WORTH_RECOMPUTING * PIECE * FLOAT_BYTES)
+        return rows * input_bytes(self.policy.spaces) <= WORTH_RECOMPUTING * PIECE * FLOAT_BYTES
 
     def learn(self, round: Round) -> None:
         for rollout in round:

@@ -236,8 +236,12 @@ class Algorithm(LightningModule, ABC):
                 update(batch)
 
     def updates_per_batch(self, rows: int) -> int:
-        """How often `learn` updates per batch in rounds of `rows` steps. It tells `auto` whether compiling pays."""
+        """How often `learn` updates per batch in rounds of `rows` steps."""
         return 1
+
+    def compiling_pays(self, rows: int) -> bool:
+        """Whether `auto` should compile a long run, whose rounds have `rows` steps."""
+        return True
 
     def idle_arguments(self) -> dict[str, str]:
         """The arguments that do nothing in the built model, each with the reason. A new run refuses them."""

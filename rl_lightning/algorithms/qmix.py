@@ -133,9 +133,9 @@ class QMIX(OffPolicyAlgorithm):
     def configure_optimizers(self) -> Any:
         return self.adam(self) if self.optimizer_name == "adam" else self.rmsprop(self)
 
-    def updates_per_batch(self, rows: int) -> int:
+    def compiling_pays(self, rows: int) -> bool:
         """Compiling is too slow for `auto` to choose it."""
-        return 0
+        return False
 
     def update_target(self) -> None:
         follow(self.target, self.online)

@@ -156,16 +156,19 @@ class RunCoordinator(Callback):
 
     def _compiles(self, trainer: Any) -> Compiling:
         model, supply, clock = trainer.lightning_module, trainer.datamodule.supply, self.clock
-        updates, rounds = self._count_updates(trainer), supply.feed.count_rounds(0, clock.steps + clock.steps_left)
+        updates = self._count_updates(trainer) if model.compiling_pays(self._round_rows(trainer)) else 0
+        rounds = supply.feed.count_rounds(0, clock.steps + clock.steps_left)
         num_envs = supply.collector.envs.num_envs if supply.collector else 1
         round_bytes = updates / max(1, rounds) * model.batch_bytes(model.experience(), num_envs)
         return should_compile(model.compile_update, updates, round_bytes, self._resumed)
 
     def _count_updates(self, trainer: Any) -> int:
         feed, clock = trainer.datamodule.supply.feed, self.clock
-        rows = feed.round_steps(clock.total_steps) // trainer.world_size
         batches = 0 if trainer.fast_dev_run else feed.count_batches(clock.steps + clock.steps_left)
-        return batches * trainer.lightning_module.updates_per_batch(rows)
+        return batches * trainer.lightning_module.updates_per_batch(self._round_rows(trainer))
+
+    def _round_rows(self, trainer: Any) -> int:
+        return trainer.datamodule.supply.feed.round_steps(self.clock.total_steps) // trainer.world_size
 
     # 4. Train, evaluate and save.
 

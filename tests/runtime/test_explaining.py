@@ -44,6 +44,18 @@ def test_the_opening_lines_and_the_baseline_reach_mlflow(capsys):
     assert [point.step for point in client.get_metric_history(trainer.logger.run_id, "val/return")] == [0, 48, 96]
 
 
+def test_a_run_that_would_not_gain_from_compiling_still_counts_its_updates(capsys):
+    model = small("qmix", warmup_steps=16, replay_ratio=0.25)
+    trainer = make_trainer(logger=False, callbacks=LambdaCallback(on_train_batch_end=_stop))
+    trainer.fit(model, small_data("qmix", total_steps=1_000_016))
+    assert "and about 250,000 updates" in capsys.readouterr().out
+    assert not any(update.compiled for update in model.updates.values())
+
+
+def _stop(trainer, *_):
+    trainer.should_stop = True
+
+
 def test_the_baseline_changes_no_weight_and_stops_nothing():
     models, steps = [], []
     for baseline in (0, 2):
