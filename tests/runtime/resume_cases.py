@@ -76,19 +76,20 @@ def cases():
     }
 
 
-def advance(root, max_steps, is_slow):
-    for case, (name, model_arguments, data_arguments) in cases().items():
-        if (case in SLOW) != is_slow:
-            continue
-        last = root / case / "last.ckpt"
-        # A resumed process must not depend on its own seed.
-        L.seed_everything(99 if last.exists() else 0, verbose=False)
-        callbacks = [Curriculum()] if case.startswith("curriculum") else []
-        trainer = make_trainer(last.parent, logger=False, max_steps=max_steps, callbacks=callbacks, accelerator="cpu")
-        data = small_data(name, **{"total_steps": 200, "val_every": 70, "val_episodes": 1} | data_arguments)
-        trainer.fit(small(name, **model_arguments), data, ckpt_path=last if last.exists() else None)
+def advance(root, case, max_steps, accelerator="cpu", **trainer_arguments):
+    name, model_arguments, data_arguments = cases()[case]
+    last = root / case / "last.ckpt"
+    # A resumed process must not depend on its own seed.
+    L.seed_everything(99 if last.exists() else 0, verbose=False)
+    trainer_arguments["callbacks"] = [Curriculum()] if case.startswith("curriculum") else []
+    trainer = make_trainer(last.parent, logger=False, max_steps=max_steps, accelerator=accelerator, **trainer_arguments)
+    data = small_data(name, **{"total_steps": 200, "val_every": 70, "val_episodes": 1} | data_arguments)
+    trainer.fit(small(name, **model_arguments), data, ckpt_path=last if last.exists() else None)
+    return last
 
 
 if __name__ == "__main__":
     for folder, max_steps in (leg.split("=") for leg in sys.argv[2:]):
-        advance(Path(folder), int(max_steps), sys.argv[1] == "slow")
+        for case in cases():
+            if (case in SLOW) == (sys.argv[1] == "slow"):
+                advance(Path(folder), case, int(max_steps))

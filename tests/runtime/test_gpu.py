@@ -24,6 +24,7 @@ from rl_lightning.optim.compiling import CudaGraph
 from rl_lightning.optim.update import Update
 from rl_lightning.runtime import gpus
 from rl_lightning.runtime.checkpoint import read_checkpoint
+from tests.runtime.resume_cases import advance, cases
 from tests.simulators import Reach
 from tests.support import quiet_trainer, same_weights, small, small_data
 
@@ -185,6 +186,18 @@ def test_a_resume_is_exact_or_says_why_not(before, now, doubt, monkeypatch, capl
         monkeypatch.setattr(gpus, "arithmetic", lambda _, arithmetic=arithmetic: arithmetic)
         make_trainer("run", **QUIET).fit(small("a2c"), small_data("a2c", total_steps=steps), ckpt_path=path)
     assert re.search(doubt, "".join(message for message in caplog.messages if "not exactly" in message))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", cases())
+def test_a_deterministic_run_resumes_exactly_on_a_gpu(case, request, caplog):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    ends = {}
+    for folder, steps in (("straight", -1), ("stopped", 45), ("stopped", -1)):
+        last = advance(Path(folder), case, steps, "cuda", devices=1, deterministic=True)
+        ends[folder] = read_checkpoint(last)["state_dict"]
+    assert same_weights(*ends.values())
+    assert "not exactly" not in caplog.text
 
 
 @pytest.mark.gpu

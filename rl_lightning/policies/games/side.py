@@ -61,7 +61,10 @@ class Side(nn.Module):
         return (column[:, first : last + 1] if self._is_one_run else column.index_select(1, self.indices)).flatten(0, 1)
 
     def read(self, slots: Tensors) -> Tensors:
-        """Columns [..., *one slot's shape], with `observation.agent`, as the side's policy takes them."""
+        """Columns [..., *one slot's shape], with `observation.agent`, as the side's policy takes them.
+
+        They stay on their device, which for a rollout's is the CPU wherever the policy is.
+        """
         columns, whole, own = dict(slots), self._whole, self._own
         if not whole.is_alike:
             flat, start = columns.pop("observation.own"), 0
@@ -70,10 +73,11 @@ class Side(nn.Module):
                 columns[f"observation.{own.key(entry)}"] = _unflattened(flat[..., start : start + size], entry)
                 start += size
         if (mask := columns.pop("action_mask", None)) is not None and own.sizes:
-            count = sum(own.sizes)
-            columns["action_mask"] = mask[..., :count] if self._choices_lead else mask.index_select(-1, self.choices)
+            count, choices = sum(own.sizes), self.choices.to(mask.device)
+            columns["action_mask"] = mask[..., :count] if self._choices_lead else mask.index_select(-1, choices)
         elif self._is_padded:
-            columns["action_mask"] = self.legal[columns["observation.agent"]]
+            agent = columns["observation.agent"]
+            columns["action_mask"] = self.legal.to(agent.device)[agent]
         if (action := columns.get("action")) is not None:
             values = action[..., len(whole.sizes) :][..., : own.num_continuous]
             columns["action"] = torch.cat([action[..., : len(own.sizes)], values], -1)
