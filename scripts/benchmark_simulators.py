@@ -1,10 +1,11 @@
-"""Time PPO on EnvPool in turns with rsl_rl, and what collecting costs on a tensor env.
+"""Time PPO in turns with rsl_rl, and what collecting costs on a tensor env.
 
     python -m venv peers && peers/bin/pip install rsl-rl-lib envpool
     python scripts/benchmark_simulators.py --peer-python peers/bin/python
 
 Both libraries get rsl_rl's default recipe with normalised observations, and one core for themselves and the envs. It
-needs Linux, the envpool extra and an idle machine.
+needs Linux and an idle machine. On the CPU the envs are EnvPool's, which need the envpool extra. With `--device cuda`
+they are 4,096 on the GPU that compute nothing.
 """
 
 import argparse
@@ -16,39 +17,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
-import numpy as np
 import torch
+from speed.idle import Idle
 from speed.robots import ROBOTS, ROLLOUT_STEPS, recipe
 from speed.turns import Contestant, take_turns
 
 import rl_lightning as rl
 
 SCRIPTS = str(Path(__file__).resolve().parent)
-
-
-class Idle(gym.Env):
-    """Has a quadruped's spaces and Isaac Lab's contract, and computes nothing. Its `seconds` are its own."""
-
-    max_episode_length, seconds = 1000, 0.0
-
-    def __init__(self, num_envs: int, device: str) -> None:
-        self.num_envs, self.device = num_envs, device
-        self.single_observation_space = gym.spaces.Box(-np.inf, np.inf, (48,))
-        self.single_action_space = gym.spaces.Box(-np.inf, np.inf, (12,))
-        self.episode_length_buf = torch.zeros(num_envs, dtype=torch.long, device=device)
-        self._seen, self._reward = torch.randn(num_envs, 48, device=device), torch.ones(num_envs, device=device)
-
-    def reset(self, **_: Any) -> tuple[Any, dict[str, Any]]:
-        return self._seen, {}
-
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        start = time.perf_counter()
-        over = self.episode_length_buf.add_(1) >= self.max_episode_length
-        self.episode_length_buf.masked_fill_(over, 0)
-        info = {"final_obs": self._seen, "success": over, "log": {"Episode_Reward/alive": self._reward.mean()}}
-        Idle.seconds += time.perf_counter() - start
-        return self._seen, self._reward, over & False, over, info
 
 
 def collecting_microseconds(name: str, num_envs: int, device: str) -> float:
@@ -94,9 +70,9 @@ def speeds(pythons: dict[str, str], name: str, seed: int, root: Path) -> dict[st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peer-python", type=os.path.abspath, help="a Python that has rsl_rl and EnvPool")
-    parser.add_argument("--works", nargs="*", choices=ROBOTS, default=list(ROBOTS))
+    parser.add_argument("--works", nargs="*", choices=ROBOTS, help="by default, all of the device's")
     parser.add_argument("--repeats", type=int, default=3, help="each with another seed")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="of the tensor env")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
 
     torch.set_num_threads(1)
@@ -106,11 +82,11 @@ def main() -> None:
     if options.peer_python:
         print("| Task | Envs | Widths | Ours, steps/s | rsl_rl | Ratio (range) |\n" + "|---" * 6 + "|")
         with tempfile.TemporaryDirectory() as folder:
-            for name in options.works:
+            for name in options.works or [name for name, work in ROBOTS.items() if work.device == options.device]:
                 pythons, work = {"ours": sys.executable, "rsl_rl": options.peer_python}, ROBOTS[name]
                 runs = [speeds(pythons, name, seed, Path(folder)) for seed in range(options.repeats)]
                 ratios = [run["ours"] / run["rsl_rl"] for run in runs]
-                cells = [work.task, work.num_envs, f"{len(work.widths)} × {work.widths[0]}"]
+                cells = [work.task, work.num_envs, ", ".join(map(str, work.widths))]
                 cells += [f"{statistics.median(run[library] for run in runs):,.0f}" for library in pythons]
                 cells.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})")
                 print(f"| {' | '.join(map(str, cells))} |", flush=True)
