@@ -73,8 +73,10 @@ class Side(nn.Module):
                 columns[f"observation.{own.key(entry)}"] = _unflattened(flat[..., start : start + size], entry)
                 start += size
         if (mask := columns.pop("action_mask", None)) is not None and own.sizes:
-            count, choices = sum(own.sizes), self.choices.to(mask.device)
-            columns["action_mask"] = mask[..., :count] if self._choices_lead else mask.index_select(-1, choices)
+            if self._choices_lead:
+                columns["action_mask"] = mask[..., : sum(own.sizes)]
+            else:
+                columns["action_mask"] = mask.index_select(-1, self.choices.to(mask.device))
         elif self._is_padded:
             agent = columns["observation.agent"]
             columns["action_mask"] = self.legal.to(agent.device)[agent]
