@@ -55,7 +55,10 @@ def run(argv: Sequence[str]) -> None:
     tensors = export_onnx(model.policy, path, options.texts or ())
     print(f"{path} acts in onnxruntime as {checkpoint} does. Its inputs and outputs:")
     print("\n".join(f"  {name:{max(map(len, tensors))}}  {kind}" for name, kind in tensors.items()))
-    for name, words in FlatPolicy(model.policy).labels().items():
+    flat = FlatPolicy(model.policy)
+    for name in flat.text_inputs:
+        print(f"{name} is a text's vector. Look it up under the file's metadata key texts, to which --texts adds.")
+    for name, words in flat.labels().items():
         print(f"In {name}, {', '.join(f'{index} is {word!r}' for index, word in enumerate(words))}.")
     if NOISE in tensors:
         print(

@@ -13,6 +13,7 @@ from rl_lightning.envs import trees
 from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.envs.observations import TEXT_FEATURES, Columns, Entry, ObservationCodec
 from rl_lightning.envs.tensor_codecs import TensorActions
+from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Policy, cleared
 from rl_lightning.policies.games.draws import NOISE
@@ -100,6 +101,14 @@ class FlatPolicy(nn.Module):
             return self.alive(inputs)[:, self._owners[name][1]]
         return np.ones(len(inputs[name]), bool)
 
+    def refuse_unknown_choices(self, inputs: Columns) -> None:
+        for name, (entry, _) in self._owners.items():
+            if entry.sizes:
+                values, start = inputs[name][self.rows_read(name, inputs)], entry.start
+                last = start + np.reshape(entry.sizes, entry.shape) - 1
+                for value in values[(values < start) | (values > last)][:1]:
+                    raise ConfigError(f"{name} holds {value}, outside its space. Send values from {start} to {last}.")
+
     def with_vectors(self, inputs: Columns) -> Columns:
         """`forward` takes each text as its vector, since a graph can hold no tokenizer."""
         vectors = {}
@@ -132,6 +141,8 @@ class FlatPolicy(nn.Module):
 
     def forward(self, inputs: Tensors) -> Tensors:
         inputs = self.policy.as_tensors(inputs)
+        if self.spaces.takes_turns:
+            inputs[MOVER] = guarded_index(inputs[MOVER], self.spaces.agent_axes)
         memory = {name.removeprefix(MEMORY): value for name, value in inputs.items() if name.startswith(MEMORY)}
         columns = self._join(inputs) if self.spaces.team else self._read(self.agents[0], inputs)
         like = next(iter(columns.values()))
@@ -147,11 +158,14 @@ class FlatPolicy(nn.Module):
         return outputs | ({NEXT_MEMORY + _STARTED: torch.ones_like(columns["first"])} if memory else {})
 
     @staticmethod
-    def _read(agent: Agent, inputs: Tensors) -> Tensors:
+    def _read(agent: Agent, inputs: Tensors, alive: Tensor | None = None) -> Tensors:
         columns = {}
         for entry in agent.observation.entries:
             value = inputs[agent.observation_name(entry)]
-            columns[entry.name] = value if entry.start is None else value - _constant(entry.start, value)
+            value = value if entry.start is None else value - _constant(entry.start, value)
+            # Whatever is given for an agent that is not playing, it must not be taken for an index.
+            value = value if alive is None else _unless_absent(value, alive)
+            columns[entry.name] = guarded_index(value, entry.sizes) if entry.sizes else value
         mask = inputs.get(f"action_mask{agent.suffix}")
         return columns if mask is None else columns | {"action_mask": mask}
 
@@ -161,11 +175,7 @@ class FlatPolicy(nn.Module):
         assert team is not None
         seen, masks = {}, [_constant(legal, alive).expand(alive.shape[0], -1) for legal in team.legal]
         for slot, agent in self.agents.items():
-            columns = self._read(agent, inputs)
-            # Whatever is given for an agent that is not playing, it must not be taken for an index.
-            columns |= {
-                entry.name: _unless_absent(columns[entry.name], alive[:, slot]) for entry in agent.observation.entries
-            }
+            columns = self._read(agent, inputs, alive[:, slot])
             if (mask := columns.pop("action_mask", None)) is not None:
                 masks[slot] = masks[slot] & _widened(mask, team.legal[slot], agent, alive[:, slot])
             if not team.is_alike:
@@ -212,6 +222,16 @@ class FlatPolicy(nn.Module):
                 own = np.arange(sum(team.sizes))[team.offered[slot]]
                 outputs[agent.probabilities_name()] = chances[:, own.tolist()]
         return outputs
+
+
+def guarded_index(index: Tensor, sizes: tuple[int, ...]) -> Tensor:
+    """The indices [batch, ...] of variables with these sizes, or a failure if any is out of range.
+
+    Unchecked, -1 would pass for the last choice, and one too many for the next variable's first. A graph has no way to
+    raise but a lookup past a table's end.
+    """
+    is_outside = (index < 0) | (index >= _constant(np.reshape(sizes, index.shape[1:]), index))
+    return index + index.new_zeros(1).index_select(0, is_outside.flatten().long()).view_as(index)
 
 
 def _narrowed(dtype: Any) -> np.dtype:

@@ -50,6 +50,7 @@ class ServedPolicy:
             if flat.spaces.takes_turns and not np.isin(given[MOVER], range(len(team))).all():
                 raise ConfigError(f"{MOVER} must be the mover's index among {team.agents!s:.200}.")
             flat.policy.require_learned(np.flatnonzero(flat.alive(given).any(0)).tolist())
+        flat.refuse_unknown_choices(given)
         given = flat.with_vectors(given)
         _refuse_non_finite({name: value[flat.rows_read(name, given)] for name, value in given.items()}, "Send numbers")
         with torch.inference_mode():

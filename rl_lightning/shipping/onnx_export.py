@@ -110,7 +110,10 @@ def _translate(flat: FlatPolicy, inputs: Columns, outputs: list[str], metadata: 
     assert program is not None
     if any(isinstance(value.shape[0], int) for value in program.model.graph.inputs):  # type: ignore[index]
         raise ValueError("its code fixes the batch's size. Use x.shape[0] there, not len(x)")
-    for node in program.model.graph.all_nodes():
+    for number, node in enumerate(program.model.graph.all_nodes()):
+        if "index_select" in str(node.name) and node.op_type == "Gather" and node.inputs[0].shape == [1]:  # type: ignore[union-attr]
+            # The lookup of `guarded_index`. A runtime's error quotes its name.
+            node.name = f"an_integer_input_is_outside_its_space_{number}"
         # Stack traces, with the paths of this machine.
         node.metadata_props.clear()
     program.model.metadata_props.update(metadata)

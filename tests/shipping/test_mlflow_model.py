@@ -1,4 +1,5 @@
 import sys
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -6,11 +7,13 @@ import mlflow
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
-from rl_lightning import NonFiniteError, load_policy, log_policy, make_trainer
+from rl_lightning import ConfigError, NonFiniteError, load_policy, log_policy, make_trainer
 from rl_lightning.cli import main
 from rl_lightning.runtime.checkpoint import KEY, read_checkpoint
-from tests.support import SMALL, quiet_trainer, small, small_data
+from tests.probes import Strict
+from tests.support import SMALL, fit, quiet_trainer, small, small_data
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +57,16 @@ def test_a_model_takes_no_secret_project_file_or_unnamed_code_along_and_refuses_
     assert "my_stranger" not in sys.modules
     assert not [*store.rglob("uv.lock"), *store.rglob("pyproject.toml")]
     assert not any(b"made-up" in path.read_bytes() for path in store.rglob("policy.ckpt"))
+
+
+def test_a_category_outside_its_space_is_refused_by_name():
+    env = partial(Strict, spaces.MultiDiscrete([3, 2], start=[1, 0]), spaces.Discrete(2))
+    fit(small("a2c"), env, 0).save_checkpoint("policy.ckpt")
+    model = mlflow.pyfunc.load_model(log_policy("policy.ckpt"))
+    assert model.predict(np.array([[3, 1]])).tolist() == [load_policy("policy.ckpt").act([3, 1])]
+    for outside, value in (([4, 0], 4), ([1, -1], -1)):
+        with pytest.raises(ConfigError, match=f"observation holds {value}, outside its space"):
+            model.predict(np.array([outside]))
 
 
 @pytest.mark.parametrize("name", sorted(SMALL.keys() - {"a2c", "bc", "sac", "ddpg", "tqc", "xqc", "qmix", "tdmpc"}))

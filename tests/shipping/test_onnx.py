@@ -71,6 +71,17 @@ def test_nested_spaces_keep_their_keys_offsets_and_bounds_and_memory_is_explicit
         np.testing.assert_allclose(given["action.amount"][0], wanted["amount"], atol=1e-5)
 
 
+def test_a_category_outside_its_space_is_not_taken_for_another():
+    env = partial(Strict, spaces.MultiDiscrete([3, 2], start=[1, 0]), spaces.Box(-1, 1, (1,)))
+    export_onnx(policy := shaken(make_policy("ppo", env)), "policy.onnx")
+    run = session()
+    inside = np.array([[1, 0], [3, 1]])
+    np.testing.assert_allclose(run({"observation": inside})["action"], policy.act_batch(inside), atol=1e-5)
+    for outside in ([0, 0], [4, 0], [1, -1], [1, 2]):
+        with pytest.raises(Exception, match="input_is_outside_its_space"):
+            run({"observation": np.array([[1, 0], outside])})
+
+
 def test_a_mask_is_obeyed():
     export_onnx(shaken(make_policy("dqn", Masked)), "policy.onnx")
     inputs = {"observation.position": np.zeros((5, 1), np.float32), "action_mask": np.eye(5, dtype=bool)}
