@@ -11,6 +11,7 @@
 """
 
 import copy
+import logging
 import os
 import sys
 import time
@@ -44,6 +45,8 @@ from rl_lightning.runtime.settings import (
 )
 from rl_lightning.runtime.tracking.records import leaves
 from rl_lightning.runtime.tracking.store import EVALUATION_TAG, IDENTITY_TAG
+
+log = logging.getLogger(__name__)
 
 COMPLETE, CUT_SHORT = "complete", "cut short"
 # Stands for the checkpoint of what has none.
@@ -159,7 +162,10 @@ def begin(model: Any) -> None:
     if before and is_new:
         seed, history = f"{seed} from {before['seed']}", [f"fine-tuned from {describe_source(before)}"]
     elif before:
-        seed, history = before["seed"], before["history"] + _changes(before, settings, model.steps)
+        was = _earlier_values(before, settings)
+        seed, history = before["seed"], before["history"] + _changes(before, was, model.steps)
+        if trainer.ckpt_path and trainer.is_global_zero:
+            _warn_of_changes(was, settings)
     parent = None if is_new or not before else before.get("branched_from") if before["run"] == run else before["run"]
     model.origin = {"settings": settings, "seed": seed, "history": history, "run": run, "branched_from": parent}
     if not is_new and before.get("run") == run and model.steps >= trainer.datamodule.total_steps:
@@ -174,16 +180,23 @@ def begin(model: Any) -> None:
     _write(model)
 
 
-def _changes(before: dict[str, Any], settings: Settings, steps: int) -> list[str]:
+def _earlier_values(before: dict[str, Any], settings: Settings) -> Settings:
+    """Of the settings that have changed since that record."""
     if "inferred" in before:
         known = as_released(before["settings"])
         was = differences(known, {key: value for key, value in as_released(settings).items() if key in known})
-        was = {key: value for key, value in was.items() if ".pickle" not in key}
-    else:
-        # A script may leave out the callback that stopped it.
-        was = {
-            key: value for key, value in differences(before["settings"], settings).items() if key != CALLBACK_OBJECTS
-        }
+        return {key: value for key, value in was.items() if ".pickle" not in key}
+    # A script may leave out the callback that stopped it.
+    return {key: value for key, value in differences(before["settings"], settings).items() if key != CALLBACK_OBJECTS}
+
+
+def _warn_of_changes(was: Settings, settings: Settings) -> None:
+    """In Python, an argument that a resuming script forgets falls back to its default."""
+    if changes := [f"{key} was {was[key]} and is {settings.get(key)}" for key in was if key != "data.total_steps"]:
+        log.warning("The run continues with other settings: %s.", "; ".join(changes))
+
+
+def _changes(before: dict[str, Any], was: Settings, steps: int) -> list[str]:
     changes = [f"had {describe_settings(was)} until step {steps:,}"] if was and steps else []
     went_back = "file" in before and before["steps"] != steps
     return changes + [f"took the weights of step {before['steps']:,} at step {steps:,}"] * went_back

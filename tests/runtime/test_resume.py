@@ -84,6 +84,14 @@ def test_an_explicit_learning_rate_wins_in_the_restored_optimiser():
     assert {state["step"].item() for state in optimizer.state.values()} == {96 / 8 * 2}
 
 
+def test_a_setting_that_a_resuming_script_forgets_is_named(caplog):
+    stop_at(48, "ppo", model_arguments={"gamma": 0.5})
+    resume("ppo", {"gamma": 0.5}, total_steps=64)
+    assert "other settings" not in caplog.text
+    resume("ppo", total_steps=64)
+    assert "with other settings: model.gamma was 0.5 and is 0.99." in caplog.text
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
