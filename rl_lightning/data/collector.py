@@ -14,6 +14,7 @@ from rl_lightning.envs.isolation import outside_lightning
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.statistics import note_raw_rewards, raw_reward, write_statistics
+from rl_lightning.envs.translation import Translation
 from rl_lightning.envs.wrappers import set_fire_start
 from rl_lightning.flags import any_set
 from rl_lightning.policies.actor import Actor
@@ -58,7 +59,7 @@ class Collector:
         self.policy, self._recorded = policy, recorded
         self.actor = Actor(match or policy, self.envs.num_envs, self._dtype, self.envs.acting_threads)
         self._draws_noise = policy.draws_noise
-        self._is_raw = policy.spaces.env_action.is_raw_form_of(self.envs.spaces.action)
+        self._translation = Translation(policy.spaces, self.envs.spaces)
         self._take_setup(policy.env_setup)
 
     def _take_setup(self, setup: EnvSetup) -> None:
@@ -101,12 +102,12 @@ class Collector:
         return decision, step
 
     def _decide(self, seen: Columns, deterministic: bool = False, random: bool = False) -> Decision:
+        seen = self._translation.for_policy(seen)
         if deterministic and self._draws_noise:
             seen |= noise_column(self._seed_of(index, count - 1) for index, count in enumerate(self._started))
         # Rows hold what the learner chose, which may be offsets.
         chosen = self.actor.decide(seen, deterministic, random)
-        actions = self.policy.for_env(chosen, seen)
-        return chosen, self.envs.spaces.action.encode([actions]) if self._is_raw else actions
+        return chosen, self._translation.for_env(self.policy.for_env(chosen, seen))
 
     def reported_reward(self, step: Step) -> np.ndarray:
         """[env], as it was before any wrapper normalised it."""
@@ -128,7 +129,7 @@ class Collector:
 
     def _take_step(self, tables: list[Columns], random: bool, deterministic: bool) -> np.ndarray:
         """Adds the step's rows, and returns whose episode is over."""
-        row, valid = self._situation(), ~self._restarting
+        row, valid = self._translation.for_policy(self._situation()), ~self._restarting
         (row["action"], _), step = self.step(deterministic, random)
         self._complete(row, step, valid)
         tables.append(select(row, valid) if self.envs.restarts_on_step else row)
@@ -168,7 +169,7 @@ class Collector:
         return np.zeros((count, self.envs.spaces.action.size), np.float32)
 
     def _without_action(self, situation: Columns) -> Columns:
-        count = len(situation["env"])
+        situation, count = self._translation.for_policy(situation), len(situation["env"])
         return situation | {
             "action": self._no_actions(count),
             "reward": np.zeros(count, np.float32),

@@ -153,7 +153,7 @@ class TrainingCollector(Collector):
         seen, may_recover = {**self.observation, "first": self._first}, self._goes_on or self._failed_at
         # These call the envs between two steps, or act on what the other envs have shown.
         is_tied = self.journal.keeps_state or self.more_columns or self.policy.texts.columns
-        if may_recover or is_tied or not self.actor.replay_for(seen):
+        if may_recover or is_tied or self._translation or not self.actor.replay_for(seen):
             return None
         seeds = [map(partial(self._seed_of, env), count(started)) for env, started in enumerate(self._started)]
         return Overlap(self.envs, self.actor, self._decide, seen, seeds, steps)

@@ -114,12 +114,6 @@ class ActionCodec:
             actions[:, part.place] = part.encode(values.reshape(len(values), -1))
         return actions
 
-    def is_raw_form_of(self, other: "ActionCodec") -> bool:
-        """Whether this is the other's Box with no bounds, as logs give it. Its vectors are then in the env's units."""
-        are_boxes = all(isinstance(each.space, spaces.Box) for each in (self, other))
-        has_no_limit = are_boxes and not (np.isfinite(self.space.low) | np.isfinite(self.space.high)).any()  # type: ignore[attr-defined]
-        return has_no_limit and self.space.shape == other.space.shape and self.space != other.space
-
     def clip(self, actions: np.ndarray) -> np.ndarray:
         """Action vectors [batch, size], moved inside the space's bounds."""
         return self.encode([part.decode(actions) for part in self.parts])

@@ -67,7 +67,8 @@ class Entry:
         if self.kind == "text" and not self.shape:
             return f"{self.name}: text"
         unit = " in millimetres" if self.per_metre == 1000 else ""
-        return f"{self.name}: {self.kind} {list(self.sizes or self.shape)}{unit}"
+        start = f" from {self.start.ravel().tolist()}" if self.sizes and self.start.any() else ""
+        return f"{self.name}: {self.kind} {list(self.sizes or self.shape)}{start}{unit}"
 
 
 def has_channels_last(shape: tuple[int, ...]) -> bool:

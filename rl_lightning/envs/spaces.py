@@ -195,8 +195,9 @@ class Spaces:
         if acting and self.actor_keys:
             ours = [entry for entry in ours if entry.name in (*self.actor.names, *other.names)]
             theirs = [entry for entry in theirs if entry.name in self.names] or theirs
-        if list(map(_stored_form, ours)) != list(map(_stored_form, theirs)):
-            return f"observations ({'; '.join(map(str, ours))}) against ({'; '.join(map(str, theirs))})"
+        if unlike := set(map(_stored_form, ours)) ^ set(map(_stored_form, theirs)):
+            listed = ("; ".join(str(each) for each in own if _stored_form(each) in unlike) for own in (ours, theirs))
+            return "observations " + " against ".join(f"({text or 'no such entry'})" for text in listed)
         if trees.describe(self.env_action.space) != trees.describe(other.env_action.space):
             return f"actions {self.env_action.space} against {other.env_action.space}"
         return None if (self.team is None) == (other.team is None) else "agents"
@@ -235,9 +236,10 @@ class Spaces:
         return spaces.relative_to(Relative.of(description.get("relative")))
 
 
-def _stored_form(entry: Entry) -> Entry:
-    """Bytes are stored alike, whether a policy reads them as pixels or as they are."""
-    return replace(entry, kind="pixels") if entry.kind == "grid" and entry.dtype == "uint8" else entry
+def _stored_form(entry: Entry) -> tuple[Entry, tuple[int, ...]]:
+    """Bytes are stored alike, whether a policy reads them as pixels or as they are. An index counts from its start."""
+    stored = replace(entry, kind="pixels") if entry.kind == "grid" and entry.dtype == "uint8" else entry
+    return stored, tuple(entry.start.flat) if entry.sizes else ()
 
 
 def as_spaces(observation: Spaces | SpaceLike, action: SpaceLike | None) -> Spaces:

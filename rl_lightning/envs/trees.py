@@ -113,6 +113,10 @@ def without(space: spaces.Space, keys: set[str], prefix: str = "") -> spaces.Spa
     return space
 
 
+def squeezed(shape: Sequence[int]) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
 def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """The sizes and first values of the categorical variables in a leaf, both flat."""
     if isinstance(space, spaces.MultiBinary):

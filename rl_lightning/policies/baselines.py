@@ -10,6 +10,7 @@ from torch import Tensor
 from rl_lightning.describing import describe_value, digest, importable_name
 from rl_lightning.envs.observations import Columns
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.translation import Translation
 from rl_lightning.errors import ConfigError
 from rl_lightning.naming import call_checked, import_named
 from rl_lightning.networks.custom import is_short_name
@@ -100,8 +101,7 @@ def policy_for(spaces: Spaces, resolved: Policy | Controller | None) -> Policy:
     if not isinstance(resolved, Policy):
         scripted = ScriptedPlayers if spaces.sides else ControllerPolicy
         return RandomPolicy(spaces) if resolved is None else scripted(spaces, resolved)
-    if difference := resolved.spaces.difference(spaces, acting=True):
-        raise ConfigError(f"The policy and the env differ in their {difference}. Use the env that it was built for.")
+    Translation(resolved.spaces, spaces).check(acting=True)
     return resolved
 
 

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from rl_lightning import __version__
 from rl_lightning.data.demonstrations.source import saved_uses
 from rl_lightning.envs.setup import EnvSetup
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.translation import Translation
 from rl_lightning.errors import CheckpointError, ConfigError, NonFiniteError
 from rl_lightning.naming import import_named
 from rl_lightning.plain import pack, unpack
@@ -219,11 +220,7 @@ def _refuse_changes_that_cannot_act(saved: dict[str, Any], now: dict[str, Any]) 
 
 def check_spaces(policy: Spaces, env: Spaces, training: bool) -> None:
     """For evaluation, the policy brings its own frame stacking, normalisation and offsets."""
-    # The collector gives a policy that learned from logs alone the env's bounds.
-    is_raw = policy.env_action.is_raw_form_of(env.env_action) and not env.is_simulator
-    seen = replace(env, action=policy.env_action, offsets=None) if is_raw else env
-    if difference := policy.difference(seen, acting=not training):
-        raise ConfigError(f"The policy and the env differ in their {difference}. Use the env that it was built for.")
+    Translation(policy, env).check(acting=not training)
     for name in ("masked", "frame_stack", "normalize_observations", "relative", "sides") if training else ():
         if getattr(env, name) not in ("auto", getattr(policy, name)):
             raise ConfigError(

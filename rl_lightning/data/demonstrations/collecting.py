@@ -143,6 +143,8 @@ def collect(
             )
         envs.require_final_observations("A dataset")
         player = _Script(envs) if is_scripted else policy_for(envs.spaces, resolved)
+        if noise and len(player.spaces.env_action.unbounded) > len(envs.spaces.action.unbounded):
+            raise ConfigError("noise is a share of the policy's range, and it learned without bounds. Leave noise out.")
         randomness.seed_globals(seed)
         description = f"Episodes of a {label} policy with action noise {noise:g}, recorded by rl-lightning."
         with DatasetWriter(output, envs.spaces, {"algorithm_name": label, "description": description}) as writer:

@@ -6,12 +6,13 @@ import gymnasium as gym
 import numpy as np
 
 from rl_lightning.data.demonstrations.levels import levels_of
-from rl_lightning.data.demonstrations.matching import key_of, squeezed
+from rl_lightning.data.demonstrations.matching import key_of
 from rl_lightning.data.demonstrations.recording import LEAVE_OUT, Recording, reading
 from rl_lightning.envs import trees
 from rl_lightning.envs.images import resize
 from rl_lightning.envs.observations import Entry
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.trees import squeezed
 from rl_lightning.errors import DemonstrationError
 
 

@@ -8,13 +8,14 @@ import gymnasium as gym
 import numpy as np
 
 from rl_lightning.data.demonstrations.dataset import Dataset
-from rl_lightning.data.demonstrations.matching import key_of, squeezed
+from rl_lightning.data.demonstrations.matching import key_of
 from rl_lightning.data.demonstrations.own_spaces import discrete, spaces_of, with_texts
 from rl_lightning.data.demonstrations.recording import WHOLE_OBSERVATIONS
 from rl_lightning.data.demonstrations.tasks import text_keys, varying_tasks
 from rl_lightning.envs import trees
 from rl_lightning.envs.images import Size
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.trees import squeezed
 from rl_lightning.errors import DemonstrationError
 
 Leaves = dict[str, Any]

@@ -8,6 +8,7 @@ from rl_lightning.data.demonstrations.levels import levels_of
 from rl_lightning.data.demonstrations.naming import Sources
 from rl_lightning.data.demonstrations.recording import ACTIONS, REWARDS, Recording
 from rl_lightning.envs.images import Size, resized_shape
+from rl_lightning.envs.trees import squeezed
 from rl_lightning.errors import DemonstrationError, did_you_mean
 
 Shape = tuple[int, ...]
@@ -162,10 +163,6 @@ class Matcher:
                 f"{self._recording.path} has the action in parts, and does not record their order. Give the env's "
                 f"order, as in --data.demo_columns '{{action: [{', '.join(columns)}]}}'."
             )
-
-
-def squeezed(shape: Shape) -> list[int]:
-    return [length for length in shape if length != 1]
 
 
 def refuse_unusable(recording: Recording, columns: Sequence[str]) -> None:

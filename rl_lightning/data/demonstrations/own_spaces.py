@@ -19,7 +19,6 @@ from rl_lightning.data.demonstrations.matching import (
     key_of,
     refuse_unusable,
     shape_of,
-    squeezed,
 )
 from rl_lightning.data.demonstrations.naming import Sources, setting
 from rl_lightning.data.demonstrations.recording import (
@@ -34,6 +33,7 @@ from rl_lightning.data.demonstrations.tasks import key_of_text, observed_texts
 from rl_lightning.envs import trees
 from rl_lightning.envs.images import Size, resized_shape
 from rl_lightning.envs.spaces import Spaces, without_entries
+from rl_lightning.envs.trees import squeezed
 from rl_lightning.errors import DemonstrationError
 
 # Whole numbers that span more than this are taken for amounts, such as a servo's ticks or a valve's percent.
