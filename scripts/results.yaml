@@ -18,6 +18,9 @@ on-policy:
   ppo/lunarlander:
     published: "242.1 after 1,000,000, on v2 ([Zoo])"
   ppo/minatar-breakout:
+  ppo/minatar-breakout:long:
+    arguments: --data.total_steps 1e7
+    note: trained longer
     published: "28 after 10,000,000 ([gymnax])"
   ppo/platform:
   ppo/repeat-previous:
