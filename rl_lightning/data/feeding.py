@@ -118,8 +118,11 @@ class FeedFactory:
 
     def _choose_buffer(self, policy: Policy, experience: Replay, earlier: Feed | None) -> ReplayBuffer:
         if self.buffer is None:
-            continues = isinstance(earlier, ReplayFeed) and earlier.policy is policy
-            return earlier.buffer if continues else experience.default_buffer()  # type: ignore[union-attr]
+            if isinstance(earlier, ReplayFeed) and earlier.policy is policy:
+                return earlier.buffer
+            # Settled as a given one is, since a resume from the config gives it.
+            (buffer := experience.default_buffer()).take_defaults(buffer)
+            return buffer
         if self.buffer.num_timesteps and earlier is None:
             raise ConfigError("The buffer already holds rows, and a new run would empty it. Pass an empty one.")
         return self.buffer

@@ -127,7 +127,7 @@ def content_of(path: Path) -> str:
 
 
 def for_checkpoint(origin: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in origin.items() if key not in ("file", "ending", "best", "time")}
+    return {key: value for key, value in origin.items() if key not in ("file", "ending", "best", "time", "unchanged")}
 
 
 def origin_of(record: dict[str, Any]) -> dict[str, Any]:
@@ -163,6 +163,11 @@ def begin(model: Any) -> None:
         seed, history = f"{seed} from {before['seed']}", [f"fine-tuned from {describe_source(before)}"]
     elif before:
         was = _earlier_values(before, settings)
+        if alike := {key for key in was if _argument_of(key) in before.get("unchanged", ())}:
+            was = {key: was[key] for key in was if key not in alike}
+            if "inferred" not in before:
+                settings = {key: settings[key] for key in settings if key not in alike}
+                settings |= {key: value for key, value in before["settings"].items() if key in alike}
         seed, history = before["seed"], before["history"] + _changes(before, was, model.steps)
         if trainer.ckpt_path and trainer.is_global_zero:
             _warn_of_changes(was, settings)
@@ -178,6 +183,22 @@ def begin(model: Any) -> None:
         # Ours masks them itself, and must know the secrets to find them in an error's text.
         logger.log_hyperparams(parameters if logger in trackers(trainer) else masked(parameters))
     _write(model)
+
+
+def note_unchanged(origin: dict[str, Any], saved: dict[str, Any], now: dict[str, Any]) -> None:
+    """Of a resumed run's configs. An argument that both have alike may yet be worded otherwise in the settings.
+
+    An object comes back as its pickle, 1 as 1.0, and a teacher's file may be gone.
+    """
+    pairs = {"model": [each["model"]["init_args"] for each in (saved, now)], "data": [saved["data"], now["data"]]}
+    origin["unchanged"] = [
+        f"{part}.{name}" for part, (old, new) in pairs.items() for name in old if name in new and old[name] == new[name]
+    ]
+
+
+def _argument_of(key: str) -> str:
+    """The settings under an argument of the data can come from the env or the files, and so stand for themselves."""
+    return ".".join(key.split(".")[:2]).removesuffix("_content") if key.startswith("model.") else key
 
 
 def _earlier_values(before: dict[str, Any], settings: Settings) -> Settings:

@@ -158,7 +158,8 @@ def _run_to_resume(model: "Algorithm", checkpoint: dict[str, Any]) -> dict[str, 
     if "run" not in record:
         raise CheckpointError(f"{trainer.ckpt_path} holds only a policy, so resume from last.ckpt. {_FINE_TUNE}")
     trainer.datamodule.supply.keep_scaling(record["config"]["data"])
-    _refuse_changes_that_cannot_act(record["config"], run_config(model))
+    _refuse_changes_that_cannot_act(record["config"], config := run_config(model))
+    identity.note_unchanged(model.origin, record["config"], config)
     if not is_remote(trainer.ckpt_path):
         check_integrity(trainer.ckpt_path)
     run = record["run"]

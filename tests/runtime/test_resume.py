@@ -92,6 +92,21 @@ def test_a_setting_that_a_resuming_script_forgets_is_named(caplog):
     assert "with other settings: model.gamma was 0.5 and is 0.99." in caplog.text
 
 
+def test_a_run_that_the_command_line_resumes_as_it_was_keeps_its_settings(cli, caplog):
+    stop_at(
+        48,
+        "dqn",
+        model_arguments={"gamma": 1, "activation": torch.nn.ReLU, "encoder": torch.nn.Linear(4, 8)},
+        buffer=None,
+    )
+    cli("fit --ckpt_path half.ckpt --trust_checkpoint --run_dir run --trainer.logger false")
+    before, after = (read_checkpoint(path)["rl_lightning"] for path in ("half.ckpt", "run/last.ckpt"))
+    assert after["steps"] > before["steps"]
+    assert after["origin"]["history"] == []
+    assert after["origin"]["settings"].items() >= before["origin"]["settings"].items()
+    assert "other settings" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
