@@ -41,6 +41,7 @@ class Spaces:
         relative: What the learner sees as offsets. Set it with `relative_to`.
         offsets: If actions are among that, how `action`, which is then the learner's, relates to `env_action`.
         sides: In a game, the slots of the agents that share each network. Otherwise it is empty.
+        from_logs: They were inferred from recordings, with no env. See `Translation`.
     """
 
     observation: ObservationCodec
@@ -56,6 +57,7 @@ class Spaces:
     relative: Relative = field(default_factory=Relative, hash=False)
     offsets: ActionOffsets | None = None
     sides: Seats = field(default_factory=dict, hash=False)
+    from_logs: bool = False
 
     @classmethod
     def of(cls, observation_space: gym.Space, action_space: gym.Space, drop: Sequence[str] = ()) -> "Spaces":
@@ -195,8 +197,8 @@ class Spaces:
         if acting and self.actor_keys:
             ours = [entry for entry in ours if entry.name in (*self.actor.names, *other.names)]
             theirs = [entry for entry in theirs if entry.name in self.names] or theirs
-        if unlike := set(map(_stored_form, ours)) ^ set(map(_stored_form, theirs)):
-            listed = ("; ".join(str(each) for each in own if _stored_form(each) in unlike) for own in (ours, theirs))
+        if unlike := set(map(stored_form, ours)) ^ set(map(stored_form, theirs)):
+            listed = ("; ".join(str(each) for each in own if stored_form(each) in unlike) for own in (ours, theirs))
             return "observations " + " against ".join(f"({text or 'no such entry'})" for text in listed)
         if trees.describe(self.env_action.space) != trees.describe(other.env_action.space):
             return f"actions {self.env_action.space} against {other.env_action.space}"
@@ -215,6 +217,7 @@ class Spaces:
             "groups": [list(self.actor_keys), list(self.critic_keys)],
             "relative": self.relative.describe(),
             "sides": {name: list(seats) for name, seats in self.sides.items()},
+            "from_logs": self.from_logs,
         }
 
     @classmethod
@@ -232,11 +235,12 @@ class Spaces:
             tuple(actor_keys),
             tuple(critic_keys),
             sides={name: tuple(seats) for name, seats in description.get("sides", {}).items()},
+            from_logs=description.get("from_logs", False),
         )
         return spaces.relative_to(Relative.of(description.get("relative")))
 
 
-def _stored_form(entry: Entry) -> tuple[Entry, tuple[int, ...]]:
+def stored_form(entry: Entry) -> tuple[Entry, tuple[int, ...]]:
     """Bytes are stored alike, whether a policy reads them as pixels or as they are. An index counts from its start."""
     stored = replace(entry, kind="pixels") if entry.kind == "grid" and entry.dtype == "uint8" else entry
     return stored, tuple(entry.start.flat) if entry.sizes else ()

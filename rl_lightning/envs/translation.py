@@ -23,7 +23,7 @@ class Translation:
 
     def __init__(self, policy: Spaces, env: Spaces) -> None:
         self._policy, self._env, applies = policy, env, not (env.team or env.is_simulator)
-        given = {entry.name: entry for entry in env.observation.entries} if applies else {}
+        given = {entry.name: entry for entry in env.observation.entries} if applies and policy.from_logs else {}
         pairs = [(own, given[own.name]) for own in policy.observation.entries if own.name in given]
         self._entries = {own.name: (own, theirs) for own, theirs in pairs if _is_logged_entry(own, theirs)}
         self._action_order = _logged_order(policy.env_action, env.env_action) if applies else []
@@ -31,14 +31,18 @@ class Translation:
     def __bool__(self) -> bool:
         return bool(self._entries or self._action_order)
 
+    @property
+    def columns(self) -> list[str]:
+        """Those of the observation that are translated."""
+        return list(self._entries)
+
     def check(self, acting: bool) -> None:
         """Raise if the policy cannot learn in the env, or with `acting` even act there."""
         seen = self._env
         if self._entries:
-            own = dict(trees.leaves(self._policy.observation.space))
-            pairs = zip(seen.observation.entries, trees.leaves(seen.observation.space), strict=True)
-            paths = {name: entry.path for name, (entry, _) in self._entries.items()}
-            leaves = (own[paths[entry.name]] if entry.name in paths else leaf for entry, (_, leaf) in pairs)
+            space = self._policy.observation.space
+            shown = {theirs.path: trees.at(space, own.path) for own, theirs in self._entries.values()}
+            leaves = (shown.get(path, leaf) for path, leaf in trees.leaves(seen.observation.space))
             seen = replace(seen, observation=ObservationCodec(trees.with_leaves(seen.observation.space, leaves)))
         if self._action_order:
             seen = replace(seen, action=self._policy.env_action, offsets=None)
@@ -61,13 +65,22 @@ class Translation:
         parts = self._policy.env_action.parts
         return self._env.env_action.encode([parts[index].decode(actions) for index in self._action_order])
 
+    def one_for_env(self, action: Any) -> Any:
+        """What `act` returned, as the env's `step` takes it."""
+        if not self._action_order:
+            return action
+        own = self._policy.env_action
+        vector = own.encode([np.asarray(trees.at(action, path))[None] for path, _ in trees.leaves(own.space)])
+        return self._env.env_action.decode(self.for_env(vector))[0]
+
 
 def _is_logged_entry(own: Entry, theirs: Entry) -> bool:
     """Whether they differ, but only as the entry of a log differs from that of the env that wrote it."""
     if squeezed(own.shape) != squeezed(theirs.shape) or not {own.kind, theirs.kind} <= {"vector", "categorical"}:
         return False
     if not own.sizes:
-        return not own.shape if theirs.sizes else own.shape != theirs.shape
+        is_cast = own.dtype.kind == "f" and theirs.dtype.kind != "f"
+        return is_cast or (own.shape != theirs.shape and not theirs.sizes)
     if not theirs.sizes:
         return False
     # A log's categories count from 0, or from below that, up to the greatest that it holds.
@@ -77,9 +90,10 @@ def _is_logged_entry(own: Entry, theirs: Entry) -> bool:
 
 
 def _read_as(own: Entry, theirs: Entry, column: np.ndarray) -> np.ndarray:
-    values = (column + theirs.start).astype(own.dtype) if theirs.sizes else column
-    values = values.reshape(len(values), *own.shape)
-    return values - own.start if own.sizes else values
+    values = (column + theirs.start if theirs.sizes else column).reshape(len(column), *own.shape)
+    if own.sizes:
+        return values - own.start
+    return values.astype(own.dtype) if own.dtype.kind == "f" else values
 
 
 def _logged_order(own: ActionCodec, theirs: ActionCodec) -> list[int]:

@@ -2,9 +2,10 @@
 
 import secrets
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 from rl_lightning import checks, randomness
+from rl_lightning.envs.actions import ActionCodec
 from rl_lightning.envs.agents import Turn, has_tuple_of_agents, is_pettingzoo, is_turn_based
 from rl_lightning.envs.answers import one_number, read_reset, read_step
 from rl_lightning.envs.games.game_env import GameEnv, rewards_by_slot
@@ -28,6 +30,7 @@ from rl_lightning.envs.smac import adapt_smac
 from rl_lightning.envs.spaces import Spaces
 from rl_lightning.envs.statistics import raw_reward
 from rl_lightning.envs.team import Rules
+from rl_lightning.envs.translation import Translation
 from rl_lightning.envs.wrappers import ActionRepeat, FireStart, set_fire_start
 from rl_lightning.errors import ConfigError
 from rl_lightning.policies.base import Policy
@@ -150,7 +153,11 @@ class _Player:
         self._is_game, is_apart = is_game, is_game and team_reward in (None, "own")
         self._game = policy.spaces.team if is_apart and isinstance(policy, Policy) else None
         self._rivalry = Rivalry() if is_team and not (is_game or team_reward) else None
+        self._for_env: Callable[[Any], Any] = lambda action: action
         if isinstance(env, gym.Env):
+            if isinstance(policy, Policy) and policy.spaces.env_action.unbounded and hasattr(env, "action_space"):
+                bounded = replace(policy.spaces, action=ActionCodec(env.action_space), offsets=None)
+                self._for_env = Translation(policy.spaces, bounded).one_for_env
             keep_wrapped_masks(env)
             setup.freeze_wrappers(env)
             if not set_fire_start(env, setup.fire_start) and setup.atari and setup.fire_start:
@@ -206,7 +213,7 @@ class _Player:
 
     def _act(self, turn: Turn, deterministic: bool | None) -> Any:
         if not self._agents:
-            return self._policy.act(turn.observation, turn.masks.get(0), deterministic)
+            return self._for_env(self._policy.act(turn.observation, turn.masks.get(0), deterministic))
         playing, masks = self._playing(turn), turn.masks
         if isinstance(self._policy, Controller):
             return self._policy.act(turn.observation if self._agents.as_tuples else playing, masks or None)

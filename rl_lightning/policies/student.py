@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from rl_lightning.envs.observations import Entry
-from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.spaces import Spaces, stored_form
 from rl_lightning.errors import ConfigError
 from rl_lightning.networks.encoders import Tensors
 from rl_lightning.policies.base import Policy
@@ -64,8 +64,8 @@ def _entries(spaces: Spaces, keys: tuple[str, ...]) -> list[Entry]:
     return list({entry.name: entry for entry in listed}.values())
 
 
-def _form(entry: Entry) -> Entry:
-    return replace(entry, name="")
+def _form(entry: Entry) -> object:
+    return entry.kind, stored_form(replace(entry, name=""))
 
 
 class StudentPolicy(ActorCriticPolicy):

@@ -307,7 +307,7 @@ class EnvDataModule(LightningDataModule):
         """With no env, take `spaces` from the demonstrations. A trained policy keeps the columns that it observes."""
         if not self.has_env:
             recorded = self.demonstrations.spaces(self.drop_observations, self.image_size, trained, is_continuous)
-            self.spaces = self.prepared(recorded, recorded.masked)
+            self.spaces = self.prepared(replace(recorded, from_logs=True), recorded.masked)
 
     def spaces_of(self, envs: Envs, seed: int = 0) -> Spaces:
         """It resets them, since only an observation tells whether they give masks."""

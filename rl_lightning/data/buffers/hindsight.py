@@ -17,6 +17,7 @@ from rl_lightning.data.layout import Window
 from rl_lightning.envs.base import Envs
 from rl_lightning.envs.goals import GoalJudge
 from rl_lightning.envs.spaces import Spaces
+from rl_lightning.envs.translation import Translation
 from rl_lightning.errors import ConfigError
 from rl_lightning.sb3_names import refuse_arguments
 from rl_lightning.transfers import send
@@ -80,6 +81,11 @@ class HindsightReplayBuffer(ReplayBuffer):
         for network, seen in (("actor", spaces.actor), ("critic", spaces.critic)):
             if not any("desired_goal" in name.split(".") for name in seen.names):
                 raise ConfigError(f"Hindsight replay changes the goal, so add desired_goal to {network}_observations.")
+        if goals := [name for name in Translation(spaces, envs.spaces).columns if "_goal" in name]:
+            raise ConfigError(
+                f"The policy learned {goals[0]} from logs in another form than the env's, which hindsight replay "
+                "needs. Learn from the logs again, with the env as eval_env."
+            )
         if spaces.offsets and "desired_goal" in spaces.offsets.origin.split("."):
             raise ConfigError(
                 "Hindsight replay changes the goal, and with it what an offset from the goal commands. "
