@@ -11,6 +11,6 @@ model:
 data:
   env: Acrobot-v1
   num_envs: 16
-  total_steps: 3e5
+  total_steps: 1e6
   normalize_observations: true
   normalize_rewards: true
