@@ -1,4 +1,4 @@
-# rl-lightning run c07f425e62fe415d99413f4c460b5ac5
+# rl-lightning run 32802dafbd884f22ad542575f84a08b4
 seed_everything: 0
 name: null
 experiment: rl-lightning

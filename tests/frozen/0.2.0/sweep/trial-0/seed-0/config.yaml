@@ -1,4 +1,4 @@
-# rl-lightning run cd89a9323c034ad3b81c58d55c954687
+# rl-lightning run 763523b8570347319bfd9aae4105a0a1
 seed_everything: 0
 name: sweep-0-seed0
 experiment: rl-lightning

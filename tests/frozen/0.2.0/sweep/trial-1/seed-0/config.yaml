@@ -1,4 +1,4 @@
-# rl-lightning run 3eec0de05192447ea7a9dd1cd25760ad
+# rl-lightning run f1f657781c1d46a4821f6e55e56ead77
 seed_everything: 0
 name: sweep-1-seed0
 experiment: rl-lightning
