@@ -8,6 +8,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -146,6 +147,14 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def known_plugins():
+    """Each Trainer would read every installed package's entry points again, which takes as long as a small fit."""
+    from lightning.fabric.utilities import registry
+
+    registry.entry_points = cache(registry.entry_points)
 
 
 @pytest.fixture(scope="session")

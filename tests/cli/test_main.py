@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from rl_lightning import __version__
+from rl_lightning import ALGORITHMS, __version__
 from rl_lightning.cli.presets import presets
 
 
@@ -27,10 +27,12 @@ def test_presets_are_listed_with_their_descriptions(cli):
 
 @pytest.mark.parametrize("preset", presets())
 def test_each_preset_names_its_folders_algorithm(resolved, preset):
-    algorithm = preset.partition("/")[0]
-    assert (
-        resolved(f"--config {preset}")["model"]["class_path"] == resolved(f"--model {algorithm}")["model"]["class_path"]
-    )
+    assert resolved(f"--config {preset}")["model"]["class_path"] == ALGORITHMS[preset.partition("/")[0]]
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_each_algorithm_goes_by_its_folders_name(resolved, name):
+    assert resolved(f"--model {name}")["model"]["class_path"] == ALGORITHMS[name]
 
 
 @pytest.mark.parametrize("flags", ["--model sac --help", "-h --config ppo/cartpole --model sac"])
