@@ -5,6 +5,7 @@
     settings   What was tried on which env, as `essentials` gives it
     seed       All that sets the run apart from others with those settings and that history
     history    In words, what else made the weights: fine-tuning, and settings that they trained under before
+    pending    The settings that its config has changed, though no step has been taken under them
     run        The key of the MLflow run that trained them, and `branched_from`, that of the one before it
     steps      The steps that they have taken, and `file`, the checkpoint that they were last read from
     ending     `complete` or `cut short` once a fit has ended, with its `time` and the step of its `best` weights
@@ -159,15 +160,11 @@ def begin(model: Any) -> None:
         if is_new and tracker.has_identity:
             tracker.branch()
     seed, history, run = _seed(trainer.datamodule.supply.run_seed, trainer.datamodule.seed), [], _run_key(trainer)
+    was: Settings = {}
     if before and is_new:
         seed, history = f"{seed} from {before['seed']}", [f"fine-tuned from {describe_source(before)}"]
     elif before:
-        was = _earlier_values(before, settings)
-        if alike := {key for key in was if _argument_of(key) in before.get("unchanged", ())}:
-            was = {key: was[key] for key in was if key not in alike}
-            if "inferred" not in before:
-                settings = {key: settings[key] for key in settings if key not in alike}
-                settings |= {key: value for key, value in before["settings"].items() if key in alike}
+        settings, was = _less_rewording(before, settings)
         seed, history = before["seed"], before["history"] + _changes(before, was, model.steps)
         if trainer.ckpt_path and trainer.is_global_zero:
             _warn_of_changes(was, settings)
@@ -178,6 +175,7 @@ def begin(model: Any) -> None:
         model.origin |= {
             key: before[key] for key in ("settings", "history") if key in before and "inferred" not in before
         }
+        model.origin |= {"pending": sorted(was)} if was else {}
     model.origin["steps"] = model.steps
     for logger in trainer.loggers:
         # Ours masks them itself, and must know the secrets to find them in an error's text.
@@ -194,6 +192,16 @@ def note_unchanged(origin: dict[str, Any], saved: dict[str, Any], now: dict[str,
     origin["unchanged"] = [
         f"{part}.{name}" for part, (old, new) in pairs.items() for name in old if name in new and old[name] == new[name]
     ]
+
+
+def _less_rewording(before: dict[str, Any], settings: Settings) -> tuple[Settings, Settings]:
+    """The settings, with the record's words for what is unchanged, and the earlier values of those that did change."""
+    was = _earlier_values(before, settings)
+    alike = {key for key in was if _argument_of(key) in before.get("unchanged", ())} - set(before.get("pending", ()))
+    if "inferred" not in before:
+        settings = {key: value for key, value in settings.items() if key not in alike}
+        settings |= {key: value for key, value in before["settings"].items() if key in alike}
+    return settings, {key: value for key, value in was.items() if key not in alike}
 
 
 def _argument_of(key: str) -> str:

@@ -92,6 +92,16 @@ def test_a_setting_that_a_resuming_script_forgets_is_named(caplog):
     assert "with other settings: model.gamma was 0.5 and is 0.99." in caplog.text
 
 
+def test_a_change_enters_the_history_once_steps_are_taken_under_it():
+    stop_at(-1, "ppo", model_arguments={"gamma": 0.5}, total_steps=48)
+    for _ in range(2):
+        (trainer := resume("ppo", total_steps=48)).save_checkpoint("half.ckpt")
+        assert trainer.lightning_module.origin["history"] == []
+    origin = resume("ppo", total_steps=96).lightning_module.origin
+    assert origin["settings"]["model.gamma"] == "0.99"
+    assert "gamma=0.5" in origin["history"][0]
+
+
 def test_a_run_that_the_command_line_resumes_as_it_was_keeps_its_settings(cli, caplog):
     stop_at(
         48,
