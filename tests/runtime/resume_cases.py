@@ -17,7 +17,7 @@ POOL = {"pool_size": 2, "pool_every": 32, "pool_share": 0.7, "pool_rule": "harde
 SLOW = {"act", "sac-compiled", "cameras", "curriculum-workers"}
 SLOW |= {"ddpg", "tqc", "wqmix", "quantiles", "sde-ppo", "tdmpc", "iql", "xqc", "diffusion", "prefilled"}
 SLOW |= {"atari", "dmc", "foraging", "halfcheetah", "lunarlander", "pusht", "simxarm", "spread"}
-SLOW |= {"game-sides", "game-scripted", "game-leduc", "bc", "distillation", "td3", "tdmpc2"}
+SLOW |= {"game-sides", "game-scripted", "game-leduc", "bc", "distillation", "td3", "tdmpc2", "discrete-sac", "sde"}
 
 
 class Curriculum(L.Callback):
