@@ -120,6 +120,13 @@ SLOW = [
     r"test_a_(preempted_job_requeues|run_whose_worker_died_resumes|request_is_granted_if_its_total_fits\[4)",
     r"test_(agents_remember_and_play_different_parts\[qmix|each_row_holds_one_kind_of_result)",
     r"test_(a_whole_round_waits_once\[(a2c|td3|xqc)|no_illegal_action_in_warm_up.*\[a2c)",
+    r"test_(no_ending_loses_a_round|a_default_run_prints_no_warning|a_restart_by_torchrun|every_kind_of_policy_loads)",
+    r"test_(the_privileged_group_moves_the_value.*\[ppo|ranks_agree_and_resume_exactly\[sac|offline_page)",
+    r"test_(a_lost_worker_is_reported.*\[(hang|exit)|lightnings_callbacks_are_trusted.*\[ModelCheckpoint)",
+    r"test_a_network_that_was_weighed_first.*\[(?!ppo|sac|dreamerv3|diffusion)",
+    r"test_(precision.*-|each_live_argument_acts.*\[)(diffusion|iql|qmix)\]",
+    r"test_a_(compiled_recording_follows.*\[xqc|new_rate_lasts_through_a_resume.*\[64)",
+    r"test_on_policy_algorithms_learn_every_kind_of_action.*a2c",
     # Learning a game.
     r"test_a_compiled_game_agrees",
     r"test_a_game_gives_the_same_weights_with_workers",

@@ -18,6 +18,7 @@ SLOW = {"act", "sac-compiled", "cameras", "curriculum-workers"}
 SLOW |= {"ddpg", "tqc", "wqmix", "quantiles", "sde-ppo", "tdmpc", "iql", "xqc", "diffusion", "prefilled"}
 SLOW |= {"atari", "dmc", "foraging", "halfcheetah", "lunarlander", "pusht", "simxarm", "spread"}
 SLOW |= {"game-sides", "game-scripted", "game-leduc", "bc", "distillation", "td3", "tdmpc2", "discrete-sac", "sde"}
+SLOW |= {"reservoir", "native", "qmix"}
 
 
 class Curriculum(L.Callback):
